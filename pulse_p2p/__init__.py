@@ -1,0 +1,1 @@
+"""Peer-to-peer delivery of RL model weights as lossless sparse patches."""

@@ -1,0 +1,1 @@
+"""Patches: what turns one version's blocks into the next one's."""

@@ -1,0 +1,31 @@
+"""Errors, split by how their reader should respond. Any other exception is a bug.
+
+A message is one line that names the cause and, where there is one, the remedy.
+"""
+
+
+class PulseError(Exception):
+    """A refusal that the user can act on."""
+
+
+class BadInput(PulseError):
+    """An argument, file or message is not what it must be. From a peer, it is an offence."""
+
+
+class Damaged(BadInput):
+    """Bytes do not match their hash or do not decode: get them again."""
+
+
+class Incomplete(BadInput):
+    """A checkpoint lacks a part that its writer may yet add."""
+
+
+class NewerFormat(PulseError):
+    """A later release wrote this: upgrade. From a peer, it is no offence."""
+
+    def __init__(self, what: str, version: int) -> None:
+        super().__init__(f"{what} has format {version}, which is too new; upgrade pulse-p2p")
+
+
+class Unavailable(PulseError):
+    """A resource (a port, a lock, a peer, a version, disk space) cannot be had right now."""

@@ -1,0 +1,1 @@
+"""Trainers, torch models and inference engines."""

@@ -1,0 +1,154 @@
+"""What goes into the scheduler, and what comes out.
+
+An *item* is a numbered sequence of chunks under one id: a patch, or the blocks of a base. The
+scheduler decides who sends which chunk when. It never sees their bytes: its driver moves, verifies
+and stores them, and reports back.
+"""
+
+from dataclasses import dataclass
+
+from pulse_p2p.protocols.transfer import TransferMessage
+
+PeerId = str
+ItemId = bytes
+
+
+@dataclass(frozen=True, slots=True)
+class PeerUp:
+    """A link is open. `rtt_s` is a first estimate of its round trip."""
+
+    peer: PeerId
+    rtt_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class PeerDown:
+    peer: PeerId
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Serve the chunks of `item` that are `held`, and fetch the rest.
+
+    Lower `priority` goes first, in both directions. `chunk_bytes` is a typical chunk's size on
+    the wire. `origin` is true on the publisher, which scatters each chunk once before repeating
+    any. Sharing an item again changes only its priority and `fetch`.
+    """
+
+    item: ItemId
+    chunk_count: int
+    chunk_bytes: int
+    priority: int
+    held: frozenset[int] | range = frozenset()
+    origin: bool = False
+    fetch: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    item: ItemId
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    """A well-formed but otherwise unchecked message from a peer."""
+
+    peer: PeerId
+    message: TransferMessage
+
+
+@dataclass(frozen=True, slots=True)
+class PartArrived:
+    """Some bytes of a chunk came in. Every part is reported, the last one too."""
+
+    peer: PeerId
+    item: ItemId
+    index: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkStored:
+    """A chunk is verified and can be served. `peer` is None if it came from outside the swarm."""
+
+    peer: PeerId | None
+    item: ItemId
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkRefused:
+    """A whole chunk came from `peer` and failed verification."""
+
+    peer: PeerId
+    item: ItemId
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkLost:
+    """A chunk is not in the store after all: found damaged, or verified but not written."""
+
+    item: ItemId
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    """An `Upload` has ended: the socket took its last part, or nothing was sent (size 0).
+
+    One follows every `Upload`, unless `PeerDown` comes first.
+    """
+
+    peer: PeerId
+    item: ItemId
+    index: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """The time that `Scheduler.deadline` asked for has come."""
+
+
+Event = (
+    PeerUp
+    | PeerDown
+    | Share
+    | Forget
+    | Received
+    | PartArrived
+    | ChunkStored
+    | ChunkRefused
+    | ChunkLost
+    | Uploaded
+    | Tick
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Send a message, ahead of any parts that wait for the same peer."""
+
+    peer: PeerId
+    message: TransferMessage
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """Send a chunk, in parts. Uploads to one peer go one after another, in order."""
+
+    peer: PeerId
+    item: ItemId
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    """Close the link to an offender. `PeerDown` follows."""
+
+    peer: PeerId
+    reason: str
+
+
+Action = Send | Upload | Disconnect

@@ -1,0 +1,1 @@
+"""The lossy-WAN simulator: the production scheduler, driven by SimPy."""

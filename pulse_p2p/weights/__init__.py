@@ -1,0 +1,1 @@
+"""Checkpoints as named blocks, and the weights ids that name them."""
