@@ -1,18 +1,51 @@
-"""The messages that schedulers exchange. Their tags are 16 to 31."""
+"""The messages that schedulers exchange, as protocols/transfer.md defines them. Tags are 16 to 31.
+
+An item's chunks are grouped in pages. A set of one page's chunks travels as a *mask*: a
+little-endian integer whose bit `i` stands for the page's chunk `i`.
+"""
 
 import msgspec
+
+ITEM_ID_BYTES = 16
+PAGE_CHUNKS = 1024
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True):
     item: bytes
+    page: int
 
 
-class Have(_Message, frozen=True, tag=16):
-    indices: tuple[int, ...]
+class Want(_Message, frozen=True, tag=16):
+    """The chunks that I lack and have asked nobody for. This replaces what I said before."""
+
+    wanted: bytes
 
 
-class Request(_Message, frozen=True, tag=17):
-    indices: tuple[int, ...]
+class Offer(_Message, frozen=True, tag=17):
+    """My uplink has room: choose up to `count` of the `offered` chunks."""
+
+    wanted: bytes
+    offered: bytes
+    count: int
 
 
-TransferMessage = Have | Request
+class Take(_Message, frozen=True, tag=18):
+    """The one answer to an `Offer`: send these, which may be none."""
+
+    wanted: bytes
+    taken: bytes
+
+
+class Cancel(_Message, frozen=True, tag=19):
+    """I no longer need these chunks that I took."""
+
+    chunks: bytes
+
+
+class Withdraw(_Message, frozen=True, tag=20):
+    """I cannot send these chunks that you took."""
+
+    chunks: bytes
+
+
+TransferMessage = Want | Offer | Take | Cancel | Withdraw

@@ -1,1 +1,15 @@
-"""Who sends which chunk when."""
+"""Who sends which chunk when.
+
+Uplinks are what a swarm is short of, so the sender leads. Peers say which chunks they `Want`. A
+node whose uplink has room makes an `Offer` to one of them, who answers with a `Take` of the rarest
+chunks that it has asked nobody else for. Thus no request waits in a busy node's queue, nothing is
+sent twice, and control traffic grows with the chunks moved, not with the number of links: nobody
+announces what it holds, since each offer and answer carries all that its sender still wants.
+
+Read `events`, then `core`, which hands them to `serving` (paced by `window`) and `fetching`
+(which asks for the pages that `focus` chooses).
+"""
+
+from pulse_p2p.protocols.scheduler.core import Scheduler
+
+__all__ = ["Scheduler"]

@@ -1,0 +1,227 @@
+"""The state machine: an event and the time go in, actions come out."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import assert_never
+
+from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.scheduler import events, limits, masks
+from pulse_p2p.protocols.scheduler.events import Action, Event, ItemId, PeerId
+from pulse_p2p.protocols.scheduler.fetching import Fetching
+from pulse_p2p.protocols.scheduler.focus import Focus
+from pulse_p2p.protocols.scheduler.items import Item, Items
+from pulse_p2p.protocols.scheduler.serving import Serving
+from pulse_p2p.protocols.scheduler.window import Window
+from pulse_p2p.protocols.transfer import (
+    ITEM_ID_BYTES,
+    Cancel,
+    Offer,
+    Take,
+    TransferMessage,
+    Want,
+    Withdraw,
+)
+
+
+@dataclass(slots=True)
+class _Credit:
+    """A token bucket for one peer's messages. Each chunk that moves pays for a few."""
+
+    at: float
+    messages: float = limits.MESSAGE_BURST
+
+    def spend(self, now: float) -> None:
+        earned = (now - self.at) * limits.MESSAGES_PER_S
+        self.messages, self.at = min(self.messages + earned, limits.MESSAGE_BURST) - 1, now
+        if self.messages < 0:
+            raise BadInput("sent too many messages")
+
+
+class Scheduler:
+    """One node's decisions. The same `rng` and events give the same actions.
+
+    With `upload` false it offers nothing. If the driver caps the upload rate, it should say so in
+    `upload_bytes_per_s`, so that few chunks share that rate and each is passed on sooner.
+    """
+
+    def __init__(
+        self, rng: random.Random, *, upload: bool = True, upload_bytes_per_s: float | None = None
+    ) -> None:
+        self._upload = upload
+        self._out: list[Action] = []
+        self._items = Items()
+        self._fetched: set[ItemId] = set()
+        self._peers: dict[PeerId, _Credit] = {}
+        self._early: dict[PeerId, tuple[float, Offer]] = {}  # of unknown items; held until when
+        self._focus = Focus(self._out)
+        self._fetching = Fetching(self._focus, rng, self._out)
+        self._serving = Serving(self._items, self._focus, Window(upload_bytes_per_s), self._out)
+
+    @property
+    def deadline(self) -> float | None:
+        """When the next `Tick` is due."""
+        due = min(self._serving.wake_at, self._fetching.check_at, self._focus.rotate_at)
+        if self._early:
+            due = min(due, *(until for until, _ in self._early.values()))
+        return None if due == math.inf else due
+
+    def sources(self, item: ItemId) -> int:
+        """How many peers have offered something that we still lack of `item`."""
+        return self._fetching.sources(self._items[item]) if item in self._items else 0
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        match event:
+            case events.PartArrived() | events.Received() | events.Uploaded():
+                if event.peer in self._peers:
+                    try:
+                        self._from_peer(event, now)
+                    except BadInput as offence:
+                        self._expel(event.peer, str(offence))
+            case events.ChunkStored():
+                self._stored(event, now)
+            case events.Tick():
+                self._tick(now)
+            case events.ChunkRefused():
+                self._expel(event.peer, "sent a chunk that does not match its hash")
+            case events.ChunkLost():
+                self._lost(event, now)
+            case events.Share():
+                self._share(event, now)
+            case events.Forget():
+                self._forget(event.item, now)
+            case events.PeerUp():
+                self._add_peer(event, now)
+            case events.PeerDown():
+                self._remove_peer(event.peer)
+            case _:
+                assert_never(event)
+        if self._upload and (self._out or not isinstance(event, events.PartArrived)):
+            self._serving.make_offers(now)
+        actions = self._out.copy()
+        self._out.clear()
+        return actions
+
+    def _from_peer(
+        self, event: events.PartArrived | events.Received | events.Uploaded, now: float
+    ) -> None:
+        if isinstance(event, events.PartArrived):
+            self._fetching.part_arrived(event, now)
+        elif isinstance(event, events.Received):
+            self._peers[event.peer].spend(now)
+            self._received(event.peer, event.message, now)
+        else:
+            self._peers[event.peer].messages += limits.MESSAGES_PER_CHUNK
+            self._serving.uploaded(event, now)
+
+    def _received(self, peer: PeerId, message: TransferMessage, now: float) -> None:
+        if len(message.item) != ITEM_ID_BYTES or message.page < 0:
+            raise BadInput("named a page that cannot exist")
+        key = (message.item, message.page)
+        if isinstance(message, Cancel):
+            self._serving.cancel(peer, key, masks.unpack(message.chunks), now)
+        elif isinstance(message, Withdraw):
+            self._fetching.withdrawn(peer, key, masks.unpack(message.chunks), now)
+        else:
+            wanted = masks.unpack(message.wanted)
+            self._serving.note_wants(peer, key, wanted)
+            if isinstance(message, Take):
+                self._serving.take(peer, key, masks.unpack(message.taken), wanted, now)
+            elif not isinstance(message, Want):
+                self._offered(peer, message, now)
+
+    def _offered(self, peer: PeerId, offer: Offer, now: float) -> None:
+        if peer in self._early:
+            raise BadInput("made an offer before its last was answered")
+        if not masks.unpack(offer.offered) or offer.count < 1:
+            raise BadInput("offered nothing")
+        if offer.item in self._items:
+            self._answer(peer, offer, now)
+        else:
+            self._early[peer] = (now + limits.HOLD_OFFER_S, offer)
+
+    def _answer(self, peer: PeerId, offer: Offer, now: float) -> None:
+        if page := self._items.page(offer.item, offer.page):
+            wants = self._serving.wants(page.key)
+            self._fetching.answer(peer, page, masks.unpack(offer.offered), offer.count, wants, now)
+        else:
+            self._out.append(events.Send(peer, Take(offer.item, offer.page, b"", b"")))
+
+    def _answer_early_offers(self, now: float) -> None:
+        for peer, (until, offer) in list(self._early.items()):
+            if until <= now or offer.item in self._items:
+                del self._early[peer]
+                self._answer(peer, offer, now)
+
+    def _stored(self, event: events.ChunkStored, now: float) -> None:
+        if not (found := self._items.locate(event.item, event.index)):
+            return
+        page, chunk = found
+        page.held |= chunk
+        page.ordered &= ~chunk
+        self._fetching.stored(event.peer, page, event.index, now)
+        self._focus.supplied(page)
+        if event.peer in self._peers:
+            self._peers[event.peer].messages += limits.MESSAGES_PER_CHUNK
+        if not page.missing:
+            page.item.incomplete.pop(page.number, None)
+            self._focus.update(page.item, event.item in self._fetched, now)
+
+    def _lost(self, event: events.ChunkLost, now: float) -> None:
+        if not (found := self._items.locate(event.item, event.index)):
+            return
+        page, chunk = found
+        page.held &= ~chunk
+        page.unsent &= ~chunk
+        self._fetching.lost(page, event.index)
+        page.item.incomplete[page.number] = page
+        self._focus.update(page.item, event.item in self._fetched, now)
+        self._focus.announce(page)
+
+    def _share(self, share: events.Share, now: float) -> None:
+        item = self._items.get(share.item)
+        if item is None:
+            item = self._items[share.item] = Item(share)
+            if share.origin and len(item.pages) == 1:
+                self._serving.presume_wanted(item.pages[0])
+        item.priority = share.priority
+        if share.fetch:
+            self._fetched.add(item.id)
+        elif item.id in self._fetched:
+            self._fetched.remove(item.id)
+            self._fetching.abandon(item)
+        self._focus.update(item, share.fetch, now)
+        self._answer_early_offers(now)
+
+    def _forget(self, item_id: ItemId, now: float) -> None:
+        if item := self._items.pop(item_id, None):
+            self._fetched.discard(item_id)
+            self._fetching.abandon(item)
+            self._focus.update(item, False, now)
+
+    def _tick(self, now: float) -> None:
+        self._answer_early_offers(now)
+        if now >= self._fetching.check_at:
+            for peer in self._fetching.check(now):
+                self._expel(peer, "stopped sending")
+        if now >= self._focus.rotate_at:
+            self._focus.rotate(now)
+
+    def _add_peer(self, event: events.PeerUp, now: float) -> None:
+        self._remove_peer(event.peer)
+        self._peers[event.peer] = _Credit(now)
+        self._serving.add_peer(event.peer, event.rtt_s)
+        self._fetching.add_peer(event.peer, event.rtt_s)
+        self._focus.add_peer(event.peer)
+
+    def _remove_peer(self, peer: PeerId) -> None:
+        if self._peers.pop(peer, None):
+            self._early.pop(peer, None)
+            self._focus.remove_peer(peer)
+            self._serving.remove_peer(peer)
+            self._fetching.remove_peer(peer)
+
+    def _expel(self, peer: PeerId, reason: str) -> None:
+        if peer in self._peers:
+            self._remove_peer(peer)
+            self._out.append(events.Disconnect(peer, reason))

@@ -1,0 +1,199 @@
+"""The downlink: what to take of an offer, and what to do when it does not come.
+
+A chunk that we took is an *order*. While an order is on time, its chunk is in `Page.ordered` and
+is taken from nobody else. A late order stays open, but its chunk is wanted again, and whichever
+copy comes first cancels the other.
+"""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.scheduler import limits, masks
+from pulse_p2p.protocols.scheduler.events import Action, ItemId, PartArrived, PeerId, Send
+from pulse_p2p.protocols.scheduler.focus import Focus
+from pulse_p2p.protocols.scheduler.items import ChunkKey, Item, Page, PageKey
+from pulse_p2p.protocols.transfer import PAGE_CHUNKS, Cancel, Take
+
+
+@dataclass(slots=True)
+class _Order:
+    page: Page
+    chunk: int  # its mask
+    at: float
+    received_bytes: int = 0
+    late: bool = False
+
+
+@dataclass(slots=True)
+class _Source:
+    id: PeerId
+    rtt_s: float
+    orders: dict[ChunkKey, _Order] = field(default_factory=dict)
+    excused: dict[ChunkKey, int] = field(default_factory=dict)  # bytes received of each
+    offered: dict[ItemId, tuple[Page, int]] = field(default_factory=dict)  # the last, by item
+    trust_bytes: float = limits.FIRST_ALLOWANCE_BYTES
+    heard_at: float = 0  # the last part, or the order that ended an idle spell
+    stalled: bool = False
+    shun_s: float = limits.STALL_S
+    shunned_until: float = 0
+
+
+class Fetching:
+    def __init__(self, focus: Focus, rng: random.Random, out: list[Action]) -> None:
+        self._focus = focus
+        self._rng = rng
+        self._out = out
+        self._sources: dict[PeerId, _Source] = {}
+        self._usual_s = limits.STALL_S / 4  # from an order to its chunk
+        self.check_at = math.inf
+
+    def add_peer(self, peer: PeerId, rtt_s: float) -> None:
+        self._sources[peer] = _Source(peer, rtt_s)
+
+    def remove_peer(self, peer: PeerId) -> None:
+        self._release(list(self._sources.pop(peer).orders.values()))
+
+    def sources(self, item: Item) -> int:
+        offers = (source.offered.get(item.id) for source in self._sources.values())
+        return sum(1 for offer in offers if offer and offer[0].missing & offer[1])
+
+    def answer(
+        self, peer: PeerId, page: Page, offered: int, count: int, wants: list[int], now: float
+    ) -> None:
+        """Take the offered chunks that the most of our peers want too."""
+        source = self._sources[peer]
+        if page in self._focus:
+            source.offered[page.item.id] = (page, offered)
+            if len(source.offered) > limits.MAX_WANTS:
+                del source.offered[next(iter(source.offered))]
+        candidates = offered & self._focus.wanted(page)
+        for order in source.orders.values():
+            if order.page is page:
+                candidates &= ~order.chunk
+        count = min(count, self._room(source, page.item, now))
+        taken = masks.rarest(candidates, count, wants, self._rng)
+        if taken:
+            if not source.orders:
+                source.heard_at = now
+            for position in masks.bits(taken):
+                key = (page.item.id, page.start + position)
+                source.orders[key] = _Order(page, 1 << position, now)
+            page.ordered |= taken
+            self.check_at = min(self.check_at, now + limits.TICK_S)
+        wanted = self._focus.tell(peer, page)
+        self._out.append(Send(peer, Take(*page.key, wanted, masks.pack(taken))))
+        if taken and not wanted:
+            self._focus.announce(page)
+
+    def part_arrived(self, part: PartArrived, now: float) -> None:
+        source, key = self._sources[part.peer], (part.item, part.index)
+        if order := source.orders.get(key):
+            received_bytes = order.received_bytes = order.received_bytes + part.size_bytes
+        elif key in source.excused:
+            received_bytes = source.excused[key] = source.excused[key] + part.size_bytes
+        else:
+            raise BadInput("sent a chunk that was not asked for")
+        if received_bytes > limits.MAX_CHUNK_BYTES or part.size_bytes <= 0:
+            raise BadInput("sent a chunk without end")
+        source.heard_at, source.stalled = now, False
+
+    def stored(self, peer: PeerId | None, page: Page, index: int, now: float) -> None:
+        key = (page.item.id, index)
+        for source in self._sources.values():
+            if key not in source.orders:
+                continue
+            if source.id != peer:
+                self._cancel(source, key)
+                continue
+            order = source.orders.pop(key)
+            page.item.observe(order.received_bytes)
+            source.trust_bytes += order.received_bytes
+            source.shun_s, source.shunned_until = limits.STALL_S, 0
+            self._usual_s += 0.1 * (min(now - order.at, 4 * self._usual_s) - self._usual_s)
+
+    def lost(self, page: Page, index: int) -> None:
+        """Close the order, if any, that brought a chunk which could not be written."""
+        key = (page.item.id, index)
+        for source in self._sources.values():
+            if key in source.orders:
+                page.ordered &= ~source.orders[key].chunk
+                self._cancel(source, key)
+
+    def withdrawn(self, peer: PeerId, key: PageKey, chunks: int, now: float) -> None:
+        source, (item, number) = self._sources[peer], key
+        keys = [(item, number * PAGE_CHUNKS + position) for position in masks.bits(chunks)]
+        if orders := [source.orders.pop(key) for key in keys if key in source.orders]:
+            self._distrust(source, now)
+            self._release(orders)
+
+    def abandon(self, item: Item) -> None:
+        for source in self._sources.values():
+            source.offered.pop(item.id, None)
+            for key in [key for key in source.orders if key[0] == item.id]:
+                source.orders[key].page.ordered = 0
+                self._cancel(source, key)
+
+    def check(self, now: float) -> list[PeerId]:
+        """Want again the chunks that are late. Returns the peers that are as good as dead."""
+        owing = [source for source in self._sources.values() if source.orders]
+        late: list[_Order] = []
+        ending: dict[Item, bool] = {}
+        for source in owing:
+            if not source.stalled and now - source.heard_at > limits.STALL_S + 2 * source.rtt_s:
+                source.stalled = True
+                self._distrust(source, now)
+            for order in source.orders.values():
+                item = order.page.item
+                if item not in ending:
+                    ending[item] = self._focus.ending(item)
+                if source.stalled or (ending[item] and self._is_slow(order, now)):
+                    late.append(order)
+        self._release(late)
+        pause_s = limits.TICK_S if any(ending.values()) else 4 * limits.TICK_S
+        self.check_at = now + pause_s if owing else math.inf
+        return [source.id for source in owing if now - source.heard_at > limits.DEAD_S]
+
+    def _room(self, source: _Source, item: Item, now: float) -> int:
+        """How many more chunks we will rely on this peer for."""
+        if (source.stalled and source.orders) or now < source.shunned_until:
+            return 0
+        if item.bulk and not source.orders:
+            owing = sum(1 for other in self._sources.values() if other.orders and not other.stalled)
+            if owing >= limits.MAX_BULK_SOURCES:
+                return 0
+        source.stalled = False
+        trusted = min(limits.MAX_ORDERS, max(2, int(source.trust_bytes / item.chunk_bytes)))
+        return max(0, trusted - len(source.orders))
+
+    def _is_slow(self, order: _Order, now: float) -> bool:
+        """Whether a fresh order would probably finish before this one."""
+        age_s = now - order.at
+        if age_s < limits.LATE_FACTOR * self._usual_s:
+            return False
+        left_bytes = order.page.item.chunk_bytes - order.received_bytes
+        if order.received_bytes and age_s < 3 * limits.LATE_FACTOR * self._usual_s:
+            return age_s * left_bytes / order.received_bytes > self._usual_s
+        return True
+
+    def _distrust(self, source: _Source, now: float) -> None:
+        source.trust_bytes = 0
+        source.shunned_until = now + source.shun_s
+        source.shun_s = min(2 * source.shun_s, limits.MAX_SHUN_S)
+
+    def _release(self, orders: list[_Order]) -> None:
+        on_time = [order for order in orders if not order.late]
+        for order in on_time:
+            order.late = True
+            order.page.ordered &= ~order.chunk
+        for page in dict.fromkeys(order.page for order in on_time):
+            self._focus.announce(page)
+
+    def _cancel(self, source: _Source, key: ChunkKey) -> None:
+        order = source.orders.pop(key)
+        source.excused[key] = order.received_bytes
+        if len(source.excused) > limits.MAX_EXCUSED:
+            del source.excused[next(iter(source.excused))]
+        if not order.received_bytes:
+            self._out.append(Send(source.id, Cancel(*order.page.key, masks.pack(order.chunk))))

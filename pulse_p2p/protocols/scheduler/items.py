@@ -1,0 +1,70 @@
+"""What this node holds, page by page."""
+
+from collections.abc import Iterable
+
+from pulse_p2p.protocols.scheduler import limits
+from pulse_p2p.protocols.scheduler.events import ItemId, Share
+from pulse_p2p.protocols.transfer import PAGE_CHUNKS
+
+PageKey = tuple[ItemId, int]
+ChunkKey = tuple[ItemId, int]
+
+
+class Item:
+    def __init__(self, share: Share) -> None:
+        self.id = share.item
+        self.priority = share.priority
+        self.chunk_count = share.chunk_count
+        self.chunk_bytes = float(max(1, share.chunk_bytes))
+        self.pages = [
+            Page(self, number, held, share.origin)
+            for number, held in enumerate(_page_masks(share.held, share.chunk_count))
+        ]
+        self.incomplete = {page.number: page for page in self.pages if page.missing}
+        self.bulk = len(self.pages) > 1 or share.chunk_bytes > limits.MAX_PATCH_CHUNK_BYTES
+        self.idle_turns = 0
+
+    def observe(self, size_bytes: int) -> None:
+        """Follow the chunks' real sizes, quickly upwards: too small a guess clogs a link."""
+        weight = 0.5 if size_bytes > self.chunk_bytes else 0.1
+        self.chunk_bytes += weight * (max(1, size_bytes) - self.chunk_bytes)
+
+
+class Page:
+    __slots__ = ("all", "held", "item", "key", "number", "ordered", "start", "unsent")
+
+    def __init__(self, item: Item, number: int, held: int, origin: bool) -> None:
+        self.item = item
+        self.number = number
+        self.key: PageKey = (item.id, number)
+        self.start = number * PAGE_CHUNKS
+        self.all = (1 << min(PAGE_CHUNKS, item.chunk_count - self.start)) - 1
+        self.held = held
+        self.ordered = 0  # expected from some peer in good time
+        self.unsent = held if origin else 0  # only we have these
+
+    @property
+    def missing(self) -> int:
+        return self.all & ~self.held
+
+
+class Items(dict[ItemId, Item]):
+    def page(self, item_id: ItemId, number: int) -> Page | None:
+        item = self.get(item_id)
+        return item.pages[number] if item and 0 <= number < len(item.pages) else None
+
+    def locate(self, item_id: ItemId, index: int) -> tuple[Page, int] | None:
+        """A chunk's page, and its mask there."""
+        number, position = divmod(index, PAGE_CHUNKS)
+        page = self.page(item_id, number)
+        return (page, 1 << position) if page and page.all >> position else None
+
+
+def _page_masks(held: Iterable[int], chunk_count: int) -> list[int]:
+    starts = range(0, chunk_count, PAGE_CHUNKS)
+    if held == range(chunk_count):
+        return [(1 << min(PAGE_CHUNKS, chunk_count - start)) - 1 for start in starts]
+    masks = [0] * len(starts)
+    for index in held:
+        masks[index // PAGE_CHUNKS] |= 1 << index % PAGE_CHUNKS
+    return masks

@@ -1,0 +1,62 @@
+"""Every number that the scheduler's behaviour depends on, with its reason."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# Links. An idle one costs nothing, and under loss only more TCP flows bring more speed.
+TARGET_PEERS = 24
+MAX_PEERS = 100  # a reachable node must have room for many that can only dial out
+
+# The uplink.
+QUEUE_TARGET_S = 0.06  # a queue this long rides out jitter, and barely delays a chunk's next hop
+FIRST_WINDOW_BYTES = 256 * KIB  # 20 Mb/s for 100 ms
+MIN_WINDOW_BYTES = 128 * KIB  # delay that others cause must not silence us
+MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms
+CAPPED_WINDOW_S = 0.4  # a rate cap builds no queue that we could measure
+GAIN = 0.7  # the window's growth in a round trip with no queue
+DELAY_SAMPLES = 4  # the least of these is our own queue; the rest is the peers'
+OFFERS_PER_WINDOW = 6  # fewer would save messages, but spread a new chunk to fewer peers
+MIN_BUSY_PEERS = 2  # one sends while the other answers, however large a chunk is
+MAX_BULK_PEERS = 10  # newcomers served at once; more would only take the link from patches
+MAX_OFFER_CHUNKS = 256  # tiny tensors make tiny chunks, and each offer costs a round trip
+FIRST_ALLOWANCE_BYTES = 64 * KIB  # all that an untried peer can hold up, in either direction
+HANDED_BYTES = 64 * KIB  # given to the driver ahead of time; the rest can still be cancelled
+STUCK_S = 0.5  # after this and the time that its chunk may take, a peer stops counting as load
+SLOW_BYTES_PER_S = 128 * KIB  # a Reno flow at 100 ms and 2% loss
+FIRST_BACKOFF_S = 0.05  # before offering again to a peer that wants chunks but took none
+MAX_BACKOFF_S = 1.0
+
+# The downlink.
+TICK_S = 0.05  # how often orders are checked for lateness
+HOLD_OFFER_S = 1.0  # a publisher's first offer may overtake its manifest
+STALL_S = 1.5  # silence after which others may send a peer's chunks: several TCP timeouts
+DEAD_S = 60.0  # silence after which the peer is dropped; a tight rate cap is not that slow
+MAX_SHUN_S = 60.0  # each stall in a row doubles the time for which a peer's offers are declined
+LATE_FACTOR = 2.0  # at an item's end, a chunk this much slower than usual is ordered again
+MAX_BULK_SOURCES = 16  # keeps a base from filling the downlink's queue ahead of patches
+MAX_ORDERS = 2 * MAX_OFFER_CHUNKS  # per peer: one offer in flight and one being answered
+MAX_CHUNK_BYTES = 2 * MIB  # a block is 1 MiB, and its envelope adds little
+
+# What is asked for at once.
+FOCUS_PAGES = 32  # bounds what a new link costs, however far behind we are
+FOCUS_PAGES_PER_ITEM = 3  # the next pages keep links busy while one ends
+ROTATE_S = 10.0  # a page that nobody supplies for this long gives way to one that waits
+
+# What a peer can make us keep or do.
+MAX_WANTS = 2 * FOCUS_PAGES
+MAX_EXCUSED = 2 * MAX_ORDERS  # cancelled chunks that may be on their way all the same
+MESSAGE_BURST = 4000  # messages that move no chunk; honest peers send a few per page
+MESSAGES_PER_S = 200
+MESSAGES_PER_CHUNK = 4  # earned by moving one, so that no link is too fast for the limit
+
+MIN_PATCH_CHUNK_BYTES = 16 * KIB
+MAX_PATCH_CHUNK_BYTES = 256 * KIB
+PATCH_CHUNKS = 512  # a chunk is passed on only once it is whole, so each hop costs 1/512 or more
+
+
+def chunk_bytes_for(size_bytes: int) -> int:
+    """The chunk size for a patch: the least power of two that makes few enough chunks."""
+    chunk_bytes = MIN_PATCH_CHUNK_BYTES
+    while chunk_bytes < MAX_PATCH_CHUNK_BYTES and size_bytes > chunk_bytes * PATCH_CHUNKS:
+        chunk_bytes *= 2
+    return chunk_bytes
