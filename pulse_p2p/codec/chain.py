@@ -1,0 +1,55 @@
+"""A snapshot with patches on top: the one way in which any version is rebuilt.
+
+All the patches apply to a block while it is in cache, so the model is read once however long the
+chain is, and no version in between ever exists whole.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pulse_p2p.codec.block import apply_record, is_dense
+from pulse_p2p.codec.patch import Patch
+from pulse_p2p.errors import Damaged
+from pulse_p2p.formats import digest_of
+from pulse_p2p.weights.files import Files
+from pulse_p2p.weights.snapshot import Snapshot
+from pulse_p2p.weights.table import Block, BlockRef
+
+
+class Chain(Snapshot):
+    def __init__(self, start: Snapshot, patches: Sequence[Patch]) -> None:
+        self.start = start
+        self.patches = patches
+        self.layout = patches[-1].layout if patches else start.layout
+
+    @cached_property
+    def files(self) -> Files:  # type: ignore[override]
+        if not self.patches:
+            return self.start.files
+        contents = {digest_of(content): content for content in self.start.files.values()}
+        for patch in self.patches:
+            contents |= patch.contents
+        return self.patches[-1].files(contents)
+
+    def read(self, block: BlockRef) -> Block:
+        data, first = self._origin(block)
+        for patch in self.patches[first:]:
+            if record := patch.record(block):
+                data = data if data.flags.writeable else data.copy()
+                apply_record(data, record, block.dtype)
+        return data
+
+    def check_unchanged(self) -> None:
+        self.start.check_unchanged()
+
+    def _origin(self, block: BlockRef) -> tuple[Block, int]:
+        """The block to start from, and the number of the first patch to apply to it."""
+        for number in reversed(range(len(self.patches))):
+            before = self.patches[number - 1] if number else self.start
+            if block.tensor not in before.layout:
+                if not is_dense(self.patches[number].record(block)):
+                    raise Damaged(f"a patch changes {block.tensor.name!r}, which its parent lacks")
+                return np.empty(block.size_bytes, np.uint8), number
+        return self.start.read(block), 0

@@ -1,0 +1,117 @@
+"""The files of a version, and the rules for which of them may be written to a volunteer's disk."""
+
+import json
+import unicodedata
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from pulse_p2p.errors import BadInput, Damaged
+from pulse_p2p.formats import digest_of
+from pulse_p2p.weights import shard
+from pulse_p2p.weights.table import Layout, Tensor
+
+Files = Mapping[str, bytes]
+"""Relative path to content. A safetensors file appears as its header; blocks fill in the rest."""
+
+MAX_FILES = 10_000  # the largest public models have under 200 shards
+MAX_FILES_BYTES = 256 << 20  # held in memory; the largest tokenizers take about 35 MB
+INDEX_SUFFIX = ".safetensors.index.json"
+
+_DATA_SUFFIXES = {
+    *(shard.SUFFIX, ".json", ".txt", ".md", ".jinja"),
+    *(".model", ".spm", ".tiktoken", ".vocab", ".bpe", ".codes"),  # tokenizers
+}
+_DATA_NAMES = {"LICENSE", "NOTICE", ".gitattributes"}
+
+
+def is_data(path: str) -> bool:
+    """Whether a file is of a type that no loader runs or unpickles."""
+    parsed = PurePosixPath(path)
+    hidden = any(part.startswith(".") for part in parsed.parts)
+    return path in _DATA_NAMES or (parsed.suffix in _DATA_SUFFIXES and not hidden)
+
+
+def is_shard(path: str) -> bool:
+    return path.endswith(shard.SUFFIX)
+
+
+def files_id(files: Files) -> bytes:
+    return digest_of(msgspec.msgpack.encode([(p, digest_of(files[p])) for p in sorted(files)]))
+
+
+def json_object(content: bytes, source: str) -> dict[str, Any]:
+    try:
+        # Not msgspec's parser: configs may hold Infinity, which only Python's accepts.
+        return msgspec.convert(json.loads(content), dict[str, Any])
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise Damaged(f"{source} is not a JSON object: {error}") from None
+
+
+def indexed_shards(content: bytes, source: str) -> list[str]:
+    """The files that a shard index names."""
+    names = json_object(content, source).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise Damaged(f"{source} has no weight_map from tensors to files")
+    return sorted(set(names.values()))
+
+
+def check_files(files: Files) -> None:
+    """Refuse a file list that could reach outside its folder, or lead a loader there."""
+    if len(files) > MAX_FILES or sum(map(len, files.values())) > MAX_FILES_BYTES:
+        raise BadInput(
+            f"a version may have {MAX_FILES:,} files, with {MAX_FILES_BYTES >> 20} MiB "
+            "beside its tensors"
+        )
+    for path, content in files.items():
+        parts = path.split("/")
+        odd = any(char in "\\:" or unicodedata.category(char)[0] == "C" for char in path[:256])
+        if odd or len(path) > 255 or {"", ".", ".."} & set(parts):
+            raise BadInput(f"{path[:255]!r} is not a plain relative path")
+        if path.lower().endswith(".index.json"):
+            for name in indexed_shards(content, path):
+                if name not in files or not is_shard(name):
+                    raise BadInput(f"{path} names {name!r}, which is not one of the shards")
+    if len({unicodedata.normalize("NFD", path).casefold() for path in files}) < len(files):
+        raise BadInput("two file names differ only in case or accents, which some disks ignore")
+
+
+def place_tensors(files: Files) -> dict[Tensor, tuple[str, int]]:
+    """The file and offset of each tensor."""
+    places: dict[Tensor, tuple[str, int]] = {}
+    owners: dict[str, str] = {}
+    for path in filter(is_shard, files):
+        for tensor, offset in shard.parse_header(files[path], path).items():
+            if owners.setdefault(tensor.name, path) != path:
+                raise BadInput(
+                    f"both {owners[tensor.name]} and {path} hold {tensor.name!r}; "
+                    "name one file, or move the other away"
+                )
+            places[tensor] = path, offset
+    return places
+
+
+def make_shards(layout: Layout, shard_bytes: int = 5_000_000_000) -> dict[str, bytes]:
+    """Headers and an index for tensors that come from no folder, as transformers names them."""
+    groups: list[list[Tensor]] = [[]]
+    used_bytes = 0
+    for tensor in layout.tensors:
+        if groups[-1] and used_bytes + tensor.size_bytes > shard_bytes:
+            groups.append([])
+            used_bytes = 0
+        groups[-1].append(tensor)
+        used_bytes += tensor.size_bytes
+    if len(groups) == 1:
+        return {f"model{shard.SUFFIX}": shard.make_header(groups[0])}
+    shards = {
+        f"model-{number:05}-of-{len(groups):05}{shard.SUFFIX}": group
+        for number, group in enumerate(groups, 1)
+    }
+    index = {
+        "metadata": {"total_size": layout.size_bytes},
+        "weight_map": {tensor.name: path for path, group in shards.items() for tensor in group},
+    }
+    headers = {path: shard.make_header(group) for path, group in shards.items()}
+    return {**headers, f"model{INDEX_SUFFIX}": msgspec.json.encode(index)}

@@ -1,0 +1,51 @@
+"""The header of a safetensors file: a length, then JSON that places each tensor after it."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from pulse_p2p.errors import BadInput, Damaged
+from pulse_p2p.formats import Count
+from pulse_p2p.weights.dtypes import DTYPES
+from pulse_p2p.weights.table import Name, Shape, Tensor
+
+SUFFIX = ".safetensors"
+LENGTH_BYTES = 8
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[Count, Count]
+
+
+def parse_header(header: bytes, source: str) -> dict[Tensor, int]:
+    """Each tensor's offset in the file. Tensors must follow the header with no gap or overlap."""
+    try:
+        raw = msgspec.json.decode(header[LENGTH_BYTES:], type=dict[Name, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
+        tensors = {Tensor(name, e.dtype, e.shape): e.data_offsets for name, e in entries.items()}
+    except (ValueError, msgspec.DecodeError, RecursionError, BadInput) as error:
+        raise Damaged(f"{source} has a bad safetensors header: {error}") from None
+    if int.from_bytes(header[:LENGTH_BYTES], "little") != len(header) - LENGTH_BYTES:
+        raise Damaged(f"{source} has a safetensors header of the wrong length")
+    offsets, end = {}, 0
+    for tensor, span in sorted(tensors.items(), key=lambda pair: pair[1]):
+        if span != (end, end + tensor.size_bytes):
+            raise Damaged(f"{source} has wrong offsets for tensor {tensor.name!r}")
+        offsets[tensor], end = len(header) + end, span[1]
+    return offsets
+
+
+def make_header(tensors: Iterable[Tensor]) -> bytes:
+    """A header that transformers accepts. The widest types go first, which aligns every tensor."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in sorted(tensors, key=lambda t: (-DTYPES[t.dtype].element_bits, t.name)):
+        entries[tensor.name] = _Entry(tensor.dtype, tensor.shape, (end, end + tensor.size_bytes))
+        end += tensor.size_bytes
+    text = msgspec.json.encode(entries)
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
