@@ -1,0 +1,47 @@
+"""Which inbound connections get a slot, decided by address alone, before any handshake.
+
+libp2p caps only the total, so one machine can take every slot, and identities cost nothing. Here
+a subnet gets a share, and in a full house a newcomer displaces one of the most crowded subnet.
+Connections that we dial need no slot.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from pulse_p2p.net.addresses import Scope, scope_of, subnet_of
+from pulse_p2p.net.pipe import Closed
+
+MAX_INBOUND = 256
+MAX_INBOUND_OF_RELAY = 768  # leaves a quarter of the usual 1,024 file handles
+MAX_PER_PUBLIC_SUBNET = 16  # a campus or a carrier's NAT; private ranges may fill the house
+
+
+class Admission:
+    def __init__(self, max_inbound: int) -> None:
+        self._max_inbound = max_inbound
+        self._subnets: dict[str, list[trio.CancelScope]] = {}
+
+    @contextmanager
+    def slot(self, ip: str) -> Iterator[None]:
+        """Holds a slot, or raises Closed. The body is cancelled if it is displaced."""
+        subnet = subnet_of(ip)
+        neighbours = len(self._subnets.get(subnet, ()))
+        if neighbours >= MAX_PER_PUBLIC_SUBNET and scope_of(ip) is Scope.PUBLIC:
+            raise Closed("its subnet has all the connections that it may")
+        if sum(map(len, self._subnets.values())) >= self._max_inbound:
+            crowd = max(self._subnets.values(), key=len, default=[])
+            if len(crowd) <= neighbours + 1:
+                raise Closed("all slots are taken")
+            crowd.pop().cancel()  # the newest: those who stayed have proved more
+        holders = self._subnets.setdefault(subnet, [])
+        with trio.CancelScope() as scope:
+            holders.append(scope)
+            try:
+                yield
+            finally:
+                if scope in holders:
+                    holders.remove(scope)
+                    if not holders:
+                        del self._subnets[subnet]

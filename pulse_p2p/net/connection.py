@@ -1,0 +1,118 @@
+"""One authenticated, multiplexed connection, and the tasks that live and die with it.
+
+In a libp2p host, an exception from any stream's handler stops the node or deafens the connection.
+Here it ends that stream alone.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+
+import trio
+
+from pulse_p2p.net import yamux
+from pulse_p2p.net.negotiation import NEGOTIATION_BYTES, Budgeted, agree, propose
+from pulse_p2p.net.pipe import Pipe, peer_boundary
+from pulse_p2p.net.security import Identity
+from pulse_p2p.net.yamux import Muxer, Stream
+
+STEP_TIMEOUT_S = 15.0  # for any one exchange: a few round trips, on a lossy and queued link
+
+Handler = Callable[["Connection", Stream], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a connection's bytes go."""
+
+    ip: str
+    port: int
+    relay: "Connection | None" = None
+
+
+class Connection:
+    def __init__(self, muxer: Muxer, peer: str, route: Route, *, dialled: bool) -> None:
+        self.muxer = muxer
+        self.peer = peer
+        self.route = route
+        self.dialled = dialled
+        self.linked = trio.Event()  # it carries the peer's link; until then it is on probation
+        self.link_stream: Stream | None = None
+        self.closed = trio.Event()
+        self._scope = trio.CancelScope(relative_deadline=2 * STEP_TIMEOUT_S)
+        self._nursery: trio.Nursery | None = None
+
+    @classmethod
+    async def upgrade(
+        cls, identity: Identity, raw: Pipe, route: Route, dialled_peer: str | None
+    ) -> "Connection":
+        """Agrees on Noise and yamux, as the dialler if `dialled_peer` is given."""
+        pipe, peer = await identity.secure(raw, dialled_peer)
+        wire = Budgeted(pipe, NEGOTIATION_BYTES)
+        if dialled_peer is None:
+            await agree(wire, [yamux.PROTOCOL])
+        else:
+            await propose(wire, yamux.PROTOCOL)
+        dialled = dialled_peer is not None
+        return cls(Muxer(pipe, dialled=dialled), peer, route, dialled=dialled)
+
+    async def run(self, handlers: Mapping[str, Handler]) -> None:
+        """Serves the peer's streams until the connection ends."""
+        with closing(self), self._scope:
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._vital, self.muxer.write_forever)
+                await self._vital(
+                    lambda: self.muxer.read_forever(
+                        lambda stream: self.spawn(lambda: self._serve(stream, handlers))
+                    )
+                )
+
+    def end_probation(self, link_stream: Stream) -> None:
+        self.link_stream = link_stream
+        self._scope.deadline = float("inf")
+        self.linked.set()
+
+    def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs `work` for as long as the connection lasts, at most."""
+
+        async def guarded() -> None:
+            with peer_boundary(f"a stream of {self.peer}"):
+                await work()
+
+        if not self.closed.is_set():
+            assert self._nursery is not None
+            self._nursery.start_soon(guarded)
+
+    async def open(self, protocol: str) -> Stream:
+        """The caller closes the stream."""
+        stream = self.muxer.open_stream()
+        try:
+            await propose(Budgeted(stream, NEGOTIATION_BYTES), protocol)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    @asynccontextmanager
+    async def exchange(self, protocol: str) -> AsyncIterator[Stream]:
+        """A stream for one short conversation."""
+        with trio.fail_after(STEP_TIMEOUT_S), closing(await self.open(protocol)) as stream:
+            yield stream
+
+    def close(self) -> None:
+        self.closed.set()
+        self.muxer.close()
+        self._scope.cancel()
+
+    async def _vital(self, work: Callable[[], Awaitable[None]]) -> None:
+        with closing(self), peer_boundary(f"the connection to {self.peer}"):
+            await work()
+
+    async def _serve(self, stream: Stream, handlers: Mapping[str, Handler]) -> None:
+        try:
+            with trio.fail_after(STEP_TIMEOUT_S):
+                protocol = await agree(Budgeted(stream, NEGOTIATION_BYTES), handlers)
+            await handlers[protocol](self, stream)
+        finally:
+            if stream is not self.link_stream:
+                stream.close()

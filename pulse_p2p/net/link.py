@@ -1,0 +1,90 @@
+"""A link: one long-lived stream of length-prefixed frames.
+
+A trip through trio's scheduler costs more than a small frame does. So `send` and `receive` notice
+cancellation on every call, but let other tasks run only when they must wait or have had a turn.
+"""
+
+import struct
+
+import trio
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from pulse_p2p.errors import Unavailable
+from pulse_p2p.net.connection import Connection
+from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.yamux import Stream
+
+PROTOCOL = "/pulse-p2p/link/1.0.0"
+MAX_FRAME_BYTES = 2 * 1024 * 1024  # a whole block in its envelope, with room over
+WINDOW_BYTES = 4 * 1024 * 1024  # 300 Mb/s at 100 ms, and the most that a link holds unread
+TURN_BYTES = 256 * 1024  # moved without a pause: about half a millisecond
+CALL_BYTES = 4 * 1024  # what a call costs, counted as bytes of a turn
+
+_LENGTH = struct.Struct("!I")
+
+
+class LinkClosed(Unavailable):
+    """The link has ended, at either end or in between."""
+
+
+class Link:
+    def __init__(self, connection: Connection, stream: Stream) -> None:
+        self.peer = connection.peer
+        self.ip = connection.route.ip
+        self.dialled = connection.dialled
+        self.relayed = connection.route.relay is not None
+        self._connection = connection
+        self._stream = stream
+        self._turn_bytes = 0
+        stream.widen(WINDOW_BYTES)
+
+    @property
+    def rtt_s(self) -> float:
+        return self._connection.muxer.rtt_s
+
+    async def send(self, *frames: bytes) -> None:
+        """Returns once the kernel has the frames. If cancelled, it sends all of them or none."""
+        parts: list[bytes] = []
+        for frame in frames:
+            if len(frame) > MAX_FRAME_BYTES:
+                raise ValueError(f"a frame of {len(frame)} bytes exceeds {MAX_FRAME_BYTES}")
+            parts += (_LENGTH.pack(len(frame)), frame)
+        data = b"".join(parts)
+        await (checkpoint() if self._turn_is_over(len(data)) else checkpoint_if_cancelled())
+        try:
+            while self._stream.backlog_bytes > MAX_FRAME_BYTES:  # left by cancelled calls
+                await self._stream.flush()
+            self._stream.push(data)
+            await self._stream.flush()
+        except Closed as error:
+            raise self._closed(error) from None
+
+    async def receive(self) -> bytes:
+        """For one task at a time. If cancelled, it consumes nothing."""
+        await (checkpoint() if self._turn_is_over(0) else checkpoint_if_cancelled())
+        try:
+            (size,) = _LENGTH.unpack_from(await self._stream.wait_for(_LENGTH.size))
+            if size > MAX_FRAME_BYTES:
+                self._stream.close()
+                raise Closed(f"it sent a frame of {size} bytes")
+            await self._stream.wait_for(_LENGTH.size + size)
+        except Closed as error:
+            raise self._closed(error) from None
+        self._turn_bytes += size
+        return self._stream.take(_LENGTH.size + size, skip=_LENGTH.size)
+
+    async def aclose(self) -> None:
+        self._connection.close()
+        self._stream.close()
+        await trio.lowlevel.checkpoint()
+
+    def _turn_is_over(self, size: int) -> bool:
+        self._turn_bytes += size + CALL_BYTES
+        if self._turn_bytes < TURN_BYTES:
+            return False
+        self._turn_bytes = 0
+        return True
+
+    def _closed(self, error: Closed) -> LinkClosed:
+        self._connection.close()
+        return LinkClosed(f"the link to {self.peer} ended: {error}")

@@ -1,0 +1,79 @@
+"""Multistream-select, and the length-prefixed protobufs of libp2p's own protocols.
+
+libp2p's readers believe any length that a peer states, and entertain proposals without end. Here
+they read through a budget. Its dialler also waits a round trip before it proposes; ours does not.
+"""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from libp2p.custom_types import TProtocol
+from libp2p.io.abc import ReadWriteCloser
+from libp2p.protocol_muxer.multiselect import MULTISELECT_PROTOCOL_ID, Multiselect
+from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
+from libp2p.utils.varint import (
+    encode_delim,
+    encode_varint_prefixed,
+    read_varint_prefixed_bytes,
+)
+
+from pulse_p2p.net.pipe import Closed, Pipe
+
+NEGOTIATION_BYTES = 1024  # room for about 40 proposals
+MESSAGE_BYTES = 8 * 1024  # identify, relay and hole-punch messages are a few hundred bytes
+
+M = TypeVar("M", bound=Message)
+
+
+class Budgeted(ReadWriteCloser):
+    """A pipe as libp2p's parsers want it, from which they may read only so much."""
+
+    def __init__(self, pipe: Pipe, budget_bytes: int) -> None:
+        self._pipe = pipe
+        self._budget_bytes = budget_bytes
+
+    async def read(self, n: int | None = None) -> bytes:
+        assert n is not None
+        self._budget_bytes -= n
+        if self._budget_bytes < 0:
+            raise Closed("it sent an oversized message")
+        return await self._pipe.read(n)
+
+    async def write(self, data: bytes) -> None:
+        self._pipe.push(data)
+        await self._pipe.flush()
+
+    async def close(self) -> None:
+        self._pipe.close()
+
+    def get_remote_address(self) -> None:
+        return None
+
+
+async def propose(wire: ReadWriteCloser, protocol: str) -> None:
+    proposal = encode_delim(MULTISELECT_PROTOCOL_ID.encode()) + encode_delim(protocol.encode())
+    await wire.write(proposal)
+    replies = MultiselectCommunicator(wire)
+    if await replies.read() != MULTISELECT_PROTOCOL_ID or await replies.read() != protocol:
+        raise Closed(f"it does not speak {protocol}")
+
+
+async def agree(wire: ReadWriteCloser, protocols: Iterable[str]) -> str:
+    """Answers proposals until one is among `protocols`, and returns it."""
+    offered = Multiselect({TProtocol(protocol): None for protocol in protocols})
+    protocol, _ = await offered.negotiate(MultiselectCommunicator(wire))
+    return str(protocol)
+
+
+def encode_message(message: Message) -> bytes:
+    return encode_varint_prefixed(message.SerializeToString())
+
+
+async def write_message(pipe: Pipe, message: Message) -> None:
+    pipe.push(encode_message(message))
+    await pipe.flush()
+
+
+async def read_message(pipe: Pipe, kind: type[M], limit_bytes: int = MESSAGE_BYTES) -> M:
+    return kind.FromString(await read_varint_prefixed_bytes(Budgeted(pipe, limit_bytes)))

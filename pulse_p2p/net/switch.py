@@ -1,0 +1,135 @@
+"""Makes connections, and keeps exactly one of them, the link, for each peer.
+
+libp2p's swarm dials peers of its own accord, shuns one for a minute after a failure, and stays
+on a dead connection when the peer returns on a new one. This takes its place, on two rules:
+
+- A peer asks for a link only when it has none, or has a relayed one to better. So a request
+  replaces whatever link we thought we had.
+- When requests cross, that of the lower peer id wins: its owner refuses the other.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from weakref import WeakValueDictionary
+
+import trio
+
+from pulse_p2p.net import link, tcp
+from pulse_p2p.net.addresses import Address
+from pulse_p2p.net.admission import Admission
+from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Handler, Route
+from pulse_p2p.net.link import Link
+from pulse_p2p.net.pipe import Closed, Pipe, peer_boundary
+from pulse_p2p.net.security import Identity
+from pulse_p2p.net.yamux import Stream
+
+MAX_UNCLAIMED_LINKS = 1024  # more than can be live at once
+ACCEPTED, CROSSED = b"\x01", b"\x00"
+
+
+class Switch:
+    def __init__(self, identity: Identity, nursery: trio.Nursery, max_inbound: int) -> None:
+        self.identity = identity
+        self.nursery = nursery
+        self.handlers: dict[str, Handler] = {link.PROTOCOL: self._on_link_request}
+        self.on_linked: list[Callable[[Connection], None]] = []
+        self._new_links, self.links = trio.open_memory_channel[Link](MAX_UNCLAIMED_LINKS)
+        self._admission = Admission(max_inbound)
+        self._linked: dict[str, Connection] = {}
+        self._asking: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._link_made = trio.lowlevel.ParkingLot()
+
+    def linked(self, peer: str) -> Connection | None:
+        connection = self._linked.get(peer)
+        return connection if connection and not connection.closed.is_set() else None
+
+    async def until_linked(self, peer: str) -> Connection:
+        while (connection := self.linked(peer)) is None:
+            await self._link_made.park()
+        return connection
+
+    async def listen_forever(self, listener: socket.socket) -> None:
+        while True:
+            pipe = await tcp.accept(listener)
+            self.nursery.start_soon(self.admit, pipe, Route(pipe.ip, pipe.port))
+
+    async def admit(self, raw: Pipe, route: Route) -> None:
+        """Serves an inbound pipe until it ends, if there is a slot for it."""
+        # A relay could claim any address for its circuits, so they take the relay's slots.
+        counted = route.relay.route if route.relay else route
+        with closing(raw), peer_boundary(f"{route.ip}"), self._admission.slot(counted.ip):
+            with trio.fail_after(STEP_TIMEOUT_S):
+                connection = await Connection.upgrade(self.identity, raw, route, None)
+            await self._run(connection)
+
+    async def upgrade(self, raw: Pipe, route: Route, dialled_peer: str | None) -> Connection:
+        """Starts a connection that we sought. It takes no slot, and has no link yet."""
+        try:
+            connection = await Connection.upgrade(self.identity, raw, route, dialled_peer)
+        except BaseException:
+            raw.close()
+            raise
+        self.nursery.start_soon(self._run, connection)
+        return connection
+
+    async def connect(
+        self, address: Address, told_by_ip: str | None, *, from_port: int = 0
+    ) -> Connection:
+        pipe = await tcp.connect(address, told_by_ip, from_port=from_port)
+        return await self.upgrade(pipe, Route(pipe.ip, pipe.port), address.peer)
+
+    async def request_link(self, connection: Connection) -> None:
+        """Returns once the peer is linked. Closes `connection` unless the link is on it."""
+        peer = connection.peer
+        try:
+            async with self._asking.setdefault(peer, trio.Lock()):
+                current = self.linked(peer)
+                if current and (connection.route.relay or not current.route.relay):
+                    return
+                stream = await connection.open(link.PROTOCOL)
+                if await stream.read(1) == ACCEPTED:
+                    await connection.muxer.measured.wait()
+                    self._adopt(connection, stream)
+        finally:
+            if not connection.linked.is_set():
+                connection.close()
+        if not connection.linked.is_set():
+            await self.until_linked(peer)
+
+    def close(self) -> None:
+        self._new_links.close()
+
+    async def _run(self, connection: Connection) -> None:
+        try:
+            await connection.run(self.handlers)
+        finally:
+            if self._linked.get(connection.peer) is connection:
+                del self._linked[connection.peer]
+
+    async def _on_link_request(self, connection: Connection, stream: Stream) -> None:
+        await connection.muxer.measured.wait()
+        if connection.dialled or connection.linked.is_set():
+            raise Closed("it asked for a link out of turn")
+        asking = self._asking.get(connection.peer)
+        if asking and asking.locked() and self.identity.peer_id <= connection.peer:
+            stream.push(CROSSED)
+        else:
+            stream.push(ACCEPTED)
+            self._adopt(connection, stream)
+
+    def _adopt(self, connection: Connection, stream: Stream) -> None:
+        if connection.closed.is_set():
+            raise Closed("the connection was closed")
+        try:
+            self._new_links.send_nowait(Link(connection, stream))
+        except (trio.WouldBlock, trio.BrokenResourceError):
+            connection.close()
+            raise Closed("nobody is taking new links") from None
+        if replaced := self._linked.get(connection.peer):
+            replaced.close()
+        self._linked[connection.peer] = connection
+        connection.end_probation(stream)
+        for notify in self.on_linked:
+            notify(connection)
+        self._link_made.unpark_all()

@@ -1,0 +1,218 @@
+"""TCP sockets, tuned so that little waits in the kernel, and the one place that dials.
+
+libp2p's listeners set SO_REUSEPORT, so a second node on a taken port silently steals half of the
+connections. Ours do not. trio's own sockets reschedule on every call, which costs more than a
+small frame does, so these are plain non-blocking sockets that go to trio only to wait.
+"""
+
+import os
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+
+import ifaddr
+import trio
+
+from pulse_p2p.errors import BadInput, Unavailable
+from pulse_p2p.net.addresses import Address, Scope, may_dial, scope_of
+from pulse_p2p.net.pipe import Closed
+
+UNSENT_BYTES = 16 * 1024  # what may wait in the kernel, ahead of the next control message
+RECEIVE_BYTES = 120 * 1024  # under malloc's mmap threshold: above it, each read maps pages
+MAX_IPS_PER_NAME = 4
+NEXT_IP_DELAY_S = 0.25  # RFC 8305's pause before racing a name's next IP
+
+_FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
+
+
+class TcpPipe:
+    def __init__(self, sock: socket.socket, ip: str, port: int) -> None:
+        self.ip = ip
+        self.port = port
+        self._socket = sock
+        self._unsent = bytearray()
+        self._closed = False
+        sock.setblocking(False)
+
+    @property
+    def backlog_bytes(self) -> int:
+        return len(self._unsent)
+
+    def push(self, data: bytes) -> None:
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._send(data)) < len(data):
+            self._unsent += memoryview(data)[sent:]
+
+    async def flush(self) -> None:
+        while self._unsent:
+            try:
+                await trio.lowlevel.wait_writable(self._socket)
+            except trio.ClosedResourceError:
+                break
+            del self._unsent[: self._send(self._unsent)]
+        if self._closed:
+            raise Closed("the connection was closed")
+
+    def _send(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)  # the reader meets the same fault, after what has already arrived
+
+    async def pull(self, at_most: int = RECEIVE_BYTES) -> bytes:
+        while not self._closed:
+            try:
+                await trio.lowlevel.wait_readable(self._socket)
+                data = self._socket.recv(at_most)
+            except BlockingIOError:
+                continue
+            except (OSError, trio.ClosedResourceError):
+                break
+            if not data:
+                break
+            return data
+        raise Closed("the connection was closed")
+
+    async def read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            data += await self.pull(size - len(data))
+        return data
+
+    def close(self) -> None:
+        self._closed = True
+        self._unsent.clear()
+        close_socket(self._socket)
+
+
+def close_socket(sock: socket.socket) -> None:
+    if sock.fileno() != -1:
+        trio.lowlevel.notify_closing(sock)
+        sock.close()
+
+
+def _new_socket(ip: str, *, share_port: bool) -> socket.socket:
+    """Accepted sockets inherit these options from their listener."""
+    sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    congestion = os.environ.get("PULSE_P2P_CONGESTION", "bbr")
+    with suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    with suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion.encode())
+    if share_port:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return sock
+
+
+def listen(address: Address, *, share_port: bool = False) -> socket.socket:
+    if address.is_name or address.relay:
+        raise BadInput(f"cannot listen on {address}: give an ip4 or ip6 address of this machine")
+    sock = None
+    try:
+        sock = _new_socket(address.host, share_port=share_port)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # restart despite TIME_WAIT
+        if address.kind == "ip6":
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.bind((address.host, address.port))
+        sock.listen(512)
+    except OSError as error:
+        if sock is not None:
+            sock.close()
+        raise Unavailable(
+            f"cannot listen on {address}: {error.strerror}; choose another address or port"
+        ) from None
+    return sock
+
+
+async def accept(listener: socket.socket) -> TcpPipe:
+    while True:
+        await trio.lowlevel.wait_readable(listener)
+        try:
+            sock, (ip, port, *_) = listener.accept()
+        except (BlockingIOError, ConnectionError):
+            continue
+        except OSError:  # out of file handles or memory, until some connection ends
+            await trio.sleep(0.1)
+        else:
+            return TcpPipe(sock, ip.partition("%")[0], port)
+
+
+def reachable_at(listener: socket.socket) -> list[Address]:
+    """A listener's addresses, outermost first. A wildcard stands for every interface's."""
+    bound, port, *_ = listener.getsockname()
+    if not ip_address(bound).is_unspecified:
+        return [Address.of_ip(bound, port)]
+    ips = [
+        entry.ip if isinstance(entry.ip, str) else entry.ip[0]
+        for adapter in ifaddr.get_adapters()
+        for entry in adapter.ips
+        if entry.is_IPv6 == (":" in bound)
+    ]
+    usable = (ip for ip in ips if scope_of(ip) is not Scope.SPECIAL)
+    return [Address.of_ip(ip, port) for ip in sorted(usable, key=scope_of)]
+
+
+async def resolve(address: Address, told_by_ip: str | None) -> list[str]:
+    """The IPs of `address` that we may dial. A name is looked up once, so it cannot rebind."""
+    ips = [address.host]
+    if address.is_name:
+        family = _FAMILIES.get(address.kind[-1], socket.AF_UNSPEC)
+        try:
+            found = await trio.socket.getaddrinfo(address.host, None, family, socket.SOCK_STREAM)
+        except OSError as error:
+            raise Closed(f"the name does not resolve ({error.strerror})") from None
+        ips = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    allowed = [ip for ip in ips if may_dial(ip, told_by_ip)]
+    if not allowed:
+        raise Closed(f"a peer at {told_by_ip} may not send us to {ips[0]}")
+    return allowed[:MAX_IPS_PER_NAME]
+
+
+async def connect(address: Address, told_by_ip: str | None, *, from_port: int = 0) -> TcpPipe:
+    """Races the permitted IPs of `address`. Raises Closed with the reason."""
+    pipes: list[TcpPipe] = []
+    reasons: list[str] = []
+
+    async def attempt(ip: str, failed: trio.Event) -> None:
+        try:
+            pipes.append(await _connect_ip(ip, address.port, from_port))
+            race.cancel_scope.cancel()
+        except OSError as error:
+            reasons.append(str(error.strerror).lower())
+            failed.set()
+
+    ips = await resolve(address, told_by_ip)
+    try:
+        async with trio.open_nursery() as race:
+            for ip in ips:
+                failed = trio.Event()
+                race.start_soon(attempt, ip, failed)
+                with trio.move_on_after(NEXT_IP_DELAY_S):
+                    await failed.wait()
+        if not pipes:
+            raise Closed(reasons[0])
+        return pipes.pop()
+    finally:
+        for pipe in pipes:
+            pipe.close()
+
+
+async def _connect_ip(ip: str, port: int, from_port: int) -> TcpPipe:
+    sock = _new_socket(ip, share_port=bool(from_port))
+    try:
+        if from_port:
+            sock.bind(("", from_port))
+        with suppress(BlockingIOError):
+            sock.connect((ip, port))
+        await trio.lowlevel.wait_writable(sock)
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return TcpPipe(sock, ip, port)

@@ -1,0 +1,316 @@
+"""Yamux, wire-compatible with libp2p's.
+
+libp2p's own takes several locks per frame, polls for window, resets a writer that has waited five
+seconds, and buffers whatever a peer sends past its window. This one parses and writes
+synchronously, and keeps three invariants:
+
+- A stream never holds more than its window, and a peer never has more than MAX_INBOUND_STREAMS.
+- Data enters the pipe only while the pipe has no backlog, a slice from each stream in turn, so
+  bulk data on one stream delays another by one slice at most.
+- Every frame enters the pipe whole, so no cancellation can tear one.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable
+
+import trio
+from trio.lowlevel import ParkingLot
+
+from pulse_p2p.net.pipe import Closed, Pipe
+
+PROTOCOL = "/yamux/1.0.0"
+INITIAL_WINDOW_BYTES = 256 * 1024  # fixed by the specification
+SLICE_BYTES = 96 * 1024  # a 64 KiB chunk and its headers leave in one system call
+MAX_INBOUND_STREAMS = 64  # a link, gossip and a peer's share of relayed circuits, with room over
+MAX_BACKLOG_BYTES = 256 * 1024  # more than a slice: answers pile up for a peer that never reads
+PING_INTERVAL_S = 10.0
+
+HEADER = struct.Struct("!BBHII")  # version, type, flags, stream id, length
+DATA, WINDOW_UPDATE, PING, GO_AWAY = range(4)
+SYN, ACK, FIN, RST = 1, 2, 4, 8
+
+
+class Stream:
+    """A Pipe. It counts against its peer's allowance until `close`, whatever the peer does."""
+
+    def __init__(self, muxer: "Muxer", stream_id: int) -> None:
+        self.id = stream_id
+        self._muxer = muxer
+        self._received = bytearray()
+        self._wanted_bytes = 0  # the reader sleeps until this much has been received
+        self._reader = ParkingLot()
+        self._window_bytes = INITIAL_WINDOW_BYTES
+        self._granted_bytes = INITIAL_WINDOW_BYTES  # what the peer may still send
+        self._consumed_bytes = 0  # read, but not yet granted again
+        self._ended = False  # nothing more will be received
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._credit_bytes = INITIAL_WINDOW_BYTES  # what we may still send
+        self._pushed_bytes = 0
+        self._sent_bytes = 0
+        self._writers = ParkingLot()
+        self._broken = False  # nothing more can be sent
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._pushed_bytes - self._sent_bytes
+
+    def widen(self, window_bytes: int) -> None:
+        self._grant(window_bytes - self._window_bytes)
+        self._window_bytes = window_bytes
+
+    def push(self, data: bytes) -> None:
+        if self._broken or not data:
+            return
+        self._pushed_bytes += len(data)
+        self._unsent.append(data)
+        self._muxer._offer(self)
+
+    async def flush(self) -> None:
+        target = self._pushed_bytes
+        while self._sent_bytes < target and not self._broken:
+            await self._writers.park()
+        if self._broken:
+            raise Closed("the stream was closed")
+
+    async def pull(self) -> bytes:
+        await self.wait_for(1)
+        return self.take(len(self._received))
+
+    async def read(self, size: int) -> bytes:
+        await self.wait_for(size)
+        return self.take(size)
+
+    async def wait_for(self, size: int) -> bytearray:
+        """Returns the unread bytes, in place, once there are `size`: at most 3/4 of the window."""
+        while len(self._received) < size:
+            if self._ended:
+                raise Closed("the stream was closed")
+            self._wanted_bytes = size
+            await self._reader.park()
+        return self._received
+
+    def take(self, size: int, skip: int = 0) -> bytes:
+        """Consumes `size` unread bytes, and returns all but the first `skip` of them."""
+        data = bytes(memoryview(self._received)[skip:size])
+        del self._received[:size]
+        self._consumed_bytes += size
+        if self._consumed_bytes >= self._window_bytes // 4:
+            self._grant(self._consumed_bytes)
+            self._consumed_bytes = 0
+        return data
+
+    def close(self) -> None:
+        """Ends both directions: cleanly if all was sent, else with a reset."""
+        if not self._broken:
+            self._muxer._control(WINDOW_UPDATE, RST if self._unsent else FIN, self.id, 0)
+        self._break()
+        self._received.clear()
+        self._muxer._forget(self)
+
+    def _grant(self, size: int) -> None:
+        if not self._ended:
+            self._granted_bytes += size
+            self._muxer._control(WINDOW_UPDATE, 0, self.id, size)
+
+    def _next_frame(self) -> bytes:
+        room = size = min(self._credit_bytes, SLICE_BYTES)
+        parts: list[bytes | memoryview] = [b""]
+        while self._unsent and room:
+            part = self._unsent.popleft()
+            if len(part) > room:
+                view = memoryview(part)
+                part = view[:room]
+                self._unsent.appendleft(view[room:])
+            parts.append(part)
+            room -= len(part)
+        self._credit_bytes -= size - room
+        parts[0] = HEADER.pack(0, DATA, 0, self.id, size - room)
+        return b"".join(parts)
+
+    def _on_sent(self, size: int) -> None:
+        self._sent_bytes += size
+        if self._writers:
+            self._writers.unpark_all()
+
+    def _on_data(self, data: memoryview) -> None:
+        if not self._ended:
+            self._received += data
+            if self._reader and len(self._received) >= self._wanted_bytes:
+                self._reader.unpark_all()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._reader.unpark_all()
+
+    def _break(self) -> None:
+        """What was received stays readable."""
+        self._end()
+        self._broken = True
+        self._unsent.clear()
+        self._writers.unpark_all()
+
+
+class Muxer:
+    def __init__(self, pipe: Pipe, *, dialled: bool) -> None:
+        self.measured = trio.Event()  # `rtt_s` is known
+        self._pipe = pipe
+        self._closed = False
+        self._streams: dict[int, Stream] = {}
+        self._next_id = 1 if dialled else 2
+        self._inbound_streams = 0
+        self._turns: dict[Stream, None] = {}  # streams with data and credit, oldest first
+        self._in_pipe: tuple[Stream, int] | None = None  # the slice that the pipe still holds
+        self._flusher = ParkingLot()
+        self._ping_id = 0
+        self._ping_sent_at: float | None = None
+        self._next_ping_at = 0.0
+        self._rtts_s: deque[float] = deque(maxlen=6)
+
+    @property
+    def rtt_s(self) -> float:
+        """The least of the last few pings, since queues only ever add to it."""
+        return min(self._rtts_s, default=0.0)
+
+    def open_stream(self) -> Stream:
+        if self._closed:
+            raise Closed("the connection was closed")
+        stream = self._streams[self._next_id] = Stream(self, self._next_id)
+        self._next_id += 2
+        self._control(WINDOW_UPDATE, SYN, stream.id, 0)
+        return stream
+
+    def close(self) -> None:
+        self._closed = True
+        self._pipe.close()
+        for stream in self._streams.values():
+            stream._break()
+
+    async def write_forever(self) -> None:
+        """Finishes the writes that the kernel would not take at once."""
+        while True:
+            while self._pipe.backlog_bytes:
+                await self._pipe.flush()
+            self._pump()
+            if not self._pipe.backlog_bytes:
+                await self._flusher.park()
+
+    async def read_forever(self, on_stream: Callable[[Stream], None]) -> None:
+        """Raises Closed when the connection ends. `on_stream` must see its stream closed."""
+        self._ping()
+        torn_header = b""
+        stream, flags, body_bytes = None, 0, 0
+        while True:
+            data = memoryview(torn_header + await self._pipe.pull())
+            offset, end = 0, len(data)
+            while offset < end:
+                if not body_bytes:
+                    if end - offset < HEADER.size:
+                        break
+                    version, kind, flags, stream_id, length = HEADER.unpack_from(data, offset)
+                    offset += HEADER.size
+                    if version != 0:
+                        raise Closed("it sent an unknown yamux version")
+                    stream = self._on_header(kind, flags, stream_id, length, on_stream)
+                    body_bytes = length if kind == DATA else 0
+                if body_bytes:
+                    body = data[offset : offset + body_bytes]
+                    offset += len(body)
+                    body_bytes -= len(body)
+                    if stream:
+                        stream._on_data(body)
+                if flags and stream and not body_bytes:
+                    if flags & RST:
+                        stream._break()
+                    elif flags & FIN:
+                        stream._end()
+            torn_header = bytes(data[offset:])
+            if trio.current_time() >= self._next_ping_at:  # so an idle connection has no timer
+                self._ping()
+
+    def _on_header(
+        self,
+        kind: int,
+        flags: int,
+        stream_id: int,
+        length: int,
+        on_stream: Callable[[Stream], None],
+    ) -> Stream | None:
+        if kind == PING:
+            self._on_ping(flags, length)
+            return None
+        if kind >= GO_AWAY:
+            raise Closed("the connection was closed")
+        if flags & SYN and (accepted := self._accept(stream_id)):
+            on_stream(accepted)
+        stream = self._streams.get(stream_id)
+        if stream is None:  # frames may still be on their way to a stream that we closed
+            return None
+        if kind == DATA:
+            stream._granted_bytes -= length
+            if stream._granted_bytes < 0:
+                raise Closed("it overran a stream's window")
+        else:
+            stream._credit_bytes += length
+            self._offer(stream)
+        return stream
+
+    def _accept(self, stream_id: int) -> Stream | None:
+        if stream_id % 2 == self._next_id % 2 or stream_id == 0 or stream_id in self._streams:
+            raise Closed("it opened a stream under a wrong id")
+        if self._inbound_streams >= MAX_INBOUND_STREAMS:
+            self._control(WINDOW_UPDATE, RST, stream_id, 0)
+            return None
+        self._inbound_streams += 1
+        stream = self._streams[stream_id] = Stream(self, stream_id)
+        self._control(WINDOW_UPDATE, ACK, stream_id, 0)
+        return stream
+
+    def _forget(self, stream: Stream) -> None:
+        if self._streams.pop(stream.id, None) and stream.id % 2 != self._next_id % 2:
+            self._inbound_streams -= 1
+
+    def _ping(self) -> None:
+        self._ping_id = (self._ping_id + 1) % 2**32
+        self._ping_sent_at = trio.current_time()
+        self._next_ping_at = self._ping_sent_at + PING_INTERVAL_S
+        self._control(PING, SYN, 0, self._ping_id)
+
+    def _on_ping(self, flags: int, ping_id: int) -> None:
+        if flags & SYN:
+            self._control(PING, ACK, 0, ping_id)
+        elif ping_id == self._ping_id and self._ping_sent_at is not None:
+            self._rtts_s.append(trio.current_time() - self._ping_sent_at)
+            self._ping_sent_at = None
+            self.measured.set()
+
+    def _control(self, kind: int, flags: int, stream_id: int, length: int) -> None:
+        if self._pipe.backlog_bytes > MAX_BACKLOG_BYTES:
+            self.close()
+        if not self._closed:
+            self._pipe.push(HEADER.pack(0, kind, flags, stream_id, length))
+            if self._pipe.backlog_bytes:
+                self._flusher.unpark_all()
+
+    def _offer(self, stream: Stream) -> None:
+        if stream._unsent and stream._credit_bytes:
+            self._turns[stream] = None
+            self._pump()
+
+    def _pump(self) -> None:
+        while not self._pipe.backlog_bytes:
+            if self._in_pipe:
+                stream, size = self._in_pipe
+                self._in_pipe = None
+                stream._on_sent(size)
+            if not self._turns:
+                return
+            stream = next(iter(self._turns))
+            del self._turns[stream]
+            if stream._unsent:
+                frame = stream._next_frame()
+                self._pipe.push(frame)
+                self._in_pipe = (stream, len(frame) - HEADER.size)
+                if stream._unsent and stream._credit_bytes:
+                    self._turns[stream] = None
+        self._flusher.unpark_all()
