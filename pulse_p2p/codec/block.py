@@ -1,32 +1,51 @@
-"""Records: what turns one block into its next version."""
+"""Records: what turns one block into its next version. protocols/records.md is the format.
 
-import numpy as np
+A record names its mode and stands alone given the old block. The kernel codes nearly every block
+of an RL update; byte planes take over where a block was replaced, or changed in some regular way.
+The kernel is imported on first use, so that whoever handles only dense records never loads numba.
+"""
 
 from pulse_p2p.codec import planes
+from pulse_p2p.codec.modes import DENSE, DIFFERENCE, NAMES
 from pulse_p2p.codec.planes import Bytes
 from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
 
-DENSE, XOR = 0, 1
+_SPARSE_SHARE = 1 / 32  # with fewer words changed than this, byte planes are not worth trying
+_PIECES, _PIECE_BYTES = 16, 2048  # the sample on which they are tried first
+_SAMPLE_ERROR = 1.1
 
 
 def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
     """The record that turns `old` into `new`: empty if they are equal, dense if `old` is None."""
     if old is None:
-        return bytes([DENSE]) + planes.encode(new, dtype)
-    if np.array_equal(old, new):
-        return b""
-    return bytes([XOR]) + planes.encode(old ^ new, dtype)
+        return _in_planes(None, new, dtype)
+    from pulse_p2p.codec import kernel
+
+    best, share_changed = kernel.encode(old, new, dtype)
+    if best is not None and share_changed < _SPARSE_SHARE:
+        return best
+    for base in (None, old):
+        if best is None or _may_beat(len(best), base, new, dtype):
+            record = _in_planes(base, new, dtype)
+            if best is None or len(record) < len(best):
+                best = record
+    assert best is not None
+    return best
 
 
 def apply_record(block: Bytes, record: bytes | memoryview, dtype: Dtype) -> None:
     """Turn `block` into its next version, in place. After `Damaged` its contents are undefined."""
     if not record:
         return
-    if record[0] > XOR:
-        raise Damaged("a record has an unknown mode")
-    decoded = planes.decode(memoryview(record)[1:], block.size)
-    block[:] = decoded if is_dense(record) else block ^ decoded
+    if _mode(record) == DENSE:
+        block[:] = planes.decode(memoryview(record)[1:], block.size)
+    elif record[0] == DIFFERENCE:
+        block ^= planes.decode(memoryview(record)[1:], block.size)
+    else:
+        from pulse_p2p.codec import kernel
+
+        kernel.apply(block, record, dtype)
 
 
 def is_dense(record: bytes | memoryview) -> bool:
@@ -36,4 +55,28 @@ def is_dense(record: bytes | memoryview) -> bool:
 
 def mode_name(record: bytes | memoryview) -> str:
     """The record's mode, for people. Its first byte is enough."""
-    return "same" if not record else "dense" if is_dense(record) else "difference"
+    return NAMES[_mode(record)] if record else "same"
+
+
+def _mode(record: bytes | memoryview) -> int:
+    if record[0] >= len(NAMES):
+        raise Damaged(f"a record has the unknown mode {record[0]}")
+    return record[0]
+
+
+def _in_planes(base: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
+    if base is None:
+        return bytes([DENSE]) + planes.encode(new, dtype)
+    return bytes([DIFFERENCE]) + planes.encode(base ^ new, dtype)
+
+
+def _may_beat(size_bytes: int, base: Bytes | None, new: Bytes, dtype: Dtype) -> bool:
+    if new.size <= 2 * _PIECES * _PIECE_BYTES:
+        return True
+    record = _in_planes(None if base is None else _sample(base), _sample(new), dtype)
+    return len(record) * new.size / (_PIECES * _PIECE_BYTES) < size_bytes * _SAMPLE_ERROR
+
+
+def _sample(block: Bytes) -> Bytes:
+    stride = block.size // _PIECES & -8
+    return block[: _PIECES * stride].reshape(_PIECES, stride)[:, :_PIECE_BYTES].ravel()

@@ -1,0 +1,161 @@
+"""Which words changed.
+
+Lay the words end to end, each as long as its hazard. On that line changes fall evenly, whatever
+the mix of exponents, so the distance from one to the next is exponential. A word that spans the
+distances from a to b is the next to change with chance `survival(a) - survival(b)`, and is coded as
+exactly that range of slots. The decoder turns a slot back into a distance, and finds the word there.
+
+Only `measure` visits every word, and it keeps one sum per tile. Each change then costs two vector
+searches: among the tiles, and within one.
+
+A gap that the model all but rules out, such as rows of an embedding that no token used, is escaped
+and given in words. It costs about four bytes however long it is.
+"""
+
+from pulse_p2p.codec.kernel import lanes, model, rans
+from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, class_of, survival
+from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, TILE, Work, compiled, inlined
+
+_SLOPE = model.LEVELS_PER_OCTAVE
+_REACH = 12 * HALVING
+_ESCAPE = survival(_REACH)  # the slots below this one
+_ESCAPE_ORDER = 10
+_COUNT_ORDER = 8
+_STRIPE = 4 * TILE
+_ENDLESS = 1 << 62
+
+
+@compiled
+def _measure(work: Work) -> int:
+    """Fill in `tile_starts`, and return the hazard of all tiles."""
+    for index in range(work.classes):
+        hazard = model.hazard_of(work.gap_levels[index])
+        for table in range(3):
+            work.hazard_bytes[table * MAX_CLASSES + index] = hazard >> 8 * table & 0xFF
+    tiles, lowest, classes, total = (work.words + TILE - 1) // TILE, work.lowest, work.classes, 0
+    work.tile_starts[0] = work.running[0] = 0
+    for tile in range(tiles):
+        total += lanes.tile_sum(work.hazard_bytes, work.exponents, tile * TILE, lowest, classes)
+        work.tile_starts[tile + 1] = total
+    for tile in range(tiles, tiles + TILE):
+        work.tile_starts[tile + 1] = _ENDLESS
+    return total
+
+
+@inlined
+def _enter(work: Work, tile: int) -> int:
+    """Fill in `running` for this tile, and return where the tile starts."""
+    lanes.running_sums(
+        work.running, work.hazard_bytes, work.exponents, tile * TILE, work.lowest, work.classes
+    )
+    start: int = work.tile_starts[tile]
+    return start
+
+
+@compiled
+def _span(work: Work, position: int) -> tuple[int, int]:
+    """Where a word starts and ends on the line."""
+    start, lane = _enter(work, position // TILE), position % TILE
+    return start + work.running[lane], start + work.running[lane + 1]
+
+
+@compiled
+def push_gaps(work: Work) -> None:
+    _fit(work)
+    _measure(work)
+    start, end = _span(work, work.positions[work.count - 1] + 0)
+    for i in range(work.count - 1, -1, -1):
+        previous = work.positions[i - 1] if i else -1
+        previous_start, origin = _span(work, previous) if i else (0, 0)
+        low, high = survival(min(end - origin, _REACH)), survival(min(start - origin, _REACH))
+        if low == high:
+            rans.push_number(work, work.positions[i] - previous - 1, _ESCAPE_ORDER)
+            low, high = 0, _ESCAPE
+        rans.push(work, low, high, CHANCE_BITS)
+        start, end = previous_start, origin
+    model.push_levels(work, work.gap_levels, _SLOPE)
+    rans.push_number(work, work.count - 1, _COUNT_ORDER)
+
+
+@compiled
+def pop_gaps(work: Work) -> bool:
+    """Fill in `count` and `positions`, which then rise and lie inside the block, or say no."""
+    work.count = rans.pop_number(work, _COUNT_ORDER) + 1
+    if work.count > work.words or not model.pop_levels(work, work.gap_levels, _SLOPE):
+        return False
+    total = _measure(work)
+    position, origin = -1, 0
+    for i in range(work.count):
+        slot = rans.peek(work, CHANCE_BITS)
+        if slot < _ESCAPE:
+            rans.pop(work, 0, _ESCAPE, CHANCE_BITS)
+            position += rans.pop_number(work, _ESCAPE_ORDER) + 1
+            if position >= work.words:
+                return False
+            _, origin = _span(work, position)
+        else:
+            target = origin + model.hazard_survived(slot)
+            if target >= total:
+                return False
+            position, start, end = _word_at(work, target, (position + 1) // TILE)
+            if position >= work.words:
+                return False
+            low, high = max(survival(end - origin), _ESCAPE), survival(start - origin)
+            rans.pop(work, low, high, CHANCE_BITS)
+            origin = end
+        work.positions[i] = position
+    return True
+
+
+@inlined
+def _word_at(work: Work, target: int, tile: int) -> tuple[int, int, int]:
+    """The position, start and end of the word that spans `target`, in `tile` or a later one."""
+    ahead = lanes.first_above(work.tile_starts, tile + 1, target)
+    while ahead >= TILE:
+        tile += TILE
+        ahead = lanes.first_above(work.tile_starts, tile + 1, target)
+    start = _enter(work, tile + ahead)
+    lane = lanes.first_above(work.running, 1, target - start)
+    return (tile + ahead) * TILE + lane, start + work.running[lane], start + work.running[lane + 1]
+
+
+@compiled
+def _fit(work: Work) -> None:
+    """Set each class's level from its share of changed words, leaving out gaps to be escaped."""
+    model.forget_values(work)
+    for index in range(work.classes):
+        work.hits[index] = work.misses[index] = 0
+    previous = -1
+    for i in range(work.count):
+        work.hits[class_of(work, work.positions[i] + 0)] += 1
+        model.note_value(work, 0, work.positions[i] - previous - 1)
+        previous = work.positions[i]
+    gaps, words = model.without_outliers(work, 0)
+    longest = 12 * (words + gaps) // gaps
+
+    first = end = 0  # of a run of words that holds no longer gap
+    for i in range(work.count):
+        if work.positions[i] - end > longest:
+            _count_words(work, first, end)
+            first = work.positions[i]
+        end = work.positions[i] + 1
+    _count_words(work, first, end)
+    for index in range(work.classes):
+        work.misses[index] -= work.hits[index]
+    model.fit_levels(work, work.gap_levels, _SLOPE, False)
+
+
+@compiled
+def _count_words(work: Work, first: int, end: int) -> None:
+    """Add the words from `first` up to `end` to their classes' `misses`."""
+    lowest, classes = work.lowest, work.classes
+    while end - first >= _STRIPE:
+        for lane in range(len(work.tallies)):
+            work.tallies[lane] = 0
+        for _ in range(min((end - first) // _STRIPE, 63)):  # a stripe adds up to 4 to a byte
+            lanes.tally_classes(work.tallies, work.exponents, first, lowest, classes)
+            first += _STRIPE
+        for index in range(classes):
+            work.misses[index] += lanes.byte_sum(work.tallies, index * TILE)
+    for position in range(first, end):
+        work.misses[class_of(work, position)] += 1

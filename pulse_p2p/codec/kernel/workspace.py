@@ -1,0 +1,66 @@
+"""The kernel's only mutable state: one numpy record per thread, which numba passes as a pointer.
+
+With nothing to allocate, the kernel compiles without numba's reference counting. Pages that a
+block does not need are never touched, and so cost no memory.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba.extending import register_jitable
+
+MAX_BYTES = 1 << 20  # of a block, and of the stream that codes it
+MAX_CLASSES = 16  # a table of 16 bytes is one shuffle instruction on x86 and on Arm
+TILE = 32  # words in one vector operation; no part of the format
+MAX_TILES = MAX_BYTES // TILE
+
+WORKSPACE = np.dtype(
+    [
+        # The block.
+        ("words", "i8"),
+        ("word_bytes", "i8"),
+        ("exponent_bits", "i8"),
+        # The record's header.
+        ("count", "i8"),  # of positions
+        ("lowest", "i8"),  # the exponent of class 0
+        ("classes", "i8"),
+        ("zero_bits", "i8"),  # that every step ends in
+        # The entropy coder.
+        ("state", "i8"),
+        ("cursor", "i8"),
+        ("stream", "u1", MAX_BYTES + 64),
+        # By word and by tile, padded so that a vector may start at any of them.
+        ("exponents", "u1", MAX_BYTES + 4 * TILE),
+        ("positions", "i4", MAX_BYTES),
+        ("tile_starts", "i8", MAX_TILES + 1 + TILE),  # the hazard of all words before each tile
+        ("running", "i4", 1 + TILE),  # the same within one tile, by word
+        # By class.
+        ("gap_levels", "i8", MAX_CLASSES),
+        ("step_levels", "i8", MAX_CLASSES),
+        ("hazard_bytes", "u1", 3 * MAX_CLASSES),  # low bytes, then middle, then high
+        # The encoder's statistics.
+        ("hits", "i8", MAX_CLASSES),
+        ("misses", "i8", MAX_CLASSES),
+        ("by_exponent", "i8", 256 + MAX_CLASSES),
+        ("octave_counts", "i8", (MAX_CLASSES, 33)),  # of values by class and bit length
+        ("octave_sums", "i8", (MAX_CLASSES, 33)),
+        ("tallies", "u1", MAX_CLASSES * TILE),
+    ],
+    align=True,
+)
+
+Work = Any  # one element of that dtype
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def compiled(function: _F) -> _F:
+    """Let compiled code call `function`. Called from Python, it stays plain Python."""
+    return cast(_F, register_jitable(**OPTIONS)(function))
+
+
+def inlined(function: _F) -> _F:
+    """The same, for the few lines that run once per change."""
+    return cast(_F, register_jitable(forceinline=True, **OPTIONS)(function))
