@@ -1,0 +1,80 @@
+"""The nodes that a scenario and a seed give, and the physical bound on delivering to them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from pulse_p2p.sim.scenario import Scenario
+
+Nat = Literal["reachable", "punchable", "outbound-only"]
+Conduct = Literal["honest", "lying", "stalling"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    up_bytes_per_s: float
+    down_bytes_per_s: float
+    region: int = 0
+    nat: Nat = "reachable"
+    conduct: Conduct = "honest"
+    uploads: bool = True
+    newcomer: bool = False
+
+    def can_link(self, other: "Member") -> bool:
+        """One side must accept connections, or both NATs must let a hole be punched."""
+        return "reachable" in (self.nat, other.nat) or self.nat == other.nat == "punchable"
+
+
+def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
+    """The publisher, then the nodes. Shares are exact; only who gets what is random."""
+
+    def deal(shares: Sequence[tuple[T, float]], rest: T) -> list[T]:
+        hand: list[T] = []
+        total = 0.0
+        for value, share in shares:
+            total += share
+            hand += [value] * (min(scenario.count(total), scenario.nodes) - len(hand))
+        hand += [rest] * (scenario.nodes - len(hand))
+        rng.shuffle(hand)
+        return hand
+
+    s = scenario
+    lines = deal([(line, line.share) for line in s.lines], s.lines[-1])
+    regions = deal([(region, 1 / s.regions) for region in range(s.regions)], 0)
+    nats: list[Nat]
+    nats = deal([("outbound-only", s.outbound_only), ("punchable", s.punchable)], "reachable")
+    conducts: list[Conduct] = deal([("lying", s.lying), ("stalling", s.stalling)], "honest")
+    uploads = deal([(False, s.download_only)], True)
+    newcomers = deal([(True, s.newcomers)], False)
+    traits = zip(lines, regions, nats, conducts, uploads, newcomers, strict=True)
+    publisher = Member(s.publisher.up, s.publisher.down)
+    return [publisher, *(Member(line.up, line.down, *rest) for line, *rest in traits)]  # type: ignore[arg-type]
+
+
+def rtt_s(scenario: Scenario, a: Member, b: Member) -> float:
+    """Regions lie on a ring: the least RTT within one, and the greatest across the ring."""
+    steps = abs(a.region - b.region)
+    distance = min(steps, scenario.regions - steps) / max(1, scenario.regions // 2)
+    return scenario.rtt.low_s + distance * (scenario.rtt.high_s - scenario.rtt.low_s)
+
+
+def bound_s(size_bytes: float, seeds: Sequence[Member], takers: Sequence[Member]) -> float:
+    """T: no swarm can bring `size_bytes` from `seeds` to all `takers` sooner."""
+    return max(
+        size_bytes / _uplink(seeds),
+        size_bytes / min(taker.down_bytes_per_s for taker in takers),
+        size_bytes * len(takers) / (_uplink(seeds) + _uplink(takers)),
+    )
+
+
+def nat_bound_s(size_bytes: float, seeds: Sequence[Member], takers: Sequence[Member]) -> float:
+    """A tighter T, given that only reachable nodes can send to outbound-only ones."""
+    senders = [member for member in (*seeds, *takers) if member.nat == "reachable"]
+    hidden = sum(taker.nat == "outbound-only" for taker in takers)
+    return max(bound_s(size_bytes, seeds, takers), size_bytes * hidden / _uplink(senders))
+
+
+def _uplink(members: Sequence[Member]) -> float:
+    return sum(m.up_bytes_per_s for m in members if m.uploads and m.conduct == "honest")

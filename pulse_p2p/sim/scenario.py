@@ -1,0 +1,210 @@
+"""Scenario files: the conditions under which a swarm is tried, in the simulator or in the lab."""
+
+import difflib
+import math
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from pulse_p2p import units
+from pulse_p2p.errors import BadInput
+
+PRESETS = Path(__file__).with_name("presets")
+MAX_FILE_BYTES = 1 << 20
+
+
+class Size(int):
+    """Bytes."""
+
+
+class Rate(float):
+    """Bytes per second."""
+
+
+class Duration(float):
+    """Seconds."""
+
+
+class Share(float):
+    """A fraction from 0 to 1."""
+
+
+class Span:
+    """One duration, or a range such as `20-200 ms`."""
+
+    def __init__(self, text: str) -> None:
+        low, dash, high = text.partition("-")
+        self.high_s = units.parse_duration(high if dash else low)
+        if dash and not re.search("[a-zA-Z]", low):
+            low += high.lstrip("0123456789. ")
+        self.low_s = units.parse_duration(low)
+        if not self.low_s <= self.high_s <= 10:
+            raise BadInput(f"{text!r} must go from low to high, and end within 10 s")
+
+
+_NONE = Share(0)
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Line(_Table, frozen=True, kw_only=True):
+    """A node's connection to the internet."""
+
+    up: Rate
+    down: Rate
+
+
+class LineClass(Line, frozen=True, kw_only=True):
+    share: Share = Share(1)
+
+
+class Partition(_Table, frozen=True, kw_only=True):
+    """A share of the nodes is cut off from the publisher and the rest."""
+
+    at: Duration
+    lasts: Duration
+    share: Share
+
+
+class Scenario(_Table, frozen=True, kw_only=True):
+    """docs/simulator.md explains each key. Shares are of `nodes`, which leaves out the publisher."""
+
+    about: str = ""
+    nodes: Annotated[int, Meta(ge=1, le=100_000)]
+    publisher: Line
+    lines: tuple[LineClass, ...]
+
+    rtt: Span = Span("0 ms")
+    regions: Annotated[int, Meta(ge=1, le=100)] = 6
+    jitter: Duration = Duration(0)
+    loss: Share = _NONE
+    buffer: Duration = Duration(0.2)
+    tcp: Literal["bbr", "reno"] = "bbr"
+
+    patch: Size | None = None
+    patches: tuple[Size, ...] = ()
+    versions: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    interval: Duration = Duration(60)
+    apply: Duration = Duration(0)
+    weights: Size | None = None
+    base: Size | None = None
+    pulse_patch: Size | None = None
+
+    outbound_only: Share = _NONE
+    punchable: Share = _NONE
+    download_only: Share = _NONE
+    newcomers: Share = _NONE
+    restarting: Share = _NONE
+    downtime: Duration = Duration(5)
+    lying: Share = _NONE
+    stalling: Share = _NONE
+    partitions: tuple[Partition, ...] = ()
+
+    def __post_init__(self) -> None:
+        sizes = [self.patch, *self.patches, self.weights, self.base, self.pulse_patch]
+        rules = {
+            "give either `patch` or `patches`": (self.patch is None) == bool(self.patches),
+            "sizes must be from 1 B to 2 TB": all(s is None or 0 < s <= 2e12 for s in sizes),
+            "the shares of `lines` must add up to 100%": math.isclose(
+                sum(line.share for line in self.lines), 1, abs_tol=0.002
+            ),
+            "`loss` must be at most 30%, beyond which TCP hardly works": self.loss <= 0.3,
+            "`interval` and `buffer` must be above zero": self.interval > 0 and self.buffer > 0,
+            "`outbound_only` and `punchable` add up to more than 100%": (
+                self.outbound_only + self.punchable <= 1.000001
+            ),
+            "`lying` and `stalling` leave no honest node": (
+                self.count(self.lying) + self.count(self.stalling) < self.nodes
+            ),
+            "`newcomers` need `weights` or `base`, the size of what they fetch": (
+                not self.newcomers or bool(self.weights or self.base)
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+
+    def count(self, share: float) -> int:
+        return round(share * self.nodes)
+
+    def patch_bytes(self, version: int) -> int:
+        """The size of the patch that leads to `version`, from 1. `patches` repeat in a cycle."""
+        return int(self.patch or self.patches[(version - 1) % len(self.patches)])
+
+    @property
+    def base_bytes(self) -> int:
+        """Envelopes bring dense BF16 weights to about two thirds of their size."""
+        return int(self.base or 0.67 * (self.weights or 0))
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def load(name: str | Path, overrides: Mapping[str, object] | None = None) -> Scenario:
+    """Read a file or a preset. `overrides` replace its keys, and are written as in a file."""
+    path = _find(str(name))
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise BadInput(f"{name} is over 1 MiB, too large for a scenario")
+        keys = tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise BadInput(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"cannot read {name} as TOML: {error}") from None
+    if overrides and overrides.keys() & {"patch", "patches"}:
+        keys = {key: value for key, value in keys.items() if key not in ("patch", "patches")}
+    return parse({**keys, **(overrides or {})}, str(name))
+
+
+def parse(keys: Mapping[str, object], name: str = "scenario") -> Scenario:
+    try:
+        return msgspec.convert(keys, Scenario, strict=False, dec_hook=_quantity)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{name}: {_explain(str(error))}") from None
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if name in presets():
+        return PRESETS / f"{name}.toml"
+    raise BadInput(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
+
+
+_PARSERS: dict[type, Callable[[str], object]] = {
+    Size: units.parse_bytes,
+    Rate: units.parse_rate,
+    Duration: units.parse_duration,
+    Share: units.parse_share,
+    Span: str,
+}
+
+
+def _quantity(kind: type, value: object) -> Any:
+    try:
+        return kind(_PARSERS[kind](str(value)))
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+
+
+def _explain(error: str) -> str:
+    """Put msgspec's message in a scenario's terms."""
+    if unknown := re.match(r"Object contains unknown field `(.*?)`(.*)", error, re.DOTALL):
+        known = Scenario.__struct_fields__ + LineClass.__struct_fields__
+        close = difflib.get_close_matches(unknown[1], known + Partition.__struct_fields__, 1)
+        hint = f"; did you mean `{close[0]}`?" if close else ""
+        if close == [unknown[1]]:
+            hint = "; it belongs elsewhere (top-level keys go above the first [table])"
+        error = f"unknown key {unknown[1]!r}{unknown[2]}{hint}"
+    error = error.replace("Object missing required field", "missing key")
+    return error.replace(" - at `$.", ", at `")
