@@ -4,6 +4,7 @@ In a libp2p host, an exception from any stream's handler stops the node or deafe
 Here it ends that stream alone.
 """
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -11,12 +12,22 @@ from dataclasses import dataclass
 import trio
 
 from pulse_p2p.net import yamux
-from pulse_p2p.net.negotiation import NEGOTIATION_BYTES, Budgeted, agree, propose
-from pulse_p2p.net.pipe import Pipe, peer_boundary
+from pulse_p2p.net.addresses import Address
+from pulse_p2p.net.negotiation import (
+    NEGOTIATION_BYTES,
+    Budgeted,
+    M,
+    agree,
+    propose,
+    read_message,
+    write_message,
+)
+from pulse_p2p.net.pipe import Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.yamux import Muxer, Stream
 
 STEP_TIMEOUT_S = 15.0  # for any one exchange: a few round trips, on a lossy and queued link
+PROBATION_S = 2 * STEP_TIMEOUT_S  # the life of a connection that carries no link
 
 Handler = Callable[["Connection", Stream], Awaitable[None]]
 
@@ -29,6 +40,10 @@ class Route:
     port: int
     relay: "Connection | None" = None
 
+    @property
+    def address(self) -> Address:
+        return Address.of_ip(self.ip, self.port)
+
 
 class Connection:
     def __init__(self, muxer: Muxer, peer: str, route: Route, *, dialled: bool) -> None:
@@ -37,9 +52,11 @@ class Connection:
         self.route = route
         self.dialled = dialled
         self.linked = trio.Event()  # it carries the peer's link; until then it is on probation
-        self.link_stream: Stream | None = None
+        self.opened_at = trio.current_time()
+        self.linked_at = math.inf
+        self._link_stream: Stream | None = None
         self.closed = trio.Event()
-        self._scope = trio.CancelScope(relative_deadline=2 * STEP_TIMEOUT_S)
+        self._scope = trio.CancelScope(deadline=self.opened_at + PROBATION_S)
         self._nursery: trio.Nursery | None = None
 
     @classmethod
@@ -68,8 +85,9 @@ class Connection:
                 )
 
     def end_probation(self, link_stream: Stream) -> None:
-        self.link_stream = link_stream
-        self._scope.deadline = float("inf")
+        self.linked_at = trio.current_time()
+        self._link_stream = link_stream
+        self._scope.deadline = math.inf
         self.linked.set()
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -86,11 +104,8 @@ class Connection:
     async def open(self, protocol: str) -> Stream:
         """The caller closes the stream."""
         stream = self.muxer.open_stream()
-        try:
+        with closing_on_error(stream):
             await propose(Budgeted(stream, NEGOTIATION_BYTES), protocol)
-        except BaseException:
-            stream.close()
-            raise
         return stream
 
     @asynccontextmanager
@@ -98,6 +113,14 @@ class Connection:
         """A stream for one short conversation."""
         with trio.fail_after(STEP_TIMEOUT_S), closing(await self.open(protocol)) as stream:
             yield stream
+
+    async def ask(self, protocol: str, request: M) -> tuple[Stream, M]:
+        """One request and its reply, on a stream that the caller goes on to use, and closes."""
+        with trio.fail_after(STEP_TIMEOUT_S):
+            stream = await self.open(protocol)
+            with closing_on_error(stream):
+                await write_message(stream, request)
+                return stream, await read_message(stream, type(request))
 
     def close(self) -> None:
         self.closed.set()
@@ -114,5 +137,5 @@ class Connection:
                 protocol = await agree(Budgeted(stream, NEGOTIATION_BYTES), handlers)
             await handlers[protocol](self, stream)
         finally:
-            if stream is not self.link_stream:
+            if stream is not self._link_stream:
                 stream.close()

@@ -1,64 +1,144 @@
-"""The host: everything that the rest of pulse-p2p sees of libp2p, in bytes and strings.
+"""The host: all that the rest of pulse-p2p sees of libp2p, in bytes and strings.
 
-Leaving a libp2p host wraps the body's errors in exception groups and leaves its port listening.
-Leaving this one does neither.
+Leaving a libp2p host wraps the body's error in exception groups and leaves its port listening.
+Leaving this one does neither. protocols/transport.md says what goes on the wire.
 """
 
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
 import trio
 
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.net import tcp
 from pulse_p2p.net.addresses import Address, parse_address
-from pulse_p2p.net.admission import MAX_INBOUND
+from pulse_p2p.net.admission import MAX_INBOUND, MAX_INBOUND_OF_RELAY
+from pulse_p2p.net.circuits import Circuits
+from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection
 from pulse_p2p.net.gossip import Gossip
+from pulse_p2p.net.identify import observed_by, serve_identify
 from pulse_p2p.net.link import Link
+from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.punch import Puncher
+from pulse_p2p.net.relay import Relay, RelayLimits
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.switch import Switch
 
 
 class Host:
+    """Made by `open_host`.
+
+    Methods that take an address also take its source: `told_by`, the link that it came over, or
+    `told_by_ip`, that link's remembered IP. With neither, it is the user's and may lead anywhere.
+    """
+
     def __init__(
-        self, switch: Switch, listeners: Sequence[socket.socket], announce: Sequence[Address]
+        self, switch: Switch, listeners: Sequence[socket.socket], announced: Sequence[Address]
     ) -> None:
         self.peer_id = switch.identity.peer_id
-        self.links = switch.links
+        self.links = switch.links  # every new link; it ends any earlier one to the same peer
         self._switch = switch
         self._listeners = listeners
-        self._announce = announce
+        self._announced = announced
         self._gossip = Gossip(switch)
+        self._circuits = Circuits(switch)
+        serve_identify(switch)
 
     @property
     def addresses(self) -> list[str]:
-        found = [*self._announce, *(a for s in self._listeners for a in tcp.reachable_at(s))]
-        return list(dict.fromkeys(str(replace(a, peer=self.peer_id)) for a in found))
+        """Where others can dial us: announced, then listening, then relayed."""
+        found = [*self._direct_addresses(), *self._circuits.addresses]
+        return list(dict.fromkeys(str(replace(at, peer=self.peer_id)) for at in found))
 
     async def dial(
-        self, address: str, *, told_by: Link | None = None, told_by_ip: str | None = None
+        self,
+        address: str,
+        *,
+        told_by: Link | None = None,
+        told_by_ip: str | None = None,
+        timeout_s: float = STEP_TIMEOUT_S,
     ) -> None:
+        """Returns once the peer is linked. A circuit address links the relay as well."""
         target = parse_address(address, need_peer=True)
-        assert target.peer is not None
-        if self._switch.linked(target.peer):
-            return
-        try:
-            with trio.fail_after(15):
-                connection = await self._switch.connect(
-                    target, told_by.ip if told_by else told_by_ip
-                )
-                await self._switch.request_link(connection)
-        except Exception as error:
-            raise Unavailable(f"cannot reach {target}: {error}") from error
+        await trio.lowlevel.checkpoint()
+        with _attempt(f"cannot reach {target}", timeout_s):
+            await self._link(target, told_by.ip if told_by else told_by_ip)
+
+    async def reserve(
+        self, relay_address: str, *, told_by: Link | None = None, told_by_ip: str | None = None
+    ) -> None:
+        """Makes us reachable through a relay, for as long as our link to it lasts."""
+        at = parse_address(relay_address, need_peer=True)
+        if at.relay:
+            raise BadInput(f"{at} is itself relayed; give the relay's own address")
+        with _attempt(f"cannot reserve at {at}", 2 * STEP_TIMEOUT_S):
+            relay = await self._link(at, told_by.ip if told_by else told_by_ip)
+            await self._circuits.reserve(relay, at)
+
+    async def probe(
+        self,
+        address: str,
+        *,
+        told_by: Link | None = None,
+        told_by_ip: str | None = None,
+        timeout_s: float = 5.0,
+    ) -> bool:
+        """Whether a fresh, direct TCP connection reaches the peer. It touches no link."""
+        target = parse_address(address, need_peer=True)
+        if not target.relay:
+            with suppress(Unavailable), _attempt(f"cannot reach {target}", timeout_s):
+                (await self._switch.connect(target, told_by.ip if told_by else told_by_ip)).close()
+                return True
+        return False
+
+    async def observed_ip(self, link: Link) -> str:
+        """Our IP, as a directly linked peer claims to see it."""
+        with _attempt(f"cannot learn our address from {link.peer}", STEP_TIMEOUT_S):
+            connection = self._switch.linked(link.peer)
+            if connection is None:
+                raise Closed("the link has ended")
+            return (await observed_by(connection)).host
 
     async def subscribe(self, topic: str, accept: Callable[[str, bytes], bool]) -> None:
+        """Calls `accept(forwarder, data)` once per message of others. True forwards it."""
         await self._gossip.subscribe(topic, accept)
 
     async def gossip(self, topic: str, data: bytes) -> None:
         await trio.lowlevel.checkpoint()
         self._gossip.publish(topic, data)
+
+    def _direct_addresses(self) -> list[Address]:
+        listening = (at for listener in self._listeners for at in tcp.reachable_at(listener))
+        return [*self._announced, *listening]
+
+    async def _link(self, target: Address, told_by_ip: str | None) -> Connection:
+        assert target.peer is not None
+        if target.peer == self.peer_id:
+            raise Closed("that is this node's own peer id")
+        if self._switch.linked(target.peer) is None:
+            if target.relay:
+                relay = await self._link(target.first_hop, told_by_ip)
+                connection = await self._circuits.connect(relay, target.peer)
+            else:
+                connection = await self._switch.connect(target, told_by_ip)
+            await self._switch.request_link(connection)
+        return await self._switch.until_linked(target.peer)
+
+
+@contextmanager
+def _attempt(failure: str, timeout_s: float) -> Iterator[None]:
+    """Gives work with a peer a deadline, and turns whatever goes wrong into one line."""
+    try:
+        with trio.fail_after(timeout_s):
+            yield
+    except trio.TooSlowError:
+        raise Unavailable(f"{failure}: no answer in {timeout_s:g} s") from None
+    except Closed as error:
+        raise Unavailable(f"{failure}: {error}") from error
+    except Exception as error:  # from libp2p's parsers, whose messages quote the peer
+        raise Unavailable(f"{failure}: it hung up or broke the protocol") from error
 
 
 @asynccontextmanager
@@ -69,19 +149,30 @@ async def open_host(
     secret: bytes | None = None,
     announce: Sequence[str] = (),
     relay: bool = False,
+    relay_limits: RelayLimits | None = None,
+    max_inbound: int | None = None,
+    hole_punch: bool = True,
 ) -> AsyncIterator[Host]:
+    """Runs a host under an Ed25519 seed. With `secret`, it talks only to those who share it."""
     identity = Identity(identity_seed, secret)
     announced = [parse_address(text) for text in announce]
+    if max_inbound is None:
+        max_inbound = MAX_INBOUND_OF_RELAY if relay else MAX_INBOUND
     failure: BaseException | None = None
     with ExitStack() as cleanup:
-        listeners = [cleanup.enter_context(tcp.listen(parse_address(text))) for text in listen]
+        listeners = [tcp.listen(parse_address(text), cleanup) for text in listen]
         async with trio.open_nursery() as nursery:
-            switch = Switch(identity, nursery, MAX_INBOUND)
+            switch = Switch(identity, nursery, max_inbound)
             cleanup.callback(switch.close)
+            host = Host(switch, listeners, announced)
+            if relay:
+                Relay(switch, relay_limits or RelayLimits())
+            if hole_punch:
+                Puncher(switch, host._direct_addresses)
             for listener in listeners:
                 nursery.start_soon(switch.listen_forever, listener)
             try:
-                yield Host(switch, listeners, announced)
+                yield host
             except BaseException as error:
                 failure = error  # raised below, where the nursery cannot wrap it
             nursery.cancel_scope.cancel()

@@ -56,10 +56,5 @@ class Mesh(GossipSub):
 
     def remove_peer(self, peer_id: ID) -> None:
         super().remove_peer(peer_id)
-        for by_peer in (
-            *self.back_off.values(),
-            self.graft_flood_tracking,
-            self.ihave_message_limits,
-            self.iwant_request_limits,
-        ):
-            by_peer.pop(peer_id, None)
+        for backoffs in self.back_off.values():
+            backoffs.pop(peer_id, None)

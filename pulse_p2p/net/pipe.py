@@ -38,6 +38,15 @@ class Pipe(Protocol):
 
 
 @contextmanager
+def closing_on_error(pipe: Pipe) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        pipe.close()
+        raise
+
+
+@contextmanager
 def peer_boundary(what: str) -> Iterator[None]:
     """Ends one piece of work, and not the host, whatever a peer's bytes make a parser raise."""
     try:

@@ -20,7 +20,7 @@ from pulse_p2p.net.addresses import Address
 from pulse_p2p.net.admission import Admission
 from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Handler, Route
 from pulse_p2p.net.link import Link
-from pulse_p2p.net.pipe import Closed, Pipe, peer_boundary
+from pulse_p2p.net.pipe import Closed, Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.yamux import Stream
 
@@ -44,8 +44,8 @@ class Switch:
         connection = self._linked.get(peer)
         return connection if connection and not connection.closed.is_set() else None
 
-    async def until_linked(self, peer: str) -> Connection:
-        while (connection := self.linked(peer)) is None:
+    async def until_linked(self, peer: str, *, direct: bool = False) -> Connection:
+        while (connection := self.linked(peer)) is None or (direct and connection.route.relay):
             await self._link_made.park()
         return connection
 
@@ -56,20 +56,15 @@ class Switch:
 
     async def admit(self, raw: Pipe, route: Route) -> None:
         """Serves an inbound pipe until it ends, if there is a slot for it."""
-        # A relay could claim any address for its circuits, so they take the relay's slots.
-        counted = route.relay.route if route.relay else route
-        with closing(raw), peer_boundary(f"{route.ip}"), self._admission.slot(counted.ip):
+        with closing(raw), peer_boundary(route.ip), self._admission.slot(route.ip):
             with trio.fail_after(STEP_TIMEOUT_S):
                 connection = await Connection.upgrade(self.identity, raw, route, None)
             await self._run(connection)
 
     async def upgrade(self, raw: Pipe, route: Route, dialled_peer: str | None) -> Connection:
         """Starts a connection that we sought. It takes no slot, and has no link yet."""
-        try:
+        with closing_on_error(raw):
             connection = await Connection.upgrade(self.identity, raw, route, dialled_peer)
-        except BaseException:
-            raw.close()
-            raise
         self.nursery.start_soon(self._run, connection)
         return connection
 
@@ -80,12 +75,12 @@ class Switch:
         return await self.upgrade(pipe, Route(pipe.ip, pipe.port), address.peer)
 
     async def request_link(self, connection: Connection) -> None:
-        """Returns once the peer is linked. Closes `connection` unless the link is on it."""
+        """Puts the peer's link on `connection`, or closes it in favour of another."""
         peer = connection.peer
         try:
             async with self._asking.setdefault(peer, trio.Lock()):
                 current = self.linked(peer)
-                if current and (connection.route.relay or not current.route.relay):
+                if current and not _is_better(connection, current):
                     return
                 stream = await connection.open(link.PROTOCOL)
                 if await stream.read(1) == ACCEPTED:
@@ -94,8 +89,6 @@ class Switch:
         finally:
             if not connection.linked.is_set():
                 connection.close()
-        if not connection.linked.is_set():
-            await self.until_linked(peer)
 
     def close(self) -> None:
         self._new_links.close()
@@ -111,12 +104,20 @@ class Switch:
         await connection.muxer.measured.wait()
         if connection.dialled or connection.linked.is_set():
             raise Closed("it asked for a link out of turn")
-        asking = self._asking.get(connection.peer)
-        if asking and asking.locked() and self.identity.peer_id <= connection.peer:
+        if self.identity.peer_id <= connection.peer and self._crosses_ours(connection):
             stream.push(CROSSED)
         else:
             stream.push(ACCEPTED)
             self._adopt(connection, stream)
+
+    def _crosses_ours(self, theirs: Connection) -> bool:
+        """Whether our own request is out, or was granted while theirs was on its way."""
+        asking, ours = self._asking.get(theirs.peer), self.linked(theirs.peer)
+        if asking and asking.locked():
+            return True
+        if ours is None or not ours.dialled or _is_better(theirs, ours):
+            return False
+        return ours.linked_at > theirs.opened_at
 
     def _adopt(self, connection: Connection, stream: Stream) -> None:
         if connection.closed.is_set():
@@ -133,3 +134,7 @@ class Switch:
         for notify in self.on_linked:
             notify(connection)
         self._link_made.unpark_all()
+
+
+def _is_better(new: Connection, old: Connection) -> bool:
+    return new.route.relay is None and old.route.relay is not None

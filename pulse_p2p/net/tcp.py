@@ -7,7 +7,7 @@ small frame does, so these are plain non-blocking sockets that go to trio only t
 
 import os
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 
 import ifaddr
@@ -47,7 +47,7 @@ class TcpPipe:
     async def flush(self) -> None:
         while self._unsent:
             try:
-                await trio.lowlevel.wait_writable(self._socket)
+                await trio.lowlevel.wait_writable(self._socket.fileno())
             except trio.ClosedResourceError:
                 break
             del self._unsent[: self._send(self._unsent)]
@@ -65,7 +65,7 @@ class TcpPipe:
     async def pull(self, at_most: int = RECEIVE_BYTES) -> bytes:
         while not self._closed:
             try:
-                await trio.lowlevel.wait_readable(self._socket)
+                await trio.lowlevel.wait_readable(self._socket.fileno())
                 data = self._socket.recv(at_most)
             except BlockingIOError:
                 continue
@@ -85,12 +85,12 @@ class TcpPipe:
     def close(self) -> None:
         self._closed = True
         self._unsent.clear()
-        close_socket(self._socket)
+        _close_socket(self._socket)
 
 
-def close_socket(sock: socket.socket) -> None:
+def _close_socket(sock: socket.socket) -> None:
     if sock.fileno() != -1:
-        trio.lowlevel.notify_closing(sock)
+        trio.lowlevel.notify_closing(sock.fileno())
         sock.close()
 
 
@@ -109,20 +109,18 @@ def _new_socket(ip: str, *, share_port: bool) -> socket.socket:
     return sock
 
 
-def listen(address: Address, *, share_port: bool = False) -> socket.socket:
+def listen(address: Address, owner: ExitStack, *, share_port: bool = False) -> socket.socket:
     if address.is_name or address.relay:
         raise BadInput(f"cannot listen on {address}: give an ip4 or ip6 address of this machine")
-    sock = None
     try:
         sock = _new_socket(address.host, share_port=share_port)
+        owner.callback(_close_socket, sock)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # restart despite TIME_WAIT
         if address.kind == "ip6":
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         sock.bind((address.host, address.port))
         sock.listen(512)
     except OSError as error:
-        if sock is not None:
-            sock.close()
         raise Unavailable(
             f"cannot listen on {address}: {error.strerror}; choose another address or port"
         ) from None
@@ -131,7 +129,7 @@ def listen(address: Address, *, share_port: bool = False) -> socket.socket:
 
 async def accept(listener: socket.socket) -> TcpPipe:
     while True:
-        await trio.lowlevel.wait_readable(listener)
+        await trio.lowlevel.wait_readable(listener.fileno())
         try:
             sock, (ip, port, *_) = listener.accept()
         except (BlockingIOError, ConnectionError):
@@ -209,10 +207,10 @@ async def _connect_ip(ip: str, port: int, from_port: int) -> TcpPipe:
             sock.bind(("", from_port))
         with suppress(BlockingIOError):
             sock.connect((ip, port))
-        await trio.lowlevel.wait_writable(sock)
+        await trio.lowlevel.wait_writable(sock.fileno())
         if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))
     except BaseException:
-        sock.close()
+        _close_socket(sock)
         raise
     return TcpPipe(sock, ip, port)

@@ -73,9 +73,9 @@ class Stream:
         if self._broken:
             raise Closed("the stream was closed")
 
-    async def pull(self) -> bytes:
+    async def pull(self, at_most: int = INITIAL_WINDOW_BYTES) -> bytes:
         await self.wait_for(1)
-        return self.take(len(self._received))
+        return self.take(min(len(self._received), at_most))
 
     async def read(self, size: int) -> bytes:
         await self.wait_for(size)

@@ -1,0 +1,89 @@
+"""Circuit relay v2: the sides that reserve, call and are called.
+
+A relayed peer has no IP of its own, and taking the relay's would be a hole: a stranger who came
+through a relay on our LAN would be trusted as a neighbour. So we take the IP that the relay saw,
+but trust it no further than we trust the relay.
+"""
+
+import time
+from dataclasses import replace
+
+import trio
+from libp2p.peer.id import ID
+from libp2p.relay.circuit_v2.pb import circuit_pb2 as pb
+
+from pulse_p2p.net.addresses import Address, may_dial
+from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Route
+from pulse_p2p.net.identify import unpack
+from pulse_p2p.net.negotiation import read_message, write_message
+from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.relay import HOP, STOP
+from pulse_p2p.net.switch import Switch
+from pulse_p2p.net.yamux import Stream
+
+UNKNOWN_IP = "0.0.0.0"  # trusted like any public address
+MIN_RENEWAL_S, MAX_RENEWAL_S = 1.0, 900.0  # whatever the relay's clock says
+
+_REFUSALS: dict[int, str] = {
+    pb.NO_RESERVATION: "the peer has no reservation at the relay",
+    pb.RESOURCE_LIMIT_EXCEEDED: "the relay is full",
+    pb.CONNECTION_FAILED: "the relay cannot reach the peer",
+}
+
+
+class Circuits:
+    def __init__(self, switch: Switch) -> None:
+        self._switch = switch
+        self._reservations: dict[Connection, Address] = {}
+        switch.handlers[STOP] = self._on_call
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [at for relay, at in self._reservations.items() if not relay.closed.is_set()]
+
+    async def reserve(self, relay: Connection, at: Address) -> None:
+        renew_in_s = await self._renew(relay)
+        if relay not in self._reservations and not relay.closed.is_set():
+            self._reservations[relay] = replace(at, relay=relay.peer)
+            relay.spawn(lambda: self._keep(relay, renew_in_s))
+
+    async def connect(self, relay: Connection, peer: str) -> Connection:
+        target = pb.PeerId(id=ID.from_base58(peer).to_bytes())
+        stream, reply = await _hop(relay, pb.HopMessage(type=pb.HopMessage.CONNECT, peer=target))
+        return await self._switch.upgrade(stream, _route(relay, reply.peer), peer)
+
+    async def _renew(self, relay: Connection) -> float:
+        stream, reply = await _hop(relay, pb.HopMessage(type=pb.HopMessage.RESERVE))
+        stream.close()
+        return min(max((reply.reservation.expire - time.time()) / 2, MIN_RENEWAL_S), MAX_RENEWAL_S)
+
+    async def _keep(self, relay: Connection, renew_in_s: float) -> None:
+        try:
+            while True:
+                await trio.sleep(renew_in_s)
+                renew_in_s = await self._renew(relay)
+        finally:
+            del self._reservations[relay]
+
+    async def _on_call(self, relay: Connection, stream: Stream) -> None:
+        with trio.fail_after(STEP_TIMEOUT_S):
+            call = await read_message(stream, pb.StopMessage)
+            welcome = call.type == pb.StopMessage.CONNECT and relay in self._reservations
+            status = pb.OK if welcome else pb.PERMISSION_DENIED
+            await write_message(stream, pb.StopMessage(type=pb.StopMessage.STATUS, status=status))
+        if welcome:
+            await self._switch.admit(stream, _route(relay, call.peer))
+
+
+async def _hop(relay: Connection, request: pb.HopMessage) -> tuple[Stream, pb.HopMessage]:
+    stream, reply = await relay.ask(HOP, request)
+    if reply.status != pb.OK:
+        stream.close()
+        raise Closed(_REFUSALS.get(reply.status, "the relay refused"))
+    return stream, reply
+
+
+def _route(relay: Connection, far_end: pb.PeerId) -> Route:
+    seen = unpack(far_end.addrs[0]) if far_end.addrs else None
+    believed = seen.host if seen and may_dial(seen.host, relay.route.ip) else UNKNOWN_IP
+    return Route(believed, 0, relay)

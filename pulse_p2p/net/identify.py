@@ -1,0 +1,57 @@
+"""Identify, cut down to its one use here: learning what our address looks like from outside.
+
+libp2p's service asks every peer, stores the addresses that it hears, and later dials them. Ours
+asks only when told to and stores nothing.
+"""
+
+from contextlib import suppress
+
+from libp2p.identity.identify.pb.identify_pb2 import Identify
+from multiaddr import Multiaddr
+
+from pulse_p2p.net.addresses import Address, parse_address
+from pulse_p2p.net.connection import Connection
+from pulse_p2p.net.negotiation import read_message, write_message
+from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.switch import Switch
+from pulse_p2p.net.yamux import Stream
+
+PROTOCOL = "/ipfs/id/1.0.0"
+MAX_PACKED_BYTES = 64  # an IPv6 address, a port and a peer id
+
+
+def pack(address: Address) -> bytes:
+    return bytes(Multiaddr(f"/{address.kind}/{address.host}/tcp/{address.port}").to_bytes())
+
+
+def unpack(packed: bytes) -> Address | None:
+    """The IP and TCP port in a binary multiaddr from a peer, if that is what it holds."""
+    if len(packed) <= MAX_PACKED_BYTES:
+        with suppress(Exception):  # its codecs raise errors of many kinds
+            address = parse_address(str(Multiaddr(packed)))
+            if not address.is_name and not address.relay:
+                return Address.of_ip(address.host, address.port)
+    return None
+
+
+def serve_identify(switch: Switch) -> None:
+    async def answer(connection: Connection, stream: Stream) -> None:
+        route = connection.route
+        reply = Identify(
+            agent_version="pulse-p2p",
+            public_key=switch.identity.keys.public_key.serialize(),
+            protocols=list(switch.handlers),
+            observed_addr=None if route.relay else pack(route.address),
+        )
+        await write_message(stream, reply)
+
+    switch.handlers[PROTOCOL] = answer
+
+
+async def observed_by(connection: Connection) -> Address:
+    """Where the peer says that this connection comes from."""
+    async with connection.exchange(PROTOCOL) as stream:
+        observed = unpack((await read_message(stream, Identify)).observed_addr)
+    if observed is None:
+        raise Closed("it does not say where it sees us")
+    return observed

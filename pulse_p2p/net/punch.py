@@ -1,0 +1,160 @@
+"""DCUtR: two peers on a relayed link dial each other at the same moment, through their NATs.
+
+libp2p's version guesses that a NAT keeps the listening port, so it needs a listener, with
+SO_REUSEPORT. Here each round binds a fresh port and asks the relay, from that port, how it looks
+from outside. That serves outbound-only nodes too, and any NAT that maps a port the same way for
+every destination.
+"""
+
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import trio
+from libp2p.relay.circuit_v2.pb.dcutr_pb2 import HolePunch
+
+from pulse_p2p.net import tcp
+from pulse_p2p.net.addresses import Address, may_dial
+from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Route
+from pulse_p2p.net.identify import observed_by, pack, unpack
+from pulse_p2p.net.negotiation import read_message, write_message
+from pulse_p2p.net.pipe import Closed, peer_boundary
+from pulse_p2p.net.switch import Switch
+from pulse_p2p.net.yamux import Stream
+
+PROTOCOL = "/libp2p/dcutr"
+ROUNDS = 3  # for each relayed link, which bounds the dials that a peer can cause
+ROUND_S = 5.0  # three SYNs, then a handshake
+MAX_ADDRESSES = 6
+ATTEMPTS = 4  # to connect, and to accept, in one round
+RETRY_S = 0.25  # after a NAT answers a SYN with a reset
+
+
+@dataclass(frozen=True)
+class _Hole:
+    listener: socket.socket
+    outside: Address
+
+
+class Puncher:
+    def __init__(self, switch: Switch, listening: Callable[[], Sequence[Address]]) -> None:
+        self._switch = switch
+        self._listening = listening
+        self._rounds_answered: WeakKeyDictionary[Connection, int] = WeakKeyDictionary()
+        switch.handlers[PROTOCOL] = self._answer
+        switch.on_linked.append(self._on_linked)
+
+    def _on_linked(self, relayed: Connection) -> None:
+        if relayed.route.relay and not relayed.dialled:
+            relayed.spawn(partial(self._lead, relayed))
+
+    async def _lead(self, relayed: Connection) -> None:
+        """Success replaces the relayed connection, which cancels this."""
+        for _ in range(ROUNDS):
+            with peer_boundary("a hole punch"), ExitStack() as held:
+                async with relayed.exchange(PROTOCOL) as stream:
+                    hole = await self._open_hole(relayed, held)
+                    await write_message(stream, self._offer(relayed, hole))
+                    theirs = await _expect(stream, HolePunch.CONNECT)
+                    await write_message(stream, HolePunch(type=HolePunch.SYNC))
+                await trio.sleep(min(relayed.muxer.rtt_s / 2, ROUND_S))
+                self._detach(partial(self._meet, relayed, hole, theirs, held.pop_all()))
+            await trio.sleep(ROUND_S)
+
+    async def _answer(self, relayed: Connection, stream: Stream) -> None:
+        await relayed.linked.wait()
+        rounds = self._rounds_answered[relayed] = self._rounds_answered.get(relayed, 0) + 1
+        if not relayed.route.relay or not relayed.dialled or rounds > ROUNDS:
+            raise Closed("it asked for a hole punch out of turn")
+        with trio.fail_after(STEP_TIMEOUT_S), ExitStack() as held:
+            hole = await self._open_hole(relayed, held)
+            theirs = await _expect(stream, HolePunch.CONNECT)
+            await write_message(stream, self._offer(relayed, hole))
+            await _expect(stream, HolePunch.SYNC)
+            self._detach(partial(self._meet, relayed, hole, theirs, held.pop_all()))
+
+    async def _open_hole(self, relayed: Connection, held: ExitStack) -> _Hole:
+        relay = relayed.route.relay
+        assert relay is not None
+        anywhere = Address.of_ip("::" if ":" in relay.route.ip else "0.0.0.0", 0)
+        listener = tcp.listen(anywhere, held, share_port=True)
+        port = listener.getsockname()[1]
+        if relay.dialled:
+            with suppress(Closed):
+                at = replace(relay.route.address, peer=relay.peer)
+                witness = await self._switch.connect(at, None, from_port=port)
+                held.enter_context(closing(witness))  # some NATs free a port with its last flow
+                return _Hole(listener, await observed_by(witness))
+        return _Hole(listener, replace(await observed_by(relay), port=port))
+
+    def _offer(self, relayed: Connection, hole: _Hole) -> HolePunch:
+        """The hole comes first. Listeners follow, for a peer on our LAN or a forwarded port."""
+        usable = (
+            address
+            for address in self._listening()
+            if not address.is_name and may_dial(address.host, relayed.route.ip)
+        )
+        offered = [hole.outside, *usable][:MAX_ADDRESSES]
+        return HolePunch(type=HolePunch.CONNECT, ObsAddrs=map(pack, offered))
+
+    def _detach(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs `work` under the host: the relayed link may end before we adopt the new one."""
+
+        async def guarded() -> None:
+            with peer_boundary("a hole punch"):
+                await work()
+
+        self._switch.nursery.start_soon(guarded)
+
+    async def _meet(
+        self, relayed: Connection, hole: _Hole, theirs: HolePunch, held: ExitStack
+    ) -> None:
+        # In a simultaneous open both ends have dialled, so the relayed link's roles decide.
+        role = relayed.peer if relayed.dialled else None
+
+        async def knock(address: Address) -> None:
+            port = hole.listener.getsockname()[1]
+            for _ in range(ATTEMPTS):
+                with suppress(Closed):
+                    pipe = await tcp.connect(address, relayed.route.ip, from_port=port)
+                    self._take(pipe, role)
+                    return
+                await trio.sleep(RETRY_S)
+
+        async def answer_knocks() -> None:
+            for _ in range(ATTEMPTS):
+                pipe = await tcp.accept(hole.listener)
+                self._take(pipe, role)
+
+        async def call(address: Address) -> None:
+            with suppress(Closed):
+                self._take(await tcp.connect(address, relayed.route.ip), relayed.peer)
+
+        with held, trio.move_on_after(ROUND_S):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(answer_knocks)
+                for index, packed in enumerate(theirs.ObsAddrs[:MAX_ADDRESSES]):
+                    if address := unpack(packed):
+                        nursery.start_soon(call if index else knock, address)
+                await self._switch.until_linked(relayed.peer, direct=True)
+                nursery.cancel_scope.cancel()
+
+    def _take(self, pipe: tcp.TcpPipe, dialled_peer: str | None) -> None:
+        route = Route(pipe.ip, pipe.port)
+
+        async def request_link() -> None:
+            with trio.fail_after(STEP_TIMEOUT_S):
+                connection = await self._switch.upgrade(pipe, route, dialled_peer)
+                await self._switch.request_link(connection)
+
+        self._detach(request_link if dialled_peer else partial(self._switch.admit, pipe, route))
+
+
+async def _expect(stream: Stream, kind: int) -> HolePunch:
+    message = await read_message(stream, HolePunch)
+    if message.type != kind:
+        raise Closed("it broke the hole-punch protocol")
+    return message

@@ -1,0 +1,115 @@
+"""Circuit relay v2: the relay's side.
+
+libp2p's relay lets any peer reserve in another's name, files circuits by peer so that the end of
+one closes another, and writes its status messages into the data that it carries. Its only cap is
+per circuit, which a new circuit resets. This one speaks the same protocol, and caps the total.
+"""
+
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import trio
+from libp2p.peer.id import ID
+from libp2p.relay.circuit_v2.pb import circuit_pb2 as pb
+
+from pulse_p2p.net.admission import Admission
+from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection
+from pulse_p2p.net.identify import pack
+from pulse_p2p.net.negotiation import encode_message, read_message, write_message
+from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.rate import Throttle
+from pulse_p2p.net.switch import Switch
+from pulse_p2p.net.yamux import Stream
+
+HOP = "/libp2p/circuit/relay/0.2.0/hop"
+STOP = "/libp2p/circuit/relay/0.2.0/stop"
+PIECE_BYTES = 32 * 1024
+INTRODUCTION_BYTES = 32 * 1024  # a circuit's handshake and hole punch never wait behind bulk data
+
+
+@dataclass(frozen=True)
+class RelayLimits:
+    bytes_per_s: int = 2 * 1024 * 1024  # over all circuits: at most 5.5 TB a month
+    circuit_bytes: int = 1024**3  # each way; then the circuit ends, and may be dialled again
+    circuits: int = 256
+    reservation_s: int = 3600
+
+
+class Relay:
+    """Every linked peer may hold one reservation, so the cap on connections is the cap on those."""
+
+    def __init__(self, switch: Switch, limits: RelayLimits) -> None:
+        self._switch = switch
+        self._limits = limits
+        self._limit = pb.Limit(data=limits.circuit_bytes)
+        self._reserved_until: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
+        self._circuits = Admission(limits.circuits)
+        self._throttle = Throttle(limits.bytes_per_s, burst=limits.bytes_per_s)
+        switch.handlers[HOP] = self._on_hop
+
+    async def _on_hop(self, source: Connection, stream: Stream) -> None:
+        await source.linked.wait()
+        with trio.fail_after(STEP_TIMEOUT_S):
+            request = await read_message(stream, pb.HopMessage)
+        reply = pb.HopMessage(type=pb.HopMessage.STATUS, status=pb.OK, limit=self._limit)
+        if source.route.relay:
+            reply.status = pb.PERMISSION_DENIED
+        elif request.type == pb.HopMessage.RESERVE:
+            self._reserved_until[source] = trio.current_time() + self._limits.reservation_s
+            reply.reservation.expire = int(time.time()) + self._limits.reservation_s
+        elif request.type != pb.HopMessage.CONNECT:
+            reply.status = pb.UNEXPECTED_MESSAGE
+        elif (target := self._reserved(request.peer.id)) is None:
+            reply.status = pb.NO_RESERVATION
+        else:
+            reply.status = pb.RESOURCE_LIMIT_EXCEEDED
+            with suppress(Closed, trio.TooSlowError), self._circuits.slot(source.route.ip):
+                reply.status = pb.CONNECTION_FAILED
+                with closing(await self._call(source, target)) as onward:
+                    reply.status = pb.OK
+                    reply.peer.CopyFrom(_describe(target))
+                    stream.push(encode_message(reply))
+                    await self._join(stream, onward)
+            if reply.status == pb.OK:
+                return
+        await write_message(stream, reply)
+
+    def _reserved(self, peer_id: bytes) -> Connection | None:
+        target = self._switch.linked(ID(peer_id[:64]).to_base58())
+        if target and self._reserved_until.get(target, 0.0) > trio.current_time():
+            return target
+        return None
+
+    async def _call(self, source: Connection, target: Connection) -> Stream:
+        call = pb.StopMessage(
+            type=pb.StopMessage.CONNECT, peer=_describe(source), limit=self._limit
+        )
+        onward, answer = await target.ask(STOP, call)
+        if answer.status != pb.OK:
+            onward.close()
+            raise Closed("the target refused")
+        return onward
+
+    async def _join(self, one: Stream, other: Stream) -> None:
+        async def carry(source: Stream, sink: Stream) -> None:
+            carried_bytes = 0
+            with suppress(Closed):
+                while room_bytes := self._limits.circuit_bytes - carried_bytes:
+                    data = await source.pull(min(room_bytes, PIECE_BYTES))
+                    carried_bytes += len(data)
+                    if carried_bytes > INTRODUCTION_BYTES:
+                        await self._throttle.spend(len(data))
+                    sink.push(data)
+                    await sink.flush()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(carry, one, other)
+            nursery.start_soon(carry, other, one)
+
+
+def _describe(connection: Connection) -> pb.PeerId:
+    peer_id = ID.from_base58(connection.peer).to_bytes()
+    return pb.PeerId(id=peer_id, addrs=[pack(connection.route.address)])
