@@ -72,6 +72,7 @@ class Circuits:
             status = pb.OK if welcome else pb.PERMISSION_DENIED
             await write_message(stream, pb.StopMessage(type=pb.StopMessage.STATUS, status=status))
         if welcome:
+            stream.make_room()
             await self._switch.admit(stream, _route(relay, call.peer))
 
 

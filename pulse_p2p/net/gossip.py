@@ -18,7 +18,7 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.validators import PUBSUB_SIGNING_PREFIX, signature_validator
 
 from pulse_p2p.net.connection import Connection
-from pulse_p2p.net.mesh import PROTOCOLS, Mesh
+from pulse_p2p.net.mesh import PROTOCOL, Mesh
 from pulse_p2p.net.negotiation import encode_message, read_message
 from pulse_p2p.net.pipe import Closed, peer_boundary
 from pulse_p2p.net.rate import Throttle
@@ -71,7 +71,7 @@ class Gossip:
         self.seen_messages = _Seen()
         self._mesh = Mesh(self._send)
         self._mesh.attach(cast(Pubsub, self))
-        switch.handlers.update(dict.fromkeys(PROTOCOLS, self._on_stream))
+        switch.handlers[PROTOCOL] = self._on_stream
         switch.on_linked.append(self._on_linked)
         switch.nursery.start_soon(self._mesh.heartbeat)
 
@@ -92,7 +92,8 @@ class Gossip:
         signed = PUBSUB_SIGNING_PREFIX.encode() + message.SerializeToString()
         message.signature = self._identity.keys.private_key.sign(signed)
         self.seen_messages.add(author + seqno)
-        self._mesh.spread(message, self.peer_topics.get(topic, set()))
+        subscribers = self.peer_topics.get(topic, set())
+        self._mesh.spread(message, subscribers, eager=subscribers)
 
     def _subscriptions(self) -> bytes:
         topics = [RPC.SubOpts(subscribe=True, topicid=topic) for topic in self._accept]
@@ -112,9 +113,9 @@ class Gossip:
 
     async def _keep(self, peer: _Peer) -> None:
         try:
-            with closing(await peer.connection.open(PROTOCOLS[0])) as peer.outbound:
+            with closing(await peer.connection.open(PROTOCOL)) as peer.outbound:
                 if self.peers.get(peer.id) is peer:
-                    self._mesh.add_peer(peer.id, PROTOCOLS[0])
+                    self._mesh.add_peer(peer.id, PROTOCOL)
                     peer.outbound.push(self._subscriptions())
                     peer.ready.set()
                     await peer.outbound.pull()  # it never writes here, so this waits for the end
@@ -136,6 +137,7 @@ class Gossip:
         if peer.inbound:
             peer.inbound.close()
         peer.inbound = stream
+        stream.make_room()
         await peer.ready.wait()
         while True:
             rpc = await read_message(stream, RPC, MAX_RPC_BYTES)
@@ -172,7 +174,8 @@ class Gossip:
         self.seen_messages.add(author + seqno)
         with peer_boundary("the check of a gossiped message"):
             if self._accept[topic](peer.connection.peer, data):
-                self._mesh.spread(message, self._mesh.mesh[topic] - {peer.id, ID(author)})
+                others = self.peer_topics.get(topic, set()) - {peer.id, ID(author)}
+                self._mesh.spread(message, others, eager=self._mesh.mesh[topic])
 
     async def _on_subscribe(self, peer: _Peer, topic: str) -> None:
         full = len(peer.topics) >= MAX_TOPICS_PER_PEER

@@ -36,7 +36,7 @@ class Link:
         self._connection = connection
         self._stream = stream
         self._turn_bytes = 0
-        stream.widen(WINDOW_BYTES)
+        stream.make_room(WINDOW_BYTES)
 
     @property
     def rtt_s(self) -> float:

@@ -1,37 +1,63 @@
-"""libp2p's gossipsub router, which keeps the mesh, without the parts that leak or dial.
+"""libp2p's gossipsub router, which keeps the mesh, without the parts that leak, lose or dial.
 
 As shipped, the router dials whoever a PRUNE names, keeps a record of every message, and has each
-RPC carry a signed peer record, whose checking is most of the cost of gossip. Attached to our own
-pubsub layer it signs no records, and this subclass removes the rest.
+RPC carry a signed peer record, which must then be checked. It also tells a pruned peer nothing
+for a minute, which starves a volunteer whose only link is to a busy node. Attached to gossip.py
+it signs no records, and this subclass mends the rest.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 
+import trio
 from libp2p.peer.id import ID
-from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11, PROTOCOL_ID_V12, GossipSub
+from libp2p.pubsub.gossipsub import PROTOCOL_ID_V12, GossipSub
 from libp2p.pubsub.pb.rpc_pb2 import RPC, ControlPrune, Message
 
 from pulse_p2p.net.negotiation import encode_message
 
-PROTOCOLS = (PROTOCOL_ID_V12, PROTOCOL_ID_V11)
-MAX_CACHED_MESSAGES = 512  # kept five seconds to answer IWANT: 32 MiB at the very most
+PROTOCOL = PROTOCOL_ID_V12
+HEARTBEAT_S = 1
+MAX_CACHED_MESSAGES = 512  # kept five heartbeats to answer IWANT: 32 MiB at the very most
 MAX_BACKOFF_S = 600
 
 
 class Mesh(GossipSub):
     def __init__(self, send: Callable[[ID, bytes], None]) -> None:
         super().__init__(
-            PROTOCOLS,
-            degree=6,
-            degree_low=4,
-            degree_high=12,
-            heartbeat_interval=1,
-            adaptive_gossip_enabled=False,  # it would slow the heartbeat to 30 s or more
-            spam_protection_enabled=False,  # it drops silently; gossip.py throttles instead
-            eclipse_protection_enabled=False,
+            [PROTOCOL], degree=6, degree_low=4, degree_high=12, adaptive_gossip_enabled=False
         )
         self.scorer = None  # identities are free, so their scores would mean little
         self._send = send
+        self._untold: defaultdict[tuple[ID, str], list[bytes]] = defaultdict(list)
+
+    def spread(self, message: Message, peers: set[ID], eager: set[ID]) -> None:
+        """Sends to the `eager` among `peers` now. The rest are offered it at the next heartbeat."""
+        message_id, topic = message.from_id + message.seqno, message.topicIDs[0]
+        encoded = encode_message(RPC(publish=[message]))
+        for peer in peers & eager:
+            if message_id not in self.dont_send_message_ids.get(peer, ()):
+                self._send(peer, encoded)
+        if len(self.mcache.msgs) < MAX_CACHED_MESSAGES:
+            self.mcache.put(message)
+            for peer in peers - eager:
+                self._untold[peer, topic].append(message_id)
+
+    async def heartbeat(self) -> None:
+        while True:
+            await trio.sleep(HEARTBEAT_S)
+            grafts, prunes = self.mesh_heartbeat()
+            for peer, topics in grafts.items():
+                for topic in topics:
+                    await self.emit_graft(topic, peer)
+            for peer, topics in prunes.items():
+                for topic in topics:
+                    await self.emit_prune(topic, peer, do_px=False, is_unsubscribe=False)
+            while self._untold:
+                (peer, topic), message_ids = self._untold.popitem()
+                await self.emit_ihave(topic, message_ids, peer)
+            self.mcache.shift()
+            self._prune_idontwant_entries()
 
     def send_rpc(self, peer_id: ID, rpc: RPC, priority: bool = False) -> None:
         if len(rpc.publish) > 1:  # an answer to IWANT, which could pass the limit of one RPC
@@ -39,15 +65,6 @@ class Mesh(GossipSub):
                 self._send(peer_id, encode_message(RPC(publish=[message])))
         else:
             self._send(peer_id, encode_message(rpc))
-
-    def spread(self, message: Message, peers: set[ID]) -> None:
-        if len(self.mcache.msgs) < MAX_CACHED_MESSAGES:
-            self.mcache.put(message)
-        message_id = message.from_id + message.seqno
-        encoded = encode_message(RPC(publish=[message]))
-        for peer in peers:
-            if message_id not in self.dont_send_message_ids.get(peer, ()):
-                self._send(peer, encoded)
 
     async def handle_prune(self, prune_msg: ControlPrune, sender_peer_id: ID) -> None:
         backoff_s = min(prune_msg.backoff, MAX_BACKOFF_S)

@@ -69,6 +69,7 @@ class Relay:
                 reply.status = pb.CONNECTION_FAILED
                 with closing(await self._call(source, target)) as onward:
                     reply.status = pb.OK
+                    stream.make_room()
                     reply.peer.CopyFrom(_describe(target))
                     stream.push(encode_message(reply))
                     await self._join(stream, onward)

@@ -4,7 +4,8 @@ libp2p's own takes several locks per frame, polls for window, resets a writer th
 seconds, and buffers whatever a peer sends past its window. This one parses and writes
 synchronously, and keeps three invariants:
 
-- A stream never holds more than its window, and a peer never has more than MAX_INBOUND_STREAMS.
+- A peer has at most MAX_INBOUND_STREAMS, each holding at most EARLY_BYTES until a handler makes
+  room, and then at most its window.
 - Data enters the pipe only while the pipe has no backlog, a slice from each stream in turn, so
   bulk data on one stream delays another by one slice at most.
 - Every frame enters the pipe whole, so no cancellation can tear one.
@@ -21,6 +22,7 @@ from pulse_p2p.net.pipe import Closed, Pipe
 
 PROTOCOL = "/yamux/1.0.0"
 INITIAL_WINDOW_BYTES = 256 * 1024  # fixed by the specification
+EARLY_BYTES = 8 * 1024  # what an inbound stream may hold before a handler makes room
 SLICE_BYTES = 96 * 1024  # a 64 KiB chunk and its headers leave in one system call
 MAX_INBOUND_STREAMS = 64  # a link, gossip and a peer's share of relayed circuits, with room over
 MAX_BACKLOG_BYTES = 256 * 1024  # more than a slice: answers pile up for a peer that never reads
@@ -34,8 +36,10 @@ SYN, ACK, FIN, RST = 1, 2, 4, 8
 class Stream:
     """A Pipe. It counts against its peer's allowance until `close`, whatever the peer does."""
 
-    def __init__(self, muxer: "Muxer", stream_id: int) -> None:
+    def __init__(self, muxer: "Muxer", stream_id: int, *, inbound: bool) -> None:
         self.id = stream_id
+        self._inbound = inbound
+        self._room_bytes = EARLY_BYTES if inbound else INITIAL_WINDOW_BYTES
         self._muxer = muxer
         self._received = bytearray()
         self._wanted_bytes = 0  # the reader sleeps until this much has been received
@@ -55,9 +59,10 @@ class Stream:
     def backlog_bytes(self) -> int:
         return self._pushed_bytes - self._sent_bytes
 
-    def widen(self, window_bytes: int) -> None:
+    def make_room(self, window_bytes: int = INITIAL_WINDOW_BYTES) -> None:
+        """Lets the stream hold a whole window. The caller limits how many streams get this."""
         self._grant(window_bytes - self._window_bytes)
-        self._window_bytes = window_bytes
+        self._room_bytes = self._window_bytes = window_bytes
 
     def push(self, data: bytes) -> None:
         if self._broken or not data:
@@ -109,7 +114,7 @@ class Stream:
         self._muxer._forget(self)
 
     def _grant(self, size: int) -> None:
-        if not self._ended:
+        if size and not self._ended:
             self._granted_bytes += size
             self._muxer._control(WINDOW_UPDATE, 0, self.id, size)
 
@@ -134,7 +139,10 @@ class Stream:
             self._writers.unpark_all()
 
     def _on_data(self, data: memoryview) -> None:
-        if not self._ended:
+        if len(self._received) + len(data) > self._room_bytes:
+            self._received.clear()
+            self._end()
+        elif not self._ended:
             self._received += data
             if self._reader and len(self._received) >= self._wanted_bytes:
                 self._reader.unpark_all()
@@ -175,7 +183,7 @@ class Muxer:
     def open_stream(self) -> Stream:
         if self._closed:
             raise Closed("the connection was closed")
-        stream = self._streams[self._next_id] = Stream(self, self._next_id)
+        stream = self._streams[self._next_id] = Stream(self, self._next_id, inbound=False)
         self._next_id += 2
         self._control(WINDOW_UPDATE, SYN, stream.id, 0)
         return stream
@@ -262,12 +270,12 @@ class Muxer:
             self._control(WINDOW_UPDATE, RST, stream_id, 0)
             return None
         self._inbound_streams += 1
-        stream = self._streams[stream_id] = Stream(self, stream_id)
+        stream = self._streams[stream_id] = Stream(self, stream_id, inbound=True)
         self._control(WINDOW_UPDATE, ACK, stream_id, 0)
         return stream
 
     def _forget(self, stream: Stream) -> None:
-        if self._streams.pop(stream.id, None) and stream.id % 2 != self._next_id % 2:
+        if self._streams.pop(stream.id, None) and stream._inbound:
             self._inbound_streams -= 1
 
     def _ping(self) -> None:

@@ -1,0 +1,111 @@
+"""Against an unmodified py-libp2p host, so that every layer is libp2p's protocol and not ours."""
+
+import os
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+from libp2p import new_host
+from libp2p.peer.peerinfo import info_from_p2p_addr
+from libp2p.pubsub.gossipsub import GossipSub
+from libp2p.pubsub.pubsub import Pubsub
+from libp2p.relay.circuit_v2.protocol import CircuitV2Protocol
+from libp2p.tools.anyio_service import background_trio_service
+from multiaddr import Multiaddr
+
+from pulse_p2p.net import link, mesh
+from tests.net.hosts import (
+    LOOPBACK,
+    PATIENCE_S,
+    assert_carries,
+    host,
+    hosts,
+    inbox,
+    linked,
+    until,
+)
+
+
+@asynccontextmanager
+async def stock_host(handler, secret=None):
+    stock = new_host(psk=secret and secret.hex())
+    stock.get_network().auto_connector.maybe_connect = trio.lowlevel.checkpoint
+    stock.set_stream_handler(link.PROTOCOL, handler)
+    async with stock.run([Multiaddr(LOOPBACK[0])]):
+        try:
+            with trio.fail_after(PATIENCE_S):
+                yield stock, str(stock.get_addrs()[0])
+        finally:
+            await stock.close()
+
+
+async def accept_link(stream):
+    await stream.write(b"\x01")
+
+
+async def echo(stream, size):
+    while size:
+        data = await stream.read(size)
+        await stream.write(data)
+        size -= len(data)
+
+
+@pytest.mark.parametrize("secret", [None, bytes(range(32))], ids=["public", "private"])
+@pytest.mark.parametrize("stock_dials", [False, True], ids=["we dial", "it dials"])
+async def test_frames_cross_a_stock_host_past_both_windows(stock_dials, secret):
+    frames = [os.urandom(size) for size in [1, 70_000] + [1_000_000] * 6]
+    size = sum(4 + len(frame) for frame in frames)
+
+    async def accept_and_echo(stream):
+        await accept_link(stream)
+        await echo(stream, size)
+
+    async with (
+        host(secret=secret) as ours,
+        stock_host(accept_and_echo, secret) as (stock, address),
+        trio.open_nursery() as nursery,
+    ):
+        if stock_dials:
+            info = info_from_p2p_addr(Multiaddr(ours.addresses[0]))
+            await stock.connect(info)
+            stream = await stock.new_stream(info.peer_id, [link.PROTOCOL])
+            assert await stream.read(1) == b"\x01"
+            nursery.start_soon(echo, stream, size)
+        else:
+            await ours.dial(address)
+        theirs = await ours.links.receive()
+        assert await ours.observed_ip(theirs) == "127.0.0.1"
+        nursery.start_soon(theirs.send, *frames)
+        for frame in frames:
+            assert await theirs.receive() == frame
+
+
+async def test_gossip_crosses_a_stock_router():
+    async with hosts(2) as (a, b), stock_host(accept_link) as (stock, address):
+        router = GossipSub([mesh.PROTOCOL], 6, 4, 12, heartbeat_interval=1)
+        pubsub = Pubsub(stock, router)
+        async with background_trio_service(pubsub), background_trio_service(router):
+            await pubsub.wait_until_ready()
+            subscription = await pubsub.subscribe("t")
+            at_a, at_b = await inbox(a), await inbox(b)
+            await a.dial(address)
+            await b.dial(address)
+            await until(lambda: len(router.mesh["t"]) == 2)
+            await a.gossip("t", b"ours")
+            assert (await subscription.get()).data == b"ours"
+            await pubsub.publish("t", b"stock")
+            await until(lambda: at_a == [b"stock"] and sorted(at_b) == [b"ours", b"stock"])
+
+
+async def test_a_stock_relay_carries_our_circuit():
+    async with (
+        hosts(2, listen=[], hole_punch=False) as (a, b),
+        stock_host(accept_link) as (stock, address),
+    ):
+        service = CircuitV2Protocol(stock, allow_hop=True)
+        async with background_trio_service(service):
+            await service.event_started.wait()
+            await b.reserve(address)
+            out, back = await linked(a, b)
+            assert out.relayed and back.ip == "0.0.0.0"
+            await assert_carries(out, back)
