@@ -96,7 +96,10 @@ def is_peer_id(text: str) -> bool:
 
 
 def peer_id_from_seed(identity_seed: bytes) -> str:
-    public_key = bytes(SigningKey(identity_seed).verify_key)
+    return peer_id_from_key(bytes(SigningKey(identity_seed).verify_key))
+
+
+def peer_id_from_key(public_key: bytes) -> str:
     return base58.b58encode(_ED25519_ID_PREFIX + public_key).decode()
 
 
