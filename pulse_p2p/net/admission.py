@@ -15,6 +15,7 @@ from pulse_p2p.net.pipe import Closed
 
 MAX_INBOUND = 256
 MAX_INBOUND_OF_RELAY = 768  # leaves a quarter of the usual 1,024 file handles
+MIN_HOLD_S = 0.5  # however soon a connection ends, so the caps also limit handshakes a second
 MAX_PER_PUBLIC_SUBNET = 16  # a campus or a carrier's NAT; private ranges may fill the house
 
 

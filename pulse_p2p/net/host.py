@@ -127,6 +127,13 @@ class Host:
         return await self._switch.until_linked(target.peer)
 
 
+def _parse_announced(text: str) -> Address:
+    address = parse_address(text)
+    if address.port == 0 or address.host in ("0.0.0.0", "::"):
+        raise BadInput(f"cannot announce {address}: give the host and port that others must dial")
+    return address
+
+
 @contextmanager
 def _attempt(failure: str, timeout_s: float) -> Iterator[None]:
     """Gives work with a peer a deadline, and turns whatever goes wrong into one line."""
@@ -155,13 +162,13 @@ async def open_host(
 ) -> AsyncIterator[Host]:
     """Runs a host under an Ed25519 seed. With `secret`, it talks only to those who share it."""
     identity = Identity(identity_seed, secret)
-    announced = [parse_address(text) for text in announce]
+    announced = [_parse_announced(text) for text in announce]
+    tcp.check_congestion()
     if max_inbound is None:
         max_inbound = MAX_INBOUND_OF_RELAY if relay else MAX_INBOUND
-    failure: BaseException | None = None
     with ExitStack() as cleanup:
         listeners = [tcp.listen(parse_address(text), cleanup) for text in listen]
-        async with trio.open_nursery() as nursery:
+        async with _background() as nursery:
             switch = Switch(identity, nursery, max_inbound)
             cleanup.callback(switch.close)
             host = Host(switch, listeners, announced)
@@ -171,10 +178,22 @@ async def open_host(
                 Puncher(switch, host._direct_addresses)
             for listener in listeners:
                 nursery.start_soon(switch.listen_forever, listener)
+            yield host
+
+
+@asynccontextmanager
+async def _background() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks end with the body, and which does not wrap the body's error."""
+    failure: BaseException | None = None
+    try:
+        async with trio.open_nursery() as nursery:
             try:
-                yield host
+                yield nursery
             except BaseException as error:
-                failure = error  # raised below, where the nursery cannot wrap it
+                failure = error
             nursery.cancel_scope.cancel()
+    finally:
+        if isinstance(failure, Exception):  # it outranks a cancellation that came meanwhile
+            raise failure
     if failure is not None:
         raise failure

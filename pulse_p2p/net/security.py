@@ -14,8 +14,8 @@ from libp2p.io.abc import Encrypter, ReadWriteCloser
 from libp2p.peer.id import ID
 from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
+from libp2p.security.noise.patterns import PatternXX
 from libp2p.security.noise.transport import PROTOCOL_ID as NOISE
-from libp2p.security.noise.transport import Transport
 from libp2p.security.pnet.psk_conn import PskConn
 from libp2p.security.secure_session import SecureSession
 
@@ -23,7 +23,8 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.net.negotiation import Budgeted, agree, propose
 from pulse_p2p.net.pipe import Closed, Pipe
 
-HANDSHAKE_BYTES = 8 * 1024  # ours takes under 300; the largest RSA identity takes about 2,300
+PRIVATE_PROLOGUE = b"pulse-p2p private run 1"
+HANDSHAKE_BYTES = 1024  # ours takes under 300; no room for a key that is slow to verify
 
 # Importing libp2p strips its logger of handlers, so Python would print its warnings, about any
 # stranger's bad bytes, to the terminal. LIBP2P_DEBUG still turns them on.
@@ -92,7 +93,10 @@ class Identity:
         self.id = ID.from_pubkey(self.keys.public_key)
         self.peer_id = self.id.to_base58()
         self._secret = secret
-        self._noise = Transport(self.keys, x25519.X25519PrivateKey.new())
+        # The psk cipher authenticates nothing; with the secret in its prologue, Noise does.
+        prologue = None if secret is None else PRIVATE_PROLOGUE + secret
+        static_key = x25519.X25519PrivateKey.new()
+        self._noise = PatternXX(self.id, self.keys.private_key, static_key, prologue=prologue)
 
     async def secure(self, raw: Pipe, dialled_peer: str | None) -> tuple[NoisePipe, str]:
         """Shakes hands, as the dialler if `dialled_peer` is given. Returns the proven peer id."""
@@ -104,10 +108,10 @@ class Identity:
         try:
             if dialled_peer is None:
                 await agree(wire, [NOISE])
-                session = await self._noise.secure_inbound(connection)
+                session = await self._noise.handshake_inbound(connection)
             else:
                 await propose(wire, NOISE)
-                session = await self._noise.secure_outbound(
+                session = await self._noise.handshake_outbound(
                     connection, ID.from_base58(dialled_peer)
                 )
         except PeerIDMismatchesPubkey:

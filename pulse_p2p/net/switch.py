@@ -17,7 +17,7 @@ import trio
 
 from pulse_p2p.net import link, tcp
 from pulse_p2p.net.addresses import Address
-from pulse_p2p.net.admission import Admission
+from pulse_p2p.net.admission import MIN_HOLD_S, Admission
 from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Handler, Route
 from pulse_p2p.net.link import Link
 from pulse_p2p.net.pipe import Closed, Pipe, closing_on_error, peer_boundary
@@ -57,9 +57,12 @@ class Switch:
     async def admit(self, raw: Pipe, route: Route) -> None:
         """Serves an inbound pipe until it ends, if there is a slot for it."""
         with closing(raw), peer_boundary(route.ip), self._admission.slot(route.ip):
-            with trio.fail_after(STEP_TIMEOUT_S):
-                connection = await Connection.upgrade(self.identity, raw, route, None)
-            await self._run(connection)
+            held_until = trio.current_time() + MIN_HOLD_S
+            with closing(raw), peer_boundary(route.ip):
+                with trio.fail_after(STEP_TIMEOUT_S):
+                    connection = await Connection.upgrade(self.identity, raw, route, None)
+                await self._run(connection)
+            await trio.sleep_until(held_until)
 
     async def upgrade(self, raw: Pipe, route: Route, dialled_peer: str | None) -> Connection:
         """Starts a connection that we sought. It takes no slot, and has no link yet."""

@@ -7,6 +7,7 @@ small frame does, so these are plain non-blocking sockets that go to trio only t
 
 import os
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 
@@ -17,11 +18,15 @@ from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.net.addresses import Address, Scope, may_dial, scope_of
 from pulse_p2p.net.pipe import Closed
 
+CONGESTION_VARIABLE = "PULSE_P2P_CONGESTION"
 UNSENT_BYTES = 16 * 1024  # what may wait in the kernel, ahead of the next control message
 RECEIVE_BYTES = 120 * 1024  # under malloc's mmap threshold: above it, each read maps pages
 MAX_IPS_PER_NAME = 4
 NEXT_IP_DELAY_S = 0.25  # RFC 8305's pause before racing a name's next IP
 
+# Linux checks UNSENT_BYTES only when it starts a buffer, and tops up the last one to 64 KiB
+# regardless, unless this flag has sealed it. Small writes are left to coalesce.
+_SEAL = socket.MSG_EOR if sys.platform == "linux" else 0
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 
 
@@ -56,7 +61,7 @@ class TcpPipe:
 
     def _send(self, data: bytes | bytearray) -> int:
         try:
-            return self._socket.send(data)
+            return self._socket.send(data, _SEAL if len(data) >= UNSENT_BYTES // 4 else 0)
         except BlockingIOError:
             return 0
         except OSError:
@@ -99,14 +104,30 @@ def _new_socket(ip: str, *, share_port: bool) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    congestion = os.environ.get("PULSE_P2P_CONGESTION", "bbr")
     with suppress(AttributeError, OSError):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-    with suppress(AttributeError, OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion.encode())
+    with suppress(AttributeError, OSError):  # under loss, BBR is many times faster than Reno
+        _set_congestion(sock, os.environ.get(CONGESTION_VARIABLE) or "bbr")
     if share_port:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return sock
+
+
+def _set_congestion(sock: socket.socket, algorithm: str) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, algorithm.encode())
+
+
+def check_congestion() -> None:
+    """BBR is only tried, but an algorithm that the user names must not be passed over."""
+    if algorithm := os.environ.get(CONGESTION_VARIABLE):
+        try:
+            with socket.socket() as sock:
+                _set_congestion(sock, algorithm)
+        except (AttributeError, OSError):
+            raise BadInput(
+                f"this system does not allow {CONGESTION_VARIABLE}={algorithm!a}; "
+                "unset it, or name one of net.ipv4.tcp_allowed_congestion_control"
+            ) from None
 
 
 def listen(address: Address, owner: ExitStack, *, share_port: bool = False) -> socket.socket:

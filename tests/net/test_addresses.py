@@ -1,6 +1,8 @@
+import random
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import trio
@@ -98,6 +100,21 @@ def test_a_bad_address_gets_one_plain_line(text):
     with pytest.raises(BadInput) as refusal:
         parse_address(text)
     assert str(refusal.value).isprintable() and len(str(refusal.value)) < 400
+
+
+def test_mangled_addresses_parse_stably_or_are_refused():
+    rng, parsed = random.Random(0), 0
+    whole = f"/ip6/::ffff:10.0.0.1/tcp/4001/p2p/{RELAY}/p2p-circuit/p2p/{PEER}"
+    for _ in range(3000):
+        text = rng.choice([whole, "/dns4/a.example/tcp/1", "/ip4/10.0.0.1/tcp/1"])
+        cut = rng.randrange(len(text))
+        text = text[:cut] + rng.choice("/.:%0fé\0 ") + text[cut + rng.randrange(3) :]
+        with suppress(BadInput):
+            address = parse_address(text)
+            is_private(text)
+            assert parse_address(str(address)) == address
+            parsed += 1
+    assert 0 < parsed < 3000
 
 
 def test_the_peer_of_a_circuit_address_is_the_far_one():

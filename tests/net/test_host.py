@@ -203,6 +203,26 @@ async def test_both_ends_of_a_connection_are_tuned(monkeypatch):
             assert option(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"reno")
 
 
+async def test_a_congestion_control_that_cannot_be_had_is_refused(monkeypatch):
+    monkeypatch.setenv("PULSE_P2P_CONGESTION", "rneo")
+    with pytest.raises(BadInput, match="PULSE_P2P_CONGESTION='rneo'"):
+        async with host():
+            pass
+
+
+async def test_a_wildcard_cannot_be_announced():
+    with pytest.raises(BadInput, match="cannot announce"):
+        async with host(announce=["/ip4/0.0.0.0/tcp/4001"]):
+            pass
+
+
+async def test_an_error_raised_during_cancellation_is_not_lost():
+    with pytest.raises(KeyError), trio.CancelScope() as scope:
+        async with host():
+            scope.cancel()
+            raise KeyError
+
+
 def test_libp2p_logs_nothing_to_the_terminal():
     script = "import logging, pulse_p2p.net.host; logging.getLogger('libp2p.x').error('spilt')"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b""

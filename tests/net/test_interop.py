@@ -1,7 +1,8 @@
-"""Against an unmodified py-libp2p host, so that every layer is libp2p's protocol and not ours."""
+"""Against py-libp2p's own host, so that every layer is libp2p's protocol and not ours."""
 
 import os
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 import trio
@@ -10,9 +11,11 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.pubsub.gossipsub import GossipSub
 from libp2p.pubsub.pubsub import Pubsub
 from libp2p.relay.circuit_v2.protocol import CircuitV2Protocol
+from libp2p.security.noise.patterns import PatternXX
 from libp2p.tools.anyio_service import background_trio_service
 from multiaddr import Multiaddr
 
+from pulse_p2p.errors import Unavailable
 from pulse_p2p.net import link, mesh
 from tests.net.hosts import (
     LOOPBACK,
@@ -24,6 +27,8 @@ from tests.net.hosts import (
     linked,
     until,
 )
+
+SECRET = bytes(range(32))
 
 
 @asynccontextmanager
@@ -50,9 +55,12 @@ async def echo(stream, size):
         size -= len(data)
 
 
-@pytest.mark.parametrize("secret", [None, bytes(range(32))], ids=["public", "private"])
+@pytest.mark.parametrize("secret", [None, SECRET], ids=["public", "private"])
 @pytest.mark.parametrize("stock_dials", [False, True], ids=["we dial", "it dials"])
-async def test_frames_cross_a_stock_host_past_both_windows(stock_dials, secret):
+async def test_frames_cross_a_stock_host_past_both_windows(stock_dials, secret, monkeypatch):
+    if secret:  # libp2p's host has no option for this
+        with_prologue = partial(PatternXX, prologue=b"pulse-p2p private run 1" + secret)
+        monkeypatch.setattr("libp2p.security.noise.transport.PatternXX", with_prologue)
     frames = [os.urandom(size) for size in [1, 70_000] + [1_000_000] * 6]
     size = sum(4 + len(frame) for frame in frames)
 
@@ -78,6 +86,12 @@ async def test_frames_cross_a_stock_host_past_both_windows(stock_dials, secret):
         nursery.start_soon(theirs.send, *frames)
         for frame in frames:
             assert await theirs.receive() == frame
+
+
+async def test_getting_past_the_psk_cipher_is_not_enough_to_join_a_private_run():
+    async with host(secret=SECRET) as ours, stock_host(accept_link, SECRET) as (_, address):
+        with pytest.raises(Unavailable, match="handshake failed"):
+            await ours.dial(address)
 
 
 async def test_gossip_crosses_a_stock_router():

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from pulse_p2p.net.link import MAX_FRAME_BYTES, WINDOW_BYTES, LinkClosed
-from tests.net.hosts import drain, hosts, inbox, linked, until
+from tests.net.hosts import bare_link, bare_switch, drain, host, hosts, inbox, linked, until
 
 
 async def fill(link):
@@ -111,3 +111,11 @@ async def test_sending_an_oversized_frame_is_a_bug_in_the_caller():
         out, _ = await linked(a, b)
         with pytest.raises(ValueError, match="exceeds"):
             await out.send(bytes(MAX_FRAME_BYTES + 1))
+
+
+async def test_the_wire_matches_the_vectors_of_the_specification():
+    async with host(seed=bytes(32)) as ours, bare_switch() as bare:
+        assert ours.peer_id == "12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
+        _, stream = await bare_link(bare, ours)
+        await (await ours.links.receive()).send(b"hi", b"")
+        assert await stream.read(10) == bytes.fromhex("00000002 6869 00000000")

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import trio
@@ -75,16 +76,19 @@ async def test_a_reservation_is_renewed_and_ends_with_its_link(monkeypatch):
 
 async def test_refusals_name_their_cause():
     limits = RelayLimits(circuits=1)
-    async with host(relay=True, relay_limits=limits) as hub, host() as plain:
-        async with hosts(3, **HIDDEN) as (a, b, c):
-            with pytest.raises(Unavailable, match="does not speak"):
-                await a.reserve(plain.addresses[0])
-            await b.dial(hub.addresses[0])
-            with pytest.raises(Unavailable, match="no reservation"):
-                await a.dial(f"{hub.addresses[0]}/p2p-circuit/p2p/{b.peer_id}")
-            await relayed(a, b, hub)
-            with pytest.raises(Unavailable, match="relay is full"):
-                await c.dial(b.addresses[0])
+    async with (
+        host(relay=True, relay_limits=limits) as hub,
+        host() as plain,
+        hosts(3, **HIDDEN) as (a, b, c),
+    ):
+        with pytest.raises(Unavailable, match="does not speak"):
+            await a.reserve(plain.addresses[0])
+        await b.dial(hub.addresses[0])
+        with pytest.raises(Unavailable, match="no reservation"):
+            await a.dial(f"{hub.addresses[0]}/p2p-circuit/p2p/{b.peer_id}")
+        await relayed(a, b, hub)
+        with pytest.raises(Unavailable, match="relay is full"):
+            await c.dial(b.addresses[0])
 
 
 async def test_a_relay_serves_a_swarm_and_one_circuits_end_spares_the_rest():
@@ -160,7 +164,7 @@ async def test_a_hole_punch_cannot_send_us_inwards(monkeypatch):
     theirs = HolePunch(ObsAddrs=[pack(Address.of_ip(ip, 1)) for ip in offered])
     stranger = Connection(None, peer_id_from_seed(bytes(32)), Route("11.0.0.2", 0), dialled=True)
     async with bare_switch() as switch:
-        held = punch.ExitStack()
+        held = ExitStack()
         hole = punch._Hole(tcp.listen(Address.of_ip("127.0.0.1", 0), held), None)
         await punch.Puncher(switch, list)._meet(stranger, hole, theirs, held)
     assert dialled == ["11.0.0.3"]

@@ -215,6 +215,13 @@ async def test_a_flood_of_connections_leaves_room_for_other_subnets_and_our_dial
             await assert_carries(*await linked(target, dialled))
 
 
+async def test_reconnecting_in_a_loop_buys_no_more_handshakes(monkeypatch):
+    monkeypatch.setattr(switch, "MIN_HOLD_S", 1000)
+    async with host(max_inbound=3) as target, host([]) as looper:
+        reached = [await looper.probe(target.addresses[0]) for _ in range(6)]
+        assert reached == [True] * 3 + [False] * 3
+
+
 async def test_a_public_subnet_gets_only_its_share_and_a_private_one_all():
     gate = admission.Admission(100)
     with ExitStack() as held:
