@@ -72,12 +72,13 @@ def install(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, busy: str | None = None) -> Iterator[None]:
-    """Hold a file or folder exclusively. Waits for its holder or, given `busy`, refuses with it."""
+def locked(path: Path, busy: str | None = None, *, shared: bool = False) -> Iterator[None]:
+    """Lock a file or folder. Waits for its holder or, given `busy`, refuses with that message."""
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o600)
     try:
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+            fcntl.flock(fd, kind | (fcntl.LOCK_NB if busy else 0))
         except BlockingIOError:
             raise Unavailable(busy) from None
         yield

@@ -29,3 +29,16 @@ class NewerFormat(PulseError):
 
 class Unavailable(PulseError):
     """A resource (a port, a lock, a peer, a version, disk space) cannot be had right now."""
+
+
+def describe(error: BaseException) -> str:
+    """One line that is safe to print, whatever a file or a peer put into the message."""
+    text = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return printable(text[:1000])
+
+
+def printable(text: str) -> str:
+    """`text` with line breaks and terminal escapes spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

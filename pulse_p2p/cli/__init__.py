@@ -1,1 +1,53 @@
-"""The command line."""
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import typer
+
+from pulse_p2p.cli import node, patches, publish, runs, status
+from pulse_p2p.errors import PulseError, describe
+
+app = typer.Typer(
+    help="Deliver RL model weights through a swarm of peers, as lossless sparse patches.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("hash")(patches.hash_)
+for command in (
+    patches.diff,
+    patches.apply,
+    runs.init,
+    publish.publish,
+    node.node,
+    node.invite,
+    status.status,
+    status.peers,
+    runs.log,
+    runs.checkout,
+    runs.verify,
+    runs.gc,
+    runs.rotate_key,
+    node.bootstrap,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    with suppress(ValueError, OSError):  # a long chain and a large swarm both hold many files open
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="pulse-p2p", standalone_mode=False))
+    except typer.TyperException as error:
+        print(f"pulse-p2p: {describe(Exception(error.format_message()))}", file=sys.stderr)
+        sys.exit(2)
+    except (PulseError, OSError) as error:
+        sys.exit(f"pulse-p2p: {describe(error)}")
+    except typer.Abort:
+        sys.exit(128 + signal.SIGINT)

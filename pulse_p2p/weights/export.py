@@ -30,6 +30,12 @@ class FolderWriter:
         self._shards[path].write(offset + block.offset, data.data)
 
 
+def check_vacant(out: Path, *, as_file: bool) -> None:
+    """Nothing is ever overwritten, but an empty folder may be filled."""
+    if out.exists() and (as_file or not out.is_dir() or any(out.iterdir())):
+        raise BadInput(f"{out} already exists; remove it or name another")
+
+
 def export(
     snapshot: Snapshot,
     weights_id: bytes,
@@ -47,8 +53,7 @@ def export(
             f"this version includes {risky[0]!r}, which may be code; "
             "pass --allow-code if you trust its publisher to run programs here"
         )
-    if out.exists() and (as_file or not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"{out} already exists; remove it or name another")
+    check_vacant(out, as_file=as_file)
     require_space(out, snapshot.layout.size_bytes)
     with staged(out) as new:
         folder = new.with_name("files") if as_file else new

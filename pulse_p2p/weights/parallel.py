@@ -11,8 +11,9 @@ from pulse_p2p.weights.table import BlockRef
 
 T = TypeVar("T")
 
-threads: ContextVar[int] = ContextVar("threads", default=min(8, os.cpu_count() or 1))
-"""More than eight only queue for memory bandwidth."""
+_CORES = min(8, os.cpu_count() or 1)  # more would only queue for memory bandwidth
+
+threads: ContextVar[int] = ContextVar("threads", default=_CORES)
 
 progress: ContextVar[Callable[[str, int, int], None]] = ContextVar(
     "progress", default=lambda _job, _done_bytes, _total_bytes: None

@@ -1,0 +1,3 @@
+from pulse_p2p.cli import main
+
+main()

@@ -1,0 +1,109 @@
+"""The options of every command that runs a node.
+
+Each can come from a flag, a `PULSE_P2P_*` variable or a TOML file, in that order of precedence.
+"""
+
+import copy
+import difflib
+import functools
+import inspect
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.runs import KeepAllOption, MaxDiskOption
+from pulse_p2p.errors import BadInput
+
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def _read_config(context: typer.Context, path: Path | None) -> None:
+    """Makes the file's settings this command's defaults."""
+    if path is None:
+        return
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise BadInput(f"{path} is too large for a settings file")
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}") from None
+    options = {p.opts[0].lstrip("-"): p for p in context.command.params if p.name != "config"}
+    context.default_map = {}
+    for key, value in table.items():
+        if not (option := options.get(key.replace("_", "-"))) or not option.name:
+            close = difflib.get_close_matches(key, options, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise BadInput(f"{path} has the unknown setting {key!r}{hint}")
+        values = value if option.multiple and isinstance(value, list) else [value]
+        if any(isinstance(each, list | dict) for each in values):
+            raise BadInput(f"{path} must give {key!r} one value")
+        texts = [str(each) for each in values]
+        context.default_map[option.name] = texts if option.multiple else texts[0]
+
+
+def _option(metavar: str, help_text: str) -> Any:
+    return typer.Option(metavar=metavar, help=help_text)
+
+
+@dataclass
+class NodeOptions:
+    home: HomeOption = DEFAULT_HOME
+    join: Annotated[str | None, _option("INVITE", "An invite, or a file that holds one.")] = None
+    listen: Annotated[
+        list[str] | None,
+        _option("MULTIADDR", "Where to listen, or 'none'. Default: all IPv4, on the home's port."),
+    ] = None
+    announce: Annotated[
+        list[str] | None, _option("MULTIADDR", "An outside address that leads here.")
+    ] = None
+    mirror: Annotated[list[str] | None, _option("URL", "Used when peers are slow or absent.")] = (
+        None
+    )
+    have: Annotated[str | None, _option("CHECKPOINT", "Weights that need not be fetched.")] = None
+    max_up: Annotated[str | None, _option("RATE", "Cap uploads, such as 10Mb/s.")] = None
+    max_down: Annotated[str | None, _option("RATE", "Cap downloads.")] = None
+    monthly_data: Annotated[
+        str | None, _option("SIZE", "Pause after this much, up and down, in a calendar month.")
+    ] = None
+    upload: Annotated[bool, typer.Option(help="Whether to give chunks to peers.")] = True
+    max_disk: MaxDiskOption = None
+    keep_all: KeepAllOption = None
+    name: Annotated[str, _option("NAME", "What the publisher sees this node as.")] = ""
+    report: Annotated[bool, typer.Option(help="Whether to tell the publisher our versions.")] = True
+    metrics: Annotated[
+        str | None, _option("[HOST:]PORT", "Serve /metrics and /health; on loopback by default.")
+    ] = None
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="TOML settings.", is_eager=True, callback=_read_config),
+    ] = None
+    json: JsonOption = False
+
+
+def with_node_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads the command's first parameter, a `NodeOptions`, into typer options."""
+    shared = inspect.signature(NodeOptions).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def spread(**values: Any) -> None:
+        command(NodeOptions(**{name: values.pop(name) for name in shared}), **values)
+
+    parameters = [_with_variable(parameter) for parameter in (*own, *shared.values())]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread
+
+
+def _with_variable(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(parameter.annotation)
+    option = copy.copy(option)
+    option.envvar, option.show_envvar = f"PULSE_P2P_{parameter.name.upper()}", False
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])

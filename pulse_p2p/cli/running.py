@@ -1,0 +1,112 @@
+"""Runs a node beside a command's own work, until Ctrl-C or SIGTERM."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from pulse_p2p.cli.checkpoints import open_checkpoint
+from pulse_p2p.cli.node_options import NodeOptions
+from pulse_p2p.cli.output import print_json, start_logging
+from pulse_p2p.cli.runs import retention_settings
+from pulse_p2p.errors import BadInput, PulseError, printable
+from pulse_p2p.node.background import BackgroundNode
+from pulse_p2p.node.settings import Settings
+from pulse_p2p.node.summary import summarise
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.invites import read_invite
+from pulse_p2p.units import parse_bytes, parse_rate
+
+log = logging.getLogger(__name__)
+
+_NARRATE_S = 5.0
+
+
+class Running:
+    """A command's handle on its node."""
+
+    def __init__(self, options: NodeOptions, *, bootstrap: bool) -> None:
+        self.home = options.home
+        self._json = options.json
+        invite = read_invite(options.join) if options.join is not None else None
+        self._node = BackgroundNode(self.home, _settings(options, bootstrap), invite, self.emit)
+
+    def emit(self, event: str, **facts: object) -> None:
+        """Print an event. Callable from any thread."""
+        with suppress(BrokenPipeError):  # a reader that left does not stop the node
+            if self._json:
+                print_json({"event": event, "time": time.time(), **facts})
+            else:
+                print(_in_words(event, facts), flush=True)
+
+    def check(self) -> None:
+        """Raise whatever stopped the node, if something did."""
+        self._node.check()
+
+    def wait_forever(self) -> None:
+        while True:
+            self.check()
+            time.sleep(0.5)
+
+    def close(self) -> None:
+        self._node.close()
+
+
+@contextmanager
+def running(options: NodeOptions, *, bootstrap: bool = False) -> Iterator[Running]:
+    """Ctrl-C and SIGTERM end the body quietly, and the node with it."""
+    start_logging()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if options.metrics:
+            from pulse_p2p.node.metrics import serving_metrics
+
+            stack.enter_context(serving_metrics(options.home, options.metrics))
+        node = Running(options, bootstrap=bootstrap)
+        stack.callback(node.close)
+        if Home.has_run(options.home):
+            threading.Thread(target=_narrate, args=[options.home], daemon=True).start()
+        yield node
+
+
+def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
+    listen = options.listen and [text for text in options.listen if text.lower() != "none"]
+    if options.listen and bootstrap and not listen:
+        raise BadInput("a bootstrap node must listen")
+    return Settings(
+        listen=tuple(listen or ()) if options.listen else None,
+        announce=tuple(options.announce or ()),
+        bootstrap=bootstrap,
+        mirrors=tuple(options.mirror or ()),
+        have=open_checkpoint(options.have).path if options.have else None,
+        upload=options.upload,
+        max_up_bytes_per_s=parse_rate(options.max_up) if options.max_up else None,
+        max_down_bytes_per_s=parse_rate(options.max_down) if options.max_down else None,
+        monthly_bytes=parse_bytes(options.monthly_data) if options.monthly_data else None,
+        name=options.name,
+        report=options.report,
+        retention=retention_settings(options.max_disk, options.keep_all),
+    )
+
+
+def _in_words(event: str, facts: dict[str, object]) -> str:
+    if event != "ready":
+        details = " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
+        return printable(f"{event} {details}")
+    addresses = facts["addresses"]
+    assert isinstance(addresses, list)
+    lines = [f"listening on {address}" for address in addresses] or ["not listening"]
+    return "\n".join([*lines, *([f"invite: {facts['invite']}"] if "invite" in facts else [])])
+
+
+def _narrate(path: Path) -> None:
+    """Log what the node is doing, whenever it is not simply up to date."""
+    with suppress(PulseError, OSError):
+        home, said = Home(path), ""
+        while True:
+            time.sleep(_NARRATE_S)
+            summary = summarise(home)
+            is_idle = summary.lag == 0 and summary.peers and summary.forked_at is None
+            if summary.activity != said and not is_idle:
+                log.info("%s", printable(said := summary.activity))

@@ -1,0 +1,177 @@
+"""Commands on a home's store, which work whether or not a node is running on it."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pulse_p2p.cli.checkpoints import open_checkpoint
+from pulse_p2p.cli.options import (
+    DEFAULT_HOME,
+    AllowCodeOption,
+    HomeOption,
+    JsonOption,
+    OutputOption,
+)
+from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
+from pulse_p2p.errors import BadInput, Damaged
+from pulse_p2p.units import parse_bytes, show_bytes
+
+if TYPE_CHECKING:
+    from pulse_p2p.protocols.records import Manifest
+
+MaxDiskOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Keep less history above this size, or 'none'. Remembered."),
+]
+KeepAllOption = Annotated[
+    bool | None, typer.Option("--keep-all/--no-keep-all", help="Archive every version. Remembered.")
+]
+
+
+def init(
+    home: HomeOption = DEFAULT_HOME,
+    bootstrap: Annotated[
+        list[str] | None, typer.Option(metavar="MULTIADDR", help="A bootstrap node, for invites.")
+    ] = None,
+    private: Annotated[
+        bool, typer.Option("--private", help="Admit only those who have an invite.")
+    ] = False,
+    max_disk: MaxDiskOption = None,
+    keep_all: KeepAllOption = None,
+) -> None:
+    """Start a run, and print its id."""
+    from pulse_p2p.net.addresses import parse_address
+    from pulse_p2p.protocols.invite import MAX_ADDRESSES
+    from pulse_p2p.store.home import OWNER_KEY, Home
+
+    addresses = [str(parse_address(address, need_peer=True)) for address in bootstrap or ()]
+    if len(addresses) > MAX_ADDRESSES // 2:
+        raise BadInput(f"a run may name {MAX_ADDRESSES // 2} bootstrap addresses")
+    retention = retention_settings(max_disk, keep_all)
+    store = Home.create(home, addresses, private=private)
+    store.index.set(**retention)
+    print(store.run.hex())
+    note(f"Back up {home / OWNER_KEY}. Only `rotate-key` needs it, so it can be kept offline.")
+
+
+def log(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
+    """List the versions that this home knows, oldest first."""
+    from pulse_p2p.store.home import Home
+
+    store = Home(home)
+    held, line = store.held(), store.ledger.line.values()
+    if json:
+        print_json([manifest_facts(m, held=m.version in held) for m in line])
+        return
+    rows = [
+        (
+            m.version,
+            m.step,
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(m.time_ms // 1000)),
+            m.weights_id.hex()[:12],
+            m.digest.hex()[:12],
+            show_bytes(m.patch.size_bytes) if m.patch else None,
+            show_bytes(m.base_bytes) if m.is_base else None,
+            "yes" if m.version in held else "no",
+        )
+        for m in line
+    ]
+    print_table(
+        [("version", "step", "time", "weights", "manifest", "patch", "base", "held"), *rows]
+    )
+
+
+def checkout(
+    output: OutputOption,
+    version: Annotated[int | None, typer.Argument(help="The newest held, by default.")] = None,
+    home: HomeOption = DEFAULT_HOME,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="CHECKPOINT", help="An earlier version to start from."),
+    ] = None,
+    allow_code: AllowCodeOption = False,
+) -> None:
+    """Write a version's files, byte for byte as they were published."""
+    from pulse_p2p.store import rebuild
+    from pulse_p2p.store.home import Home
+
+    store = Home(home)
+    target = store.require(version)
+    earlier = open_checkpoint(start) if start else None
+    with showing_progress():
+        rebuild.checkout(store, target, output, start=earlier, allow_code=allow_code)
+    print(f"version {target.version}  {target.weights_id.hex()}")
+
+
+def verify(home: HomeOption = DEFAULT_HOME) -> None:
+    """Check every signature and chunk, and rebuild the newest version."""
+    from pulse_p2p.store.home import Home
+    from pulse_p2p.store.rebuild import open_version
+    from pulse_p2p.store.verify import check_records, find_damage
+    from pulse_p2p.weights.snapshot import hash_blocks
+
+    store = Home(home)
+    with showing_progress():
+        if found := check_records(store) + find_damage(store, list(store.ledger.line.values())):
+            more = f", and {len(found) - 1} more" if found[1:] else ""
+            raise Damaged(f"{found[0]}{more}; a running node repairs that from its peers")
+        newest = store.newest_held()
+        rebuilt = newest and hash_blocks(open_version(store, newest), "rebuilding")
+    if newest and rebuilt and rebuilt.weights_id != newest.weights_id:
+        raise Damaged(f"version {newest.version} does not rebuild to the id that was signed")
+    print(f"ok: {len(store.held())} versions held, of {len(store.ledger.line)} known")
+
+
+def gc(
+    home: HomeOption = DEFAULT_HOME, max_disk: MaxDiskOption = None, keep_all: KeepAllOption = None
+) -> None:
+    """Delete old versions now. Nodes and publishers also do so after each base."""
+    from pulse_p2p.store.home import Home
+    from pulse_p2p.store.retention import disk_bytes, prune
+
+    store = Home(home)
+    store.index.set(**retention_settings(max_disk, keep_all))
+    print(f"freed {show_bytes(prune(store))}; {show_bytes(disk_bytes(store))} kept")
+
+
+def rotate_key(
+    home: HomeOption = DEFAULT_HOME,
+    owner_key: Annotated[Path | None, typer.Option(help="If it is not in the home.")] = None,
+    after: Annotated[
+        str | None,
+        typer.Option(
+            metavar="VERSION|HASH", help="The last manifest to keep; the head by default."
+        ),
+    ] = None,
+) -> None:
+    """Start a new epoch with a new publishing key, and revoke the old one."""
+    from pulse_p2p.store import epochs
+    from pulse_p2p.store.home import OWNER_KEY, Home
+
+    epoch = epochs.rotate_key(Home(home), owner_key or home / OWNER_KEY, after)
+    print(f"epoch {epoch.epoch} starts at version {epoch.first_version}")
+
+
+def retention_settings(max_disk: str | None, keep_all: bool | None) -> dict[str, object]:
+    """The settings of a home that these flags change."""
+    settings: dict[str, object] = {} if keep_all is None else {"keep_all": keep_all}
+    if max_disk is not None:
+        settings["max_disk"] = None if max_disk.lower() == "none" else parse_bytes(max_disk)
+    return settings
+
+
+def manifest_facts(manifest: "Manifest", *, held: bool) -> dict[str, object]:
+    return {
+        "version": manifest.version,
+        "step": manifest.step,
+        "epoch": manifest.epoch,
+        "time": manifest.time_ms / 1000,
+        "weights_id": manifest.weights_id.hex(),
+        "manifest": manifest.digest.hex(),
+        "model_bytes": manifest.model_bytes,
+        "patch_bytes": manifest.patch.size_bytes if manifest.patch else None,
+        "base": manifest.is_base,
+        "held": held,
+    }

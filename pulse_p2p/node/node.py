@@ -1,0 +1,218 @@
+"""A running node: its parts, wired together."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import trio
+from nacl.signing import SigningKey
+
+from pulse_p2p.errors import PulseError, Unavailable
+from pulse_p2p.net.addresses import parse_address
+from pulse_p2p.net.host import Host, open_host
+from pulse_p2p.node import status
+from pulse_p2p.node.discovery import Discovery
+from pulse_p2p.node.fleet import Fleet
+from pulse_p2p.node.keeper import Keeper
+from pulse_p2p.node.links import Links
+from pulse_p2p.node.peer import Peer
+from pulse_p2p.node.reach import Reach
+from pulse_p2p.node.settings import Settings
+from pulse_p2p.node.tasks import helpers, in_thread
+from pulse_p2p.node.traffic import Traffic, Usage
+from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.store.home import IDENTITY_KEY, Home, open_index
+from pulse_p2p.store.index import Index
+from pulse_p2p.store.keys import ensure_key
+
+log = logging.getLogger(__name__)
+
+_STATUS_S = 0.5
+_REMEMBER_S = 30.0
+
+Emit = Callable[..., None]
+"""Takes an event's name, and its facts as keywords. Called on the node's thread."""
+
+
+class Node:
+    def __init__(
+        self,
+        path: Path,
+        index: Index,
+        settings: Settings,
+        host: Host,
+        emit: Emit,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.path, self.settings, self.host = path, settings, host
+        self._index, self._emit, self._nursery = index, emit, nursery
+        self.home = Home(path) if Home.has_run(path) else None
+        self.peers: dict[str, Peer] = {}
+        self.traffic = Traffic(settings, msgspec.convert(index.get("usage", {}), Usage))
+        self.reach = Reach(host, _port_of(host))
+        self.discovery = Discovery(
+            host,
+            self.reach,
+            self.peers,
+            self.home.run if self.home else None,
+            index.get("bootstrap", []),
+            index.get("peers", []),
+        )
+        self.keeper: Keeper | None = None
+        self.fleet: Fleet | None = None
+        if self.home:
+            self.keeper = Keeper(self.home, settings, host, self.traffic, nursery, self._held)
+            self.fleet = Fleet(self.keeper, settings, SigningKey(ensure_key(path / IDENTITY_KEY)))
+        self._remembered: dict[str, object] = {}
+
+    async def start(self) -> None:
+        keeper, fleet = self.keeper, self.fleet
+        links = Links(
+            self.host,
+            self.peers,
+            self.traffic,
+            self.reach,
+            self.discovery,
+            keeper,
+            fleet,
+            bootstrap=self.settings.bootstrap,
+        )
+        tasks = [links.accept_forever, links.keep_alive, self.discovery.run, self._write_status]
+        if keeper and fleet:
+            await keeper.sync.subscribe()
+            tasks += [keeper.run, keeper.sync.run, keeper.swarm.keep_time, fleet.run]
+        await self.remember()
+        status.write(self.path / status.LIVE, self.live())
+        addresses = list(self.reach.addresses)
+        facts: dict[str, object] = {"peer_id": self.host.peer_id, "addresses": addresses}
+        if self.home:
+            facts["run"] = self.home.run.hex()
+            if not self.home.secret():
+                facts["invite"] = self.home.invite(addresses).encode()
+        self._emit("ready", **facts)
+        for task in tasks:
+            self._nursery.start_soon(task)
+
+    async def remember(self) -> None:
+        """Store what the next start should know."""
+        state: dict[str, object] = {
+            "addresses": self.reach.addresses,
+            "peers": self.discovery.remembered(),
+            "usage": self.traffic.usage(),
+        }
+        if state != self._remembered:
+            with suppress(PulseError):  # a full disk; the keeper says so
+                await in_thread(lambda: self._index.set(**state))
+                self._remembered = state
+
+    def live(self) -> status.Live:
+        usage, verdict, settings = self.traffic.usage(), self.reach.verdict, self.settings
+        live = status.Live(
+            peer_id=self.host.peer_id,
+            addresses=list(self.reach.addresses),
+            port=self.reach.port,
+            reachable=verdict.reached if verdict else None if self.reach.port else False,
+            seen_at_ip=verdict.ip if verdict else None,
+            neighbours=[
+                status.Neighbour(p.id, p.link.ip, p.link.relayed, p.head.held if p.head else None)
+                for p in self.peers.values()
+                if p.in_swarm or settings.bootstrap
+            ],
+            dial_failure=self.discovery.last_failure,
+            up_bytes_per_s=round(self.traffic.up.sample()),
+            down_bytes_per_s=round(self.traffic.down.sample()),
+            given_bytes=usage.given_bytes,
+            taken_bytes=usage.taken_bytes,
+            month_bytes=usage.month_bytes,
+            monthly_budget_bytes=settings.monthly_bytes,
+            max_down_bytes_per_s=settings.max_down_bytes_per_s,
+            uploads=settings.upload,
+        )
+        if self.keeper:
+            self.keeper.fill_in(live)
+        return live
+
+    async def _write_status(self) -> None:
+        remember_at, fleet = trio.current_time() + 2, None
+        while True:
+            await trio.sleep(_STATUS_S)
+            status.write(self.path / status.LIVE, self.live())
+            if self.fleet and self.fleet.revision != fleet:
+                fleet = self.fleet.revision
+                status.write(self.path / status.FLEET, self.fleet.entries())
+            moved = self.reach.addresses != self._remembered.get("addresses")
+            met_first = bool(self.peers) and not self._remembered.get("peers")
+            if (
+                moved
+                or trio.current_time() >= remember_at
+                or (met_first and self.discovery.remembered())
+            ):
+                remember_at = trio.current_time() + _REMEMBER_S
+                await self.remember()
+
+    def _held(self, manifest: Manifest) -> None:
+        self._emit(
+            "held",
+            version=manifest.version,
+            step=manifest.step,
+            weights_id=manifest.weights_id.hex(),
+        )
+
+
+@asynccontextmanager
+async def open_node(
+    path: Path, settings: Settings, emit: Emit, invite: Invite | None = None
+) -> AsyncIterator[Node]:
+    """Run a node on the home `path`, joining `invite` if one is given, while the body runs."""
+    for address in (*(settings.listen or ()), *settings.announce):
+        parse_address(address)
+    if invite:
+        for address in invite.addresses:
+            parse_address(address, need_peer=True)
+    elif not settings.bootstrap:
+        Home(path)  # refuses a folder without a run, before anything is made in it
+    index = open_index(path)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(status.claim(path))
+        secret = Home(path).secret() if Home.has_run(path) else invite.secret if invite else None
+        host = await _listen(stack, path, index, settings, secret)
+        if invite:
+            Home.join(path, invite)
+        index.set(**settings.retention, served=None, serving_error=None)
+        node = Node(path, index, settings, host, emit, await stack.enter_async_context(helpers()))
+        await node.start()
+        try:
+            yield node
+        finally:
+            with trio.CancelScope(shield=True):
+                await node.remember()
+
+
+async def _listen(
+    stack: AsyncExitStack, path: Path, index: Index, settings: Settings, secret: bytes | None
+) -> Host:
+    async def start(*listen: str) -> Host:
+        seed = ensure_key(path / IDENTITY_KEY)
+        return await stack.enter_async_context(
+            open_host(
+                seed, listen, secret=secret, announce=settings.announce, relay=settings.bootstrap
+            )
+        )
+
+    if settings.listen is not None:
+        return await start(*settings.listen)
+    # The same port at every start keeps invites and forwarded ports working.
+    try:
+        host = await start(f"/ip4/0.0.0.0/tcp/{index.get('port', 0)}")
+    except Unavailable as error:
+        raise Unavailable(f"{error} (this home's usual port; --listen names another)") from None
+    index.set(port=_port_of(host))
+    return host
+
+
+def _port_of(host: Host) -> int | None:
+    direct = [a for a in map(parse_address, host.addresses) if not a.relay]
+    return direct[0].port if direct else None

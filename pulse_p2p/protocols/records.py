@@ -1,0 +1,135 @@
+"""The signed records of a run. The owner's key signs epochs; an epoch's key signs the rest.
+
+    magic | format version | msgpack map | Ed25519 signature of everything before
+
+The magic keeps one kind of record from passing for another. Readers ignore unknown fields.
+"""
+
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from nacl.exceptions import BadSignatureError
+from nacl.signing import SigningKey, VerifyKey
+
+from pulse_p2p.errors import BadInput
+from pulse_p2p.formats import Count, Digest, Format, digest_of
+from pulse_p2p.protocols.parcel import Parcel
+from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
+
+MAX_RECORD_BYTES = 48 << 10
+MAX_STEP = 2**62
+MAX_NAME_CHARS = 64
+_SIGNATURE_BYTES = 64
+
+PublicKey = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
+    run: PublicKey
+    epoch: Count
+    time_ms: Annotated[int, msgspec.Meta(ge=0, lt=10**14)]  # the signer's; no rule relies on it
+    raw: bytes = b""  # the signed bytes that this was read from; never itself encoded
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.raw)
+
+
+class Epoch(Record, frozen=True, kw_only=True):
+    """Names the publishing key, and revokes whatever earlier keys signed after `previous`."""
+
+    publishing_key: PublicKey
+    first_version: Count = 0
+    previous: Digest | None = None
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    version: Count
+    step: Count | None = None
+    previous: Digest | None = None
+    old_weights_id: Digest | None = None
+    weights_id: Digest
+    files_id: Digest
+    model_bytes: Count
+    patch: Parcel | None = None
+    base_version: Count  # the newest base, this version included: where a joiner starts
+    base_bytes: Count  # that base's blocks on the wire
+    chain_bytes: Count  # the patches since that base
+    base_index: Parcel | None = None  # a base's block table and files
+
+    def __post_init__(self) -> None:
+        if self.is_base != (self.base_version == self.version) or self.base_version > self.version:
+            raise ValueError("a manifest misplaces its base")
+        if self.patch is None and not self.is_base:
+            raise ValueError("a manifest has neither a patch nor a base")
+        if (self.previous is None) != (self.version == 0):
+            raise ValueError("a manifest must name the previous one, unless it is version 0")
+
+    @property
+    def is_base(self) -> bool:
+        return self.base_index is not None
+
+    @property
+    def blocks_item(self) -> bytes:
+        """The item that carries a base's blocks."""
+        return self.weights_id[:ITEM_ID_BYTES]
+
+    @cached_property
+    def patch_items(self) -> list[bytes]:
+        return [layer.item for layer in self.patch.layers()] if self.patch else []
+
+    @cached_property
+    def base_items(self) -> list[bytes]:
+        layers = self.base_index.layers() if self.base_index else []
+        return [*(layer.item for layer in layers), self.blocks_item] if layers else []
+
+
+class Heartbeat(Record, frozen=True, kw_only=True):
+    """The publisher is alive, and `head` is its newest manifest. Gossiped, never stored."""
+
+    head: Digest | None = None
+    version: Count | None = None
+    report_every_s: Annotated[int, msgspec.Meta(ge=1, le=86400)] = 60
+
+
+class Report(Record, frozen=True, kw_only=True):
+    """What a node says of itself, signed with its own identity. Nobody checks that it is true."""
+
+    node: PublicKey
+    name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
+    held: Count | None = None
+    served: Count | None = None
+
+
+R = TypeVar("R", bound=Record)
+
+_FORMATS: dict[type[Record], Format[Any]] = {
+    Epoch: Format("epoch record", b"PULSEEPO", Epoch),
+    Manifest: Format("manifest", b"PULSEMAN", Manifest),
+    Heartbeat: Format("heartbeat", b"PULSEHBT", Heartbeat),
+    Report: Format("report", b"PULSEREP", Report),
+}
+
+
+def sign(record: R, key: SigningKey) -> R:
+    body = _FORMATS[type(record)].dump(msgspec.structs.replace(record, raw=b""))
+    return msgspec.structs.replace(record, raw=body + key.sign(body).signature)
+
+
+def parse(raw: bytes) -> Record:
+    """A record of any kind, well formed but not yet to be believed."""
+    if len(raw) > MAX_RECORD_BYTES:
+        raise BadInput(f"a signed record is over {MAX_RECORD_BYTES >> 10} KiB")
+    for kind in _FORMATS.values():
+        if raw.startswith(kind.magic):
+            record: Record = kind.load(raw[:-_SIGNATURE_BYTES])
+            return msgspec.structs.replace(record, raw=raw)
+    raise BadInput("the data is not a signed record")
+
+
+def check_signature(record: Record, key: bytes) -> None:
+    try:
+        VerifyKey(key).verify(record.raw[:-_SIGNATURE_BYTES], record.raw[-_SIGNATURE_BYTES:])
+    except BadSignatureError:
+        raise BadInput(f"the {_FORMATS[type(record)].what} has a bad signature") from None

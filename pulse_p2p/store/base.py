@@ -1,0 +1,68 @@
+"""A base in the store, read as a snapshot, and filled from whatever is already at hand."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from pulse_p2p.codec.envelope import unpack
+from pulse_p2p.disk import Handle
+from pulse_p2p.errors import Damaged, NewerFormat
+from pulse_p2p.formats import Format
+from pulse_p2p.store.items import Blocks, PackFile
+from pulse_p2p.weights.files import MAX_FILES_BYTES, Files
+from pulse_p2p.weights.parallel import map_blocks
+from pulse_p2p.weights.snapshot import Snapshot
+from pulse_p2p.weights.table import Block, BlockRef, Table
+
+MAX_BASE_INDEX_BYTES = MAX_FILES_BYTES + (384 << 20)
+_BASE_INDEX = Format("base index", b"PULSEBAS", tuple[bytes, dict[str, bytes]])
+
+
+class BaseIndex(NamedTuple):
+    """All of a base but its blocks."""
+
+    table: Table
+    files: Files
+
+    def encode(self) -> bytes:
+        return _BASE_INDEX.dump((self.table.encode(), dict(sorted(self.files.items()))))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "BaseIndex":
+        table, files = _BASE_INDEX.load(encoded)
+        return cls(Table.decode(table), files)
+
+
+class Base(Snapshot):
+    def __init__(self, path: Path, index: BaseIndex) -> None:
+        self.layout, self.files = index.table.layout, index.files
+        self._file = Handle(path)
+        self._pack = PackFile(path, self.layout)
+
+    def read(self, block: BlockRef) -> Block:
+        envelope = self._pack.envelope(self._file, self.layout.position(block))
+        try:
+            return unpack(envelope, block.size_bytes)
+        except NewerFormat:  # we only store envelopes that we could open
+            raise Damaged(f"{self._file.path} is damaged") from None
+
+
+def adopt(blocks: Blocks, source: Snapshot, missing: Iterable[int]) -> list[int]:
+    """Take each missing block that `source` has right, and return their numbers.
+
+    This derives a base from a chain, rolls a half-fetched base forward, and reuses a checkpoint.
+    """
+    layout = blocks.table.layout
+
+    def take(block: BlockRef) -> bool:
+        try:
+            raw = source.read(block)
+        except Damaged:
+            return False
+        if matches := blocks.matches(layout.position(block), raw):
+            blocks.pack.add(block, raw)
+        return matches
+
+    wanted = [layout.blocks[i] for i in missing if layout.blocks[i].tensor in source.layout]
+    taken = map_blocks(take, wanted, "making the base")
+    return [layout.position(block) for block, ok in zip(wanted, taken, strict=True) if ok]

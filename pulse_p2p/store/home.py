@@ -1,0 +1,208 @@
+"""A home: the folder in which one node or publisher keeps one run.
+
+    index.sqlite    records, which items are complete, settings
+    items/          patches and bases, named by content and never changed once complete
+    *.key           the node's identity and, for a publisher, the run's keys
+    cache/, tmp/    disposable
+
+Any number of processes may read a home while one node and one publisher write to it.
+"""
+
+import time
+from pathlib import Path
+
+from nacl.signing import SigningKey
+
+from pulse_p2p.disk import locked, sync
+from pulse_p2p.errors import BadInput, Damaged, Unavailable
+from pulse_p2p.formats import digest_of
+from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite
+from pulse_p2p.protocols.ledger import Ledger
+from pulse_p2p.protocols.parcel import Parcel
+from pulse_p2p.protocols.records import Epoch, Manifest, parse, sign
+from pulse_p2p.store.base import MAX_BASE_INDEX_BYTES, BaseIndex
+from pulse_p2p.store.index import Index
+from pulse_p2p.store.items import Blob, Blocks
+from pulse_p2p.store.keys import ensure_key, read_key, write_key
+from pulse_p2p.weights.files import files_id
+
+OWNER_KEY, PUBLISHING_KEY = "owner.key", "publishing.key"
+IDENTITY_KEY, SECRET_KEY = "identity.key", "secret.key"
+PUBLISH_LOCK = "publish.lock"
+_INDEX = "index.sqlite"
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Home:
+    """One thread's view of a home, as of the last `refresh`."""
+
+    def __init__(self, path: Path) -> None:
+        if not self.has_run(path):
+            raise BadInput(
+                f"{path} holds no run; start one with `pulse-p2p init`, "
+                "or join one with `pulse-p2p node --join INVITE`"
+            )
+        self.path = path
+        self.items = path / "items"
+        self.index = Index(path / _INDEX)
+        self.run = bytes.fromhex(self.index.get("run"))
+        self.ledger = Ledger(self.run, self.index.get("lowest_epoch", 0))
+        self.complete: set[bytes] = set()
+        self.damaged: set[bytes] = set()
+        self.damaged_records: set[bytes] = set()
+        self._stored: set[bytes] = set()
+        self._generation, self._position = -1, 0
+        self.refresh()
+
+    @staticmethod
+    def has_run(path: Path) -> bool:
+        return (path / _INDEX).exists() and Index(path / _INDEX).get("run") is not None
+
+    @classmethod
+    def create(cls, path: Path, bootstrap: list[str], *, private: bool = False) -> "Home":
+        """Start a run, with this home as its publisher's."""
+        with locked(_make(path)):
+            if cls.has_run(path):
+                raise BadInput(f"{path} already holds a run; name another --home")
+            if (path / OWNER_KEY).exists() and not (path / _INDEX).exists():
+                raise BadInput(f"{path} holds a run's {OWNER_KEY}; name another --home")
+            index = Index(path / _INDEX)
+            owner = SigningKey(ensure_key(path / OWNER_KEY))
+            publisher = SigningKey(ensure_key(path / PUBLISHING_KEY))
+            if private:
+                ensure_key(path / SECRET_KEY)
+            run, key = bytes(owner.verify_key), bytes(publisher.verify_key)
+            epoch = Epoch(run=run, epoch=0, time_ms=now_ms(), publishing_key=key)
+            index.add([sign(epoch, owner)])
+            index.set(run=run.hex(), bootstrap=bootstrap, private=private)
+            sync(path)
+        return cls(path)
+
+    @classmethod
+    def join(cls, path: Path, invite: Invite) -> "Home":
+        """Open a follower's home, making it if need be, and remember the invite."""
+        with locked(_make(path)):
+            index = Index(path / _INDEX)
+            if (run := index.get("run", invite.run.hex())) != invite.run.hex():
+                raise BadInput(f"{path} holds another run ({run[:12]}); name another --home")
+            if invite.secret:
+                write_key(path / SECRET_KEY, invite.secret)
+            index.set(
+                run=run,
+                lowest_epoch=max(invite.lowest_epoch, index.get("lowest_epoch", 0)),
+                bootstrap=_distinct([*invite.addresses, *index.get("bootstrap", [])]),
+                private=bool(invite.secret) or index.get("private", False),
+            )
+            sync(path)
+        return cls(path)
+
+    def refresh(self) -> bool:
+        """Catch up with the disk. Returns whether anything was written since the last time."""
+        generation = self.index.generation
+        if generation == self._generation:
+            return False
+        self._generation = generation
+        for position, digest, raw in self.index.records(self._position):
+            self._position = position
+            if digest_of(raw) == digest:
+                self.ledger.admit(parse(raw))
+                self._stored.add(digest)
+            else:
+                self.damaged_records.add(digest)
+        if pruned := self._stored - self.index.record_digests():
+            self.ledger.forget(pruned)
+            self._stored -= pruned
+        self.complete, self.damaged = self.index.items(intact=True), self.index.items(intact=False)
+        return True
+
+    def has_patch(self, manifest: Manifest) -> bool:
+        return bool(manifest.patch) and self.complete.issuperset(manifest.patch_items)
+
+    def has_base(self, manifest: Manifest) -> bool:
+        return manifest.is_base and self.complete.issuperset(manifest.base_items)
+
+    def held(self) -> dict[int, Manifest]:
+        """The versions that can be checked out, in order."""
+        held: dict[int, Manifest] = {}
+        for version, manifest in self.ledger.line.items():
+            parent = held.get(version - 1)
+            follows = parent and parent.digest == manifest.previous and self.has_patch(manifest)
+            if follows or self.has_base(manifest):
+                held[version] = manifest
+        return held
+
+    def newest_held(self) -> Manifest | None:
+        return next(reversed(self.held().values()), None)
+
+    def require(self, version: int | None = None) -> Manifest:
+        """A held version's manifest; the newest by default."""
+        if not (held := self.held()):
+            raise Unavailable(f"{self.path} holds no version yet")
+        if version is not None and version not in held:
+            raise Unavailable(
+                f"version {version} is not held here; "
+                f"the oldest is {min(held)} and the newest {max(held)}"
+            )
+        return held[max(held) if version is None else version]
+
+    def item_path(self, item: bytes) -> Path:
+        return self.items / item.hex()
+
+    def blob(self, parcel: Parcel, *, compress: bool = False) -> Blob:
+        """A blob, complete or not. Its list of hashes, if that is a blob too, must be complete."""
+        digests = parcel.digests
+        if isinstance(digests, Parcel):
+            digests = self.blob(digests).content()
+        return Blob(self.item_path(parcel.item), parcel, digests, compress=compress)
+
+    def base_index(self, manifest: Manifest) -> BaseIndex:
+        assert manifest.base_index
+        if manifest.base_index.size_bytes > MAX_BASE_INDEX_BYTES:
+            raise BadInput(f"a base's index is over {MAX_BASE_INDEX_BYTES >> 20} MiB")
+        index = BaseIndex.decode(self.blob(manifest.base_index).content())
+        if (index.table.weights_id, files_id(index.files)) != (
+            manifest.weights_id,
+            manifest.files_id,
+        ):
+            raise Damaged(f"the base at version {manifest.version} does not match its manifest")
+        return index
+
+    def blocks(self, manifest: Manifest) -> Blocks:
+        """A base's blocks, complete or not. Its index must be complete."""
+        return Blocks(self.item_path(manifest.blocks_item), self.base_index(manifest).table)
+
+    def secret(self) -> bytes | None:
+        return read_key(self.path / SECRET_KEY) if self.index.get("private") else None
+
+    def publishing_key(self) -> SigningKey | None:
+        """The key of the current epoch, if this home has it."""
+        path, epoch = self.path / PUBLISHING_KEY, self.ledger.epoch
+        key = SigningKey(read_key(path)) if path.exists() else None
+        return key if key and epoch and bytes(key.verify_key) == epoch.publishing_key else None
+
+    def invite(self, addresses: list[str]) -> Invite:
+        """An invite that leads to `addresses`, and to the run's bootstrap nodes."""
+        epoch = self.ledger.epoch.epoch if self.ledger.epoch else self.ledger.lowest_epoch
+        known = [*addresses[: MAX_ADDRESSES // 2], *self.index.get("bootstrap", [])]
+        return Invite(self.run, epoch, tuple(_distinct(known)), self.secret())
+
+
+def open_index(path: Path) -> Index:
+    """The index of a home that may hold no run, such as a bootstrap node's. Makes the home."""
+    with locked(_make(path)):
+        return Index(path / _INDEX)
+
+
+def _make(path: Path) -> Path:
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    (path / "items").mkdir(0o700, exist_ok=True)
+    path.chmod(0o700)
+    sync(path.parent)
+    return path
+
+
+def _distinct(addresses: list[str]) -> list[str]:
+    return list(dict.fromkeys(addresses))[:MAX_ADDRESSES]

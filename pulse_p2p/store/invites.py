@@ -1,0 +1,21 @@
+"""An invite as a user gives it: pasted, or in a file, which keeps a secret out of `ps`."""
+
+import os
+from pathlib import Path
+
+from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.invite import MAX_INVITE_CHARS, PREFIX, Invite
+
+
+def read_invite(text: str) -> Invite:
+    if PREFIX in text.lower():
+        return Invite.decode(text)
+    if not os.path.exists(path := Path(text).expanduser()):  # noqa: PTH110 (allows any length)
+        if os.sep in text[:64]:
+            raise BadInput(f"the invite file {text[:200]!r} does not exist")
+        return Invite.decode(text)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return Invite.decode(file.read(MAX_INVITE_CHARS))
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text; save the invite as UTF-8") from None

@@ -1,0 +1,164 @@
+"""Items on disk: numbered chunks, verified on the way in and again on the way out.
+
+A partial download is the same file with chunks missing. Nothing records which: hashing finds out,
+so a crash or a flipped bit needs no other recovery.
+"""
+
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from pulse_p2p.codec.envelope import pack, unpack
+from pulse_p2p.disk import Handle, sync
+from pulse_p2p.errors import Damaged, NewerFormat
+from pulse_p2p.formats import Format, digest_at, digest_of
+from pulse_p2p.protocols.parcel import Parcel
+from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
+from pulse_p2p.weights.dtypes import DTYPES
+from pulse_p2p.weights.table import BLOCK_BYTES, Block, BlockRef, Layout, Table
+
+MAX_ENVELOPE_BYTES = BLOCK_BYTES + 1024
+
+
+class Item(ABC):
+    """Usable from any thread. It keeps no file open between calls, as a node shares hundreds."""
+
+    def __init__(self, item_id: bytes, path: Path, digests: bytes, chunk_count: int) -> None:
+        self.id = item_id
+        self.path = path
+        self.chunk_count = chunk_count
+        self._digests = digests
+
+    @abstractmethod
+    def size_bytes(self, index: int) -> int:
+        """Of a chunk out of its envelope."""
+
+    @abstractmethod
+    def _load(self, index: int) -> bytes: ...
+
+    @abstractmethod
+    def _save(self, index: int, envelope: bytes, raw: Block) -> None: ...
+
+    def read(self, index: int) -> bytes:
+        """A verified chunk in its envelope. Raises `Damaged` if it is missing or wrong."""
+        try:
+            envelope = self._load(index)
+            self.open(index, envelope)
+        except (FileNotFoundError, NewerFormat):  # we only store envelopes that we could open
+            raise Damaged(f"chunk {index} of {self.path} is missing") from None
+        return envelope
+
+    def write(self, index: int, envelope: bytes) -> None:
+        """Store a chunk from a stranger. Raises `Damaged`, and stores nothing, if it is wrong."""
+        self._save(index, envelope, self.open(index, envelope))
+
+    def open(self, index: int, envelope: bytes) -> Block:
+        raw = unpack(envelope, self.size_bytes(index))
+        if not self.matches(index, raw):
+            raise Damaged(f"chunk {index} of {self.path} does not match its hash")
+        return raw
+
+    def matches(self, index: int, raw: Block) -> bool:
+        return digest_of(raw.data) == digest_at(self._digests, index)
+
+    def has(self, index: int) -> bool:
+        try:
+            self.read(index)
+        except Damaged:
+            return False
+        return True
+
+    def scan(self) -> Iterator[int]:
+        """The chunks that are intact."""
+        return filter(self.has, range(self.chunk_count if self.path.exists() else 0))
+
+    def sync(self) -> None:
+        Handle(self.path, write=True)  # a base without blocks was never written to
+        sync(self.path)
+        sync(self.path.parent)
+
+
+class Blob(Item):
+    """A patch, a base's index or a list of hashes, as a plain file."""
+
+    def __init__(self, path: Path, parcel: Parcel, digests: bytes, *, compress: bool) -> None:
+        super().__init__(parcel.item, path, digests, parcel.chunk_count)
+        self.parcel = parcel
+        self._dtype = DTYPES["U8"] if compress else None
+
+    def size_bytes(self, index: int) -> int:
+        parcel = self.parcel
+        return min(parcel.chunk_bytes, parcel.size_bytes - index * parcel.chunk_bytes)
+
+    def content(self) -> bytes:
+        """All of it, verified."""
+        chunks = [self._raw(index) for index in range(self.chunk_count)]
+        if not all(map(self.matches, range(self.chunk_count), chunks)):
+            raise Damaged(f"{self.path} does not match its hashes")
+        return b"".join(chunk.data for chunk in chunks)
+
+    def _raw(self, index: int) -> Block:
+        return Handle(self.path).read_array(index * self.parcel.chunk_bytes, self.size_bytes(index))
+
+    def _load(self, index: int) -> bytes:
+        return pack(self._raw(index), self._dtype)
+
+    def _save(self, index: int, envelope: bytes, raw: Block) -> None:
+        Handle(self.path, write=True).write(index * self.parcel.chunk_bytes, raw.data)
+
+
+class PackFile:
+    """A base's blocks in their envelopes, in any order, after one (offset, length) slot a block.
+
+    One file makes one sync enough. A repair appends the block again and rewrites its slot.
+    """
+
+    _HEADER = Format("block pack", b"PULSEPAK", bytes).header
+    _SLOT = struct.Struct("<QI")
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path = path
+        self._layout = layout
+        self._appending = threading.Lock()
+
+    def envelope(self, file: Handle, index: int) -> bytes:
+        offset, length = self._SLOT.unpack(file.read(self._slot(index), self._SLOT.size))
+        if not 0 < length <= MAX_ENVELOPE_BYTES or offset > file.size_bytes:
+            raise Damaged(f"block {index} of {self.path} is missing")
+        return file.read(offset, length)
+
+    def append(self, index: int, envelope: bytes) -> None:
+        file = Handle(self.path, write=True)
+        with self._appending:
+            if not (size_bytes := file.size_bytes):
+                file.write(0, self._HEADER)
+            offset = max(size_bytes, self._slot(self._layout.block_count))
+            file.write(offset, envelope)
+        file.write(self._slot(index), self._SLOT.pack(offset, len(envelope)))
+
+    def add(self, block: BlockRef, raw: Block) -> None:
+        self.append(self._layout.position(block), pack(raw, block.dtype))
+
+    def _slot(self, index: int) -> int:
+        return len(self._HEADER) + index * self._SLOT.size
+
+
+class Blocks(Item):
+    """A base's blocks. Each is one chunk, vouched for by the block table."""
+
+    def __init__(self, path: Path, table: Table) -> None:
+        item_id = table.weights_id[:ITEM_ID_BYTES]
+        super().__init__(item_id, path, table.digests, table.layout.block_count)
+        self.table = table
+        self.pack = PackFile(path, table.layout)
+
+    def size_bytes(self, index: int) -> int:
+        return self.table.layout.blocks[index].size_bytes
+
+    def _load(self, index: int) -> bytes:
+        return self.pack.envelope(Handle(self.path), index)
+
+    def _save(self, index: int, envelope: bytes, raw: Block) -> None:
+        self.pack.append(index, envelope)

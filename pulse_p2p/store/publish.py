@@ -1,0 +1,182 @@
+"""Append a version to a run.
+
+The order is what survives a crash: items are made durable first, then one transaction stores the
+manifest and marks them complete. A node announces only what that transaction has stored.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pulse_p2p.codec.diff import write_patch
+from pulse_p2p.disk import Handle, install, locked, require_space, scratch
+from pulse_p2p.errors import BadInput, Damaged, Unavailable
+from pulse_p2p.formats import digest_of
+from pulse_p2p.protocols.parcel import MAX_INLINE_CHUNKS, Parcel
+from pulse_p2p.protocols.rebase import base_is_due
+from pulse_p2p.protocols.records import MAX_STEP, Manifest, sign
+from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
+from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
+from pulse_p2p.store.base import BaseIndex
+from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
+from pulse_p2p.store.items import PackFile
+from pulse_p2p.store.rebuild import diagnosed, open_version
+from pulse_p2p.store.retention import prune
+from pulse_p2p.weights.checkpoint import Checkpoint
+from pulse_p2p.weights.export import FolderWriter
+from pulse_p2p.weights.files import check_files, files_id
+from pulse_p2p.weights.snapshot import Snapshot, Tapped, hash_blocks
+from pulse_p2p.weights.table import Table
+
+_CACHE = "cache"
+
+
+def publish(
+    home: Home,
+    new: Snapshot,
+    *,
+    step: int | None = None,
+    base_every: int | None = None,
+    previous: tuple[Snapshot, bytes] | None = None,
+    cache: bool = True,
+) -> Manifest:
+    """Sign `new` as the next version, and return once it is durable.
+
+    A patch needs the head's weights. They come from `previous`, a snapshot that the caller has
+    kept with its weights id; else from the cache; else from the chain. With `cache`, a copy of
+    `new` is left for the next call, whose cost then does not depend on the chain's length.
+    """
+    if step is not None and not 0 <= step <= MAX_STEP:
+        raise BadInput(f"the step must be between 0 and {MAX_STEP}, not {step}")
+    check_files(new.files)
+    with locked(home.path / PUBLISH_LOCK), scratch(home.path / "tmp") as tmp:
+        home.refresh()
+        draft = _Draft(home, tmp, new, base_every, cache)
+        manifest = draft.sign(draft.encode(previous), step)
+        home.index.add([manifest], [*manifest.patch_items, *manifest.base_items])
+        home.refresh()
+        if cache:
+            shutil.rmtree(home.path / _CACHE, ignore_errors=True)
+            (tmp / _CACHE).rename(home.path / _CACHE)
+    if manifest.is_base:
+        prune(home)
+    return manifest
+
+
+class _Draft:
+    """The next version while it is being written in `tmp`."""
+
+    def __init__(
+        self, home: Home, tmp: Path, new: Snapshot, base_every: int | None, cache: bool
+    ) -> None:
+        self._home, self._tmp, self._new, self._cache = home, tmp, new, cache
+        self._check_may_publish()
+        self._head = head = home.ledger.head
+        # Without the head's weights (lost, or never fetched) the run goes on from a fresh base.
+        self._parent = head if head and head.version in home.held() else None
+        self._is_base = not self._parent or base_is_due(self._parent, base_every)
+        require_space(tmp, new.layout.size_bytes * (self._is_base + cache))
+
+    def encode(self, previous: tuple[Snapshot, bytes] | None) -> Table:
+        parent, home = self._parent, self._home
+        if not parent:
+            return hash_blocks(self._tapped(), "storing the base")
+        if previous and (previous[1], files_id(previous[0].files)) == _ids(parent):
+            return self._diff(previous[0], parent, trusted=True)
+        with suppress(BadInput, FileNotFoundError):
+            cached = Checkpoint(home.path / _CACHE, include=["*"])
+            if files_id(cached.files) == parent.files_id:
+                return self._diff(cached, parent)
+        self._new.check_unchanged()
+        with diagnosed(home, parent):
+            return self._diff(open_version(home, parent), parent)
+
+    def sign(self, table: Table, step: int | None) -> Manifest:
+        home, head, parent, tmp = self._home, self._head, self._parent, self._tmp
+        epoch, key = home.ledger.epoch, home.publishing_key()
+        assert epoch and key
+        version = head.version + 1 if head else epoch.first_version
+        patch = self._store(tmp / "patch") if parent else None
+        if self._is_base:
+            Handle(tmp / "index", write=True).write(0, BaseIndex(table, self._new.files).encode())
+            base_index, base_version, chain_bytes = self._store(tmp / "index"), version, 0
+            base_bytes = Handle(tmp / "blocks", write=True).size_bytes
+            install(tmp / "blocks", home.item_path(table.weights_id[:ITEM_ID_BYTES]))
+        else:
+            assert parent and patch
+            base_index, base_version, base_bytes = None, parent.base_version, parent.base_bytes
+            chain_bytes = parent.chain_bytes + patch.size_bytes
+        home.refresh()
+        if (home.ledger.epoch, home.ledger.head, home.ledger.fork) != (epoch, head, None):
+            raise Unavailable("the run changed while this version was encoded; publish it again")
+        manifest = Manifest(
+            run=home.run,
+            epoch=epoch.epoch,
+            time_ms=now_ms(),
+            version=version,
+            step=step,
+            previous=head.digest if head else epoch.previous,
+            old_weights_id=parent.weights_id if parent else None,
+            weights_id=table.weights_id,
+            files_id=files_id(self._new.files),
+            model_bytes=table.layout.size_bytes,
+            patch=patch,
+            base_version=base_version,
+            base_bytes=base_bytes,
+            chain_bytes=chain_bytes,
+            base_index=base_index,
+        )
+        return sign(manifest, key)
+
+    def _check_may_publish(self) -> None:
+        home = self._home
+        if home.damaged_records.difference(home.ledger.records):
+            raise Damaged(
+                f"a record in {home.path} is damaged, so a version could be signed twice; "
+                "run a node to fetch it again, or start a new epoch with `pulse-p2p rotate-key`"
+            )
+        if not home.publishing_key():
+            raise BadInput(f"{home.path} does not hold this run's current publishing key")
+        if home.ledger.fork:
+            raise Unavailable("the run has forked; start a new epoch with `pulse-p2p rotate-key`")
+
+    def _diff(self, old: Snapshot, parent: Manifest, *, trusted: bool = False) -> Table:
+        old_id = parent.weights_id if trusted else None
+        made = write_patch(self._tmp / "patch", old, self._tapped(), old_id=old_id)
+        if made.old_id != parent.weights_id:
+            raise Damaged(f"the stored weights of version {parent.version} are damaged")
+        return made.new
+
+    def _tapped(self) -> Snapshot:
+        """The new version, wired so that one pass over it also writes the base and the cache."""
+        shutil.rmtree(self._tmp / _CACHE, ignore_errors=True)
+        for leftover in self._tmp.iterdir():
+            leftover.unlink()
+        new = self._new
+        if self._is_base:
+            new = Tapped(new, PackFile(self._tmp / "blocks", new.layout).add)
+        if self._cache:
+            new = Tapped(new, FolderWriter(self._tmp / _CACHE, new).write)
+        return new
+
+    def _store(self, path: Path) -> Parcel:
+        """Move a finished file into the store, and describe its chunks."""
+        file = Handle(path)
+        size_bytes = file.size_bytes
+        chunk_bytes = chunk_bytes_for(size_bytes)
+        starts = range(0, size_bytes, chunk_bytes)
+        digests = b"".join(
+            digest_of(file.read(s, min(chunk_bytes, size_bytes - s))) for s in starts
+        )
+        if len(starts) <= MAX_INLINE_CHUNKS:
+            parcel = Parcel(size_bytes, chunk_bytes, digests)
+        else:
+            listing = path.with_name(f"{path.name}-list")
+            Handle(listing, write=True).write(0, digests)
+            parcel = Parcel(size_bytes, chunk_bytes, self._store(listing))
+        install(path, self._home.item_path(parcel.item))
+        return parcel
+
+
+def _ids(manifest: Manifest) -> tuple[bytes, bytes]:
+    return manifest.weights_id, manifest.files_id

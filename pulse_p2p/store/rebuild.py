@@ -1,0 +1,102 @@
+"""Rebuild a held version from the nearest version at hand and the patches after it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pulse_p2p.codec.chain import Chain
+from pulse_p2p.codec.patch import Patch
+from pulse_p2p.disk import locked
+from pulse_p2p.errors import BadInput, Damaged, Unavailable
+from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.store.base import Base
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.verify import find_damage
+from pulse_p2p.weights import shard
+from pulse_p2p.weights.export import export
+from pulse_p2p.weights.files import files_id
+from pulse_p2p.weights.snapshot import Snapshot, hash_blocks
+
+
+def lineage(home: Home, target: Manifest) -> list[Manifest]:
+    """The nearest held base, then each manifest up to the held version `target`."""
+    ancestry = home.ledger.ancestry(target)
+    length = next(n for n, manifest in enumerate(ancestry, 1) if home.has_base(manifest))
+    return ancestry[:length][::-1]
+
+
+def steps_from(home: Home, weights_id: bytes, target: Manifest) -> list[Manifest] | None:
+    """The shortest run of held patches that leads from those weights to `target`, if any does."""
+    steps: list[Manifest] = []
+    if target.weights_id == weights_id:
+        return steps
+    for manifest in home.ledger.ancestry(target):
+        if not home.has_patch(manifest):
+            break
+        steps.append(manifest)
+        if manifest.old_weights_id == weights_id:
+            return steps[::-1]
+    return None
+
+
+def open_patches(home: Home, steps: Sequence[Manifest]) -> list[Patch]:
+    """Stored patches, checked against their manifests."""
+    patches = []
+    for manifest in steps:
+        assert manifest.patch
+        blob = home.blob(manifest.patch)
+        if not blob.has(0):  # tells a flipped bit in the header from a newer format
+            raise Damaged(f"the patch of version {manifest.version} is damaged")
+        patches.append(patch := Patch(blob.path))
+        if (patch.old_id, patch.new_id) != (manifest.old_weights_id, manifest.weights_id):
+            raise Damaged(f"the patch of version {manifest.version} does not match its manifest")
+    return patches
+
+
+def open_base(home: Home, manifest: Manifest) -> Base:
+    return Base(home.item_path(manifest.blocks_item), home.base_index(manifest))
+
+
+def open_version(home: Home, target: Manifest) -> Chain:
+    """A held version. Its files are verified; its reader must check the weights id."""
+    with locked(home.items, shared=True):  # once they are open, pruning cannot hurt
+        home.refresh()
+        if home.require(target.version) != target:
+            raise Unavailable(f"version {target.version} was revoked")
+        base, *steps = lineage(home, target)
+        chain = Chain(open_base(home, base), open_patches(home, steps))
+    if files_id(chain.files) != target.files_id:
+        raise Damaged(f"the files of version {target.version} do not match its manifest")
+    return chain
+
+
+@contextmanager
+def diagnosed(home: Home, target: Manifest) -> Iterator[None]:
+    """If reading `target` fails, find the damage, and mark it for a node to repair."""
+    try:
+        yield
+    except (Damaged, FileNotFoundError):
+        if target.version in home.held() and (damage := find_damage(home, lineage(home, target))):
+            raise Damaged(f"{damage[0]}; a running node repairs it from its peers") from None
+        raise
+
+
+def checkout(
+    home: Home,
+    target: Manifest,
+    out: Path,
+    *,
+    start: Snapshot | None = None,
+    allow_code: bool = False,
+) -> None:
+    """Write a held version to `out`, from the base or from `start`, an earlier version."""
+    with diagnosed(home, target):
+        version = open_version(home, target)
+        if start:
+            steps = steps_from(home, hash_blocks(start).weights_id, target)
+            if steps is None:
+                raise BadInput(f"no held patches lead from that folder to version {target.version}")
+            version, files = Chain(start, open_patches(home, steps)), version.files
+            version.files = files
+        as_file = out.suffix == shard.SUFFIX
+        export(version, target.weights_id, out, as_file=as_file, allow_code=allow_code)

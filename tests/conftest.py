@@ -1,0 +1,17 @@
+import pytest
+
+from tests.processes import NodeProcess
+
+
+@pytest.fixture
+def start_process(tmp_path):
+    """Starts `pulse-p2p node` and its kin on a home in tmp_path, and ends them after the test."""
+    started = []
+
+    def start(name, *arguments, **options):
+        started.append(NodeProcess(tmp_path / name, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for node in started:
+        node.kill()
