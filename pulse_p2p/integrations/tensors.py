@@ -1,0 +1,59 @@
+"""Torch tensors as the flat bytes and safetensors dtypes that the rest of the package knows."""
+
+import torch
+
+from pulse_p2p.errors import BadInput
+from pulse_p2p.weights.table import Block, Tensor
+
+_TORCH_NAMES = {
+    "BOOL": "bool",
+    "F4": "float4_e2m1fn_x2",
+    "U8": "uint8",
+    "I8": "int8",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "U16": "uint16",
+    "I16": "int16",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "U32": "uint32",
+    "I32": "int32",
+    "F32": "float32",
+    "C64": "complex64",
+    "U64": "uint64",
+    "I64": "int64",
+    "F64": "float64",
+}
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, torch_name)
+    for name, torch_name in _TORCH_NAMES.items()
+    if hasattr(torch, torch_name)  # the 4-bit and exponent-only types are recent
+}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+def describe_tensor(name: str, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    """A tensor as safetensors lists it. Torch counts 4-bit floats in pairs; safetensors, singly."""
+    if dtype not in DTYPE_NAMES:
+        raise BadInput(f"tensor {name!r} is {dtype}, which safetensors cannot hold")
+    if DTYPE_NAMES[dtype] == "F4":
+        return Tensor(name, "F4", (*shape[:-1], 2 * shape[-1]))
+    return Tensor(name, DTYPE_NAMES[dtype], tuple(shape))
+
+
+def as_bytes(tensor: torch.Tensor) -> Block:
+    """The memory of a contiguous CPU tensor, shared and writable."""
+    return tensor.detach().view(-1).view(torch.uint8).numpy()
+
+
+def as_torch(data: Block, tensor: Tensor) -> torch.Tensor:
+    """A torch tensor that shares `data`, which must be writable and aligned for its dtype."""
+    if tensor.dtype not in TORCH_DTYPES:
+        raise BadInput(f"tensor {tensor.name!r} is {tensor.dtype}, which this torch cannot hold")
+    shape = (*tensor.shape[:-1], tensor.shape[-1] // 2) if tensor.dtype == "F4" else tensor.shape
+    if not data.size:
+        return torch.empty(shape, dtype=TORCH_DTYPES[tensor.dtype])
+    return torch.from_numpy(data).view(TORCH_DTYPES[tensor.dtype]).view(shape)
