@@ -96,7 +96,7 @@ class Scheduler:
                 self._remove_peer(event.peer)
             case _:
                 assert_never(event)
-        if self._upload and (self._out or not isinstance(event, events.PartArrived)):
+        if self._upload:
             self._serving.make_offers(now)
         actions = self._out.copy()
         self._out.clear()
@@ -126,7 +126,7 @@ class Scheduler:
             wanted = masks.unpack(message.wanted)
             self._serving.note_wants(peer, key, wanted)
             if isinstance(message, Take):
-                self._serving.take(peer, key, masks.unpack(message.taken), wanted, now)
+                self._serving.take(peer, message, now)
             elif not isinstance(message, Want):
                 self._offered(peer, message, now)
 
@@ -145,7 +145,7 @@ class Scheduler:
             wants = self._serving.wants(page.key)
             self._fetching.answer(peer, page, masks.unpack(offer.offered), offer.count, wants, now)
         else:
-            self._out.append(events.Send(peer, Take(offer.item, offer.page, b"", b"")))
+            self._out.append(events.Send(peer, Take(offer.item, offer.page, b"", b"", round(1000 * now))))
 
     def _answer_early_offers(self, now: float) -> None:
         for peer, (until, offer) in list(self._early.items()):
@@ -161,6 +161,7 @@ class Scheduler:
         page.ordered &= ~chunk
         self._fetching.stored(event.peer, page, event.index, now)
         self._focus.supplied(page)
+        self._serving.gained(page, chunk)
         if event.peer in self._peers:
             self._peers[event.peer].messages += limits.MESSAGES_PER_CHUNK
         if not page.missing:
@@ -174,6 +175,7 @@ class Scheduler:
         page.held &= ~chunk
         page.unsent &= ~chunk
         self._fetching.lost(page, event.index)
+        self._serving.review_all()
         page.item.incomplete[page.number] = page
         self._focus.update(page.item, event.item in self._fetched, now)
         self._focus.announce(page)
@@ -185,6 +187,7 @@ class Scheduler:
             if share.origin and len(item.pages) == 1:
                 self._serving.presume_wanted(item.pages[0])
         item.priority = share.priority
+        self._serving.review_all()
         if share.fetch:
             self._fetched.add(item.id)
         elif item.id in self._fetched:
@@ -196,6 +199,7 @@ class Scheduler:
     def _forget(self, item_id: ItemId, now: float) -> None:
         if item := self._items.pop(item_id, None):
             self._fetched.discard(item_id)
+            self._serving.review_all()
             self._fetching.abandon(item)
             self._focus.update(item, False, now)
 

@@ -83,7 +83,7 @@ class Fetching:
             page.ordered |= taken
             self.check_at = min(self.check_at, now + limits.TICK_S)
         wanted = self._focus.tell(peer, page)
-        self._out.append(Send(peer, Take(*page.key, wanted, masks.pack(taken))))
+        self._out.append(Send(peer, Take(*page.key, wanted, masks.pack(taken), round(1000 * now))))
         if taken and not wanted:
             self._focus.announce(page)
 

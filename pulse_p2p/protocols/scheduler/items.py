@@ -31,14 +31,15 @@ class Item:
 
 
 class Page:
-    __slots__ = ("all", "held", "item", "key", "number", "ordered", "start", "unsent")
+    __slots__ = ("all", "held", "item", "key", "number", "ordered", "size", "start", "unsent")
 
     def __init__(self, item: Item, number: int, held: int, origin: bool) -> None:
         self.item = item
         self.number = number
         self.key: PageKey = (item.id, number)
         self.start = number * PAGE_CHUNKS
-        self.all = (1 << min(PAGE_CHUNKS, item.chunk_count - self.start)) - 1
+        self.size = min(PAGE_CHUNKS, item.chunk_count - self.start)
+        self.all = (1 << self.size) - 1
         self.held = held
         self.ordered = 0  # expected from some peer in good time
         self.unsent = held if origin else 0  # only we have these
@@ -46,6 +47,11 @@ class Page:
     @property
     def missing(self) -> int:
         return self.all & ~self.held
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower goes first. Taking pages in order keeps a crowd of newcomers useful to each other."""
+        return self.item.priority, self.number
 
 
 class Items(dict[ItemId, Item]):

@@ -9,17 +9,18 @@ MAX_PEERS = 100  # a reachable node must have room for many that can only dial o
 
 # The uplink.
 QUEUE_TARGET_S = 0.06  # a queue this long rides out jitter, and barely delays a chunk's next hop
-FIRST_WINDOW_BYTES = 256 * KIB  # 20 Mb/s for 100 ms
+FIRST_WINDOW_BYTES = 512 * KIB  # 20 Mb/s for 100 ms
 MIN_WINDOW_BYTES = 128 * KIB  # delay that others cause must not silence us
 MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms
 CAPPED_WINDOW_S = 0.4  # a rate cap builds no queue that we could measure
-GAIN = 0.7  # the window's growth in a round trip with no queue
-DELAY_SAMPLES = 4  # the least of these is our own queue; the rest is the peers'
-OFFERS_PER_WINDOW = 6  # fewer would save messages, but spread a new chunk to fewer peers
+GAIN = 0.4  # the window's growth in a round trip with no queue
+DELAY_SAMPLES = 2  # the least of these is our own queue; the rest is the peers'
+OFFERS_PER_WINDOW = 10  # fewer would save messages, but spread a new chunk to fewer peers
+MIN_OFFER_BYTES = 64 * KIB  # an offer and its answer cost as much CPU as 32 KiB of data
 MIN_BUSY_PEERS = 2  # one sends while the other answers, however large a chunk is
 MAX_BULK_PEERS = 10  # newcomers served at once; more would only take the link from patches
 MAX_OFFER_CHUNKS = 256  # tiny tensors make tiny chunks, and each offer costs a round trip
-FIRST_ALLOWANCE_BYTES = 64 * KIB  # all that an untried peer can hold up, in either direction
+FIRST_ALLOWANCE_BYTES = 128 * KIB  # all that an untried peer can hold up, in either direction
 HANDED_BYTES = 64 * KIB  # given to the driver ahead of time; the rest can still be cancelled
 STUCK_S = 0.5  # after this and the time that its chunk may take, a peer stops counting as load
 SLOW_BYTES_PER_S = 128 * KIB  # a Reno flow at 100 ms and 2% loss
@@ -51,12 +52,21 @@ MESSAGES_PER_CHUNK = 4  # earned by moving one, so that no link is too fast for 
 
 MIN_PATCH_CHUNK_BYTES = 16 * KIB
 MAX_PATCH_CHUNK_BYTES = 256 * KIB
-PATCH_CHUNKS = 512  # a chunk is passed on only once it is whole, so each hop costs 1/512 or more
+CHUNK_COST_BYTES = 140  # tuned: 16 KiB chunks for a patch of 1 MB, 64 KiB for 30, 128 KiB for 100
 
 
 def chunk_bytes_for(size_bytes: int) -> int:
-    """The chunk size for a patch: the least power of two that makes few enough chunks."""
+    """The chunk size for a patch: a power of two near the square root of its size.
+
+    A chunk is passed on only once it is whole, so each hop costs time in proportion to its size,
+    while messages and hashes cost in proportion to their number.
+    """
     chunk_bytes = MIN_PATCH_CHUNK_BYTES
-    while chunk_bytes < MAX_PATCH_CHUNK_BYTES and size_bytes > chunk_bytes * PATCH_CHUNKS:
+    while chunk_bytes < MAX_PATCH_CHUNK_BYTES and chunk_bytes**2 < size_bytes * CHUNK_COST_BYTES:
         chunk_bytes *= 2
     return chunk_bytes
+QR = 0.3
+PR = 1
+PS = 0.2
+HEAD_START_S = 20
+HEAD_START_SHARE = 0.3

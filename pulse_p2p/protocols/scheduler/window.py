@@ -5,9 +5,28 @@ the queue in the router, but an offer has to cross it, so the time that its answ
 link's usual round trip measures it. The window moves to keep that time at a target, as in LEDBAT.
 """
 
+import math
 from collections import deque
 
 from pulse_p2p.protocols.scheduler import limits
+
+
+class Path:
+    """Tells how long a message waited on its way to a peer, whose clock is not ours."""
+
+    __slots__ = ("_usual_s", "rtt_s")
+
+    def __init__(self, rtt_s: float) -> None:
+        self.rtt_s = rtt_s
+        self._usual_s = -math.inf  # the way there with no queue, plus the clocks' difference
+
+    def outward_delay_s(self, sent_at: float, arrived_at: float, answered_at: float) -> float:
+        """The result is never more than both ways' delay, so drift and false clocks do no harm."""
+        self.rtt_s = min(self.rtt_s, answered_at - sent_at)
+        both_ways_s = answered_at - sent_at - self.rtt_s
+        outward_s = arrived_at - sent_at
+        self._usual_s = max(outward_s - both_ways_s, min(self._usual_s, outward_s))
+        return outward_s - self._usual_s
 
 
 class Window:
@@ -17,11 +36,13 @@ class Window:
             self._max_bytes = min(self._max_bytes, cap_bytes_per_s * limits.CAPPED_WINDOW_S)
         self.size_bytes = min(self._max_bytes, limits.FIRST_WINDOW_BYTES)
         self.full = False
+        self._rtt_s = 0.0
         self._delays_s: deque[float] = deque(maxlen=limits.DELAY_SAMPLES)
 
     def answered(self, offer_bytes: float, delay_s: float, rtt_s: float) -> None:
         self._delays_s.append(delay_s)
-        slack = 1 - min(self._delays_s) / limits.QUEUE_TARGET_S
+        self._rtt_s += 0.1 * (rtt_s - self._rtt_s)
+        slack = 1 - min(self._delays_s) / (limits.QUEUE_TARGET_S + limits.QR * self._rtt_s)
         if slack > 0 and not self.full:
             return  # a window that is not used proves nothing
         step = offer_bytes * max(-0.5, slack * limits.GAIN)

@@ -1,0 +1,141 @@
+"""One peer as our uplink sees it: what it wants, its open offer, and its queue of chunks.
+
+It has at most one offer open and can take only what that allows, so its queue is as long as we
+chose to make it, whatever it sends.
+"""
+
+from dataclasses import dataclass
+
+from pulse_p2p.protocols.scheduler import limits, masks
+from pulse_p2p.protocols.scheduler.events import Action, PeerId, Send, Upload
+from pulse_p2p.protocols.scheduler.items import Items, Page, PageKey
+from pulse_p2p.protocols.scheduler.window import Path
+from pulse_p2p.protocols.transfer import Withdraw
+
+
+@dataclass(slots=True)
+class OpenOffer:
+    page: Page
+    offered: int
+    count: int
+    size_bytes: float
+    at: float
+    scattered: bool  # the chunks came out of `page.unsent`, and go back unless taken
+
+
+@dataclass(slots=True)
+class _Job:
+    page: Page
+    position: int
+    size_bytes: float
+    at: float
+
+
+class Taker:
+    def __init__(self, peer: PeerId, rtt_s: float, items: Items, out: list[Action]) -> None:
+        self.id = peer
+        self.path = Path(rtt_s)
+        self.wants: dict[PageKey, int] = {}
+        self.offer: OpenOffer | None = None
+        self.load_bytes = 0.0  # on offer, waiting or being sent
+        self.priority = 0  # of the last offer
+        self.stuck_at = 0.0
+        self.resume_at = 0.0
+        self._items = items
+        self._out = out
+        self._waiting: list[_Job] = []
+        self._handed: list[_Job] = []  # with the driver
+        self._allowance_bytes = float(limits.FIRST_ALLOWANCE_BYTES)
+        self._backoff_s = limits.FIRST_BACKOFF_S
+        self._turn_at = 0.0
+
+    @property
+    def room_bytes(self) -> float:
+        return self._allowance_bytes - self.load_bytes
+
+    def next_page(self) -> Page | None:
+        """The most urgent page that we could offer now."""
+        if self.offer:
+            return None
+        best = None
+        for key, wanted in self.wants.items():
+            page = self._items.page(*key)
+            if page and page.held & wanted and (best is None or page.rank < best.rank):
+                best = page
+        return best if best and self._has_room(best) else None
+
+    def place(self, page: Page) -> float:
+        """Its place in line. Peers take turns, but whoever is behind gets a head start.
+
+        So all finish together, and no uplink runs out of takers early. Each chunk taken uses up
+        some of the head start, so that pretending to be behind gains little.
+        """
+        behind = self.wants[page.key].bit_count() / page.size
+        return self._turn_at - behind * limits.HEAD_START_S
+
+    def open(self, offer: OpenOffer) -> None:
+        self.offer, self.priority = offer, offer.page.item.priority
+        self._advance(offer.at)
+
+    def close(self, offer: OpenOffer, taken: int, now: float) -> None:
+        page, self.offer = offer.page, None
+        if taken:
+            self._backoff_s = limits.FIRST_BACKOFF_S
+        elif self.wants.get(page.key, 0) & offer.offered:
+            self.resume_at = now + self._backoff_s
+            self._backoff_s = min(2 * self._backoff_s, limits.MAX_BACKOFF_S)
+        used_s = taken.bit_count() / page.size * limits.HEAD_START_S / limits.HEAD_START_SHARE
+        self._turn_at = min(max(self._turn_at, now) + used_s, now + limits.HEAD_START_S)
+        size_bytes = page.item.chunk_bytes
+        self._waiting += (_Job(page, position, size_bytes, now) for position in masks.bits(taken))
+        self._waiting.sort(key=lambda job: job.page.item.priority)
+        self._advance(now)
+
+    def cancel(self, key: PageKey, chunks: int, now: float) -> None:
+        self._waiting = [
+            job for job in self._waiting if job.page.key != key or not chunks >> job.position & 1
+        ]
+        self._advance(now)
+
+    def uploaded(self, size_bytes: int, most_bytes: float, now: float) -> None:
+        """Allow a longer queue to a link that empties it promptly, and a shorter one otherwise."""
+        if not self._handed:
+            return  # it was sent on an earlier link to the same peer
+        job = self._handed.pop(0)
+        if size_bytes:
+            job.page.item.observe(size_bytes)
+            prompt = now - job.at < limits.PR * self.path.rtt_s + limits.PS
+            allowance_bytes = self._allowance_bytes + size_bytes * (1 if prompt else -0.5)
+            self._allowance_bytes = max(1, min(allowance_bytes, most_bytes))
+        else:
+            self._withdraw(job)
+        self._advance(now)
+
+    def _has_room(self, page: Page) -> bool:
+        """Whether the link is about to run dry, or only carries something less urgent."""
+        if len(self._waiting) > limits.MAX_OFFER_CHUNKS:
+            return False
+        return 2 * self.load_bytes <= self._allowance_bytes or all(
+            page.item.priority < job.page.item.priority for job in self._handed + self._waiting
+        )
+
+    def _advance(self, now: float) -> None:
+        """Keep the driver just supplied, and restate the load."""
+        handed_bytes = sum(job.size_bytes for job in self._handed)
+        while self._waiting and handed_bytes < max(limits.HANDED_BYTES, self._allowance_bytes / 4):
+            job = self._waiting.pop(0)
+            page = job.page
+            if self._items.get(page.item.id) is page.item and page.held >> job.position & 1:
+                self._handed.append(job)
+                handed_bytes += job.size_bytes
+                self._out.append(Upload(self.id, page.item.id, page.start + job.position))
+            else:
+                self._withdraw(job)
+        self.load_bytes = handed_bytes + sum(job.size_bytes for job in self._waiting)
+        if self.offer:
+            self.load_bytes += self.offer.size_bytes
+        sending_s = self._handed[0].size_bytes / limits.SLOW_BYTES_PER_S if self._handed else 0
+        self.stuck_at = now + limits.STUCK_S + self.path.rtt_s + sending_s
+
+    def _withdraw(self, job: _Job) -> None:
+        self._out.append(Send(self.id, Withdraw(*job.page.key, masks.pack(1 << job.position))))
