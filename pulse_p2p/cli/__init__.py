@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import typer
 
-from pulse_p2p.cli import node, patches, publish, runs, status
+from pulse_p2p.cli import mirror, node, patches, publish, runs, status
 from pulse_p2p.errors import PulseError, describe
 
 app = typer.Typer(
@@ -27,12 +27,14 @@ for command in (
     node.invite,
     status.status,
     status.peers,
+    status.doctor,
     runs.log,
     runs.checkout,
     runs.verify,
     runs.gc,
     runs.rotate_key,
     node.bootstrap,
+    mirror.mirror,
 ):
     app.command()(command)
 

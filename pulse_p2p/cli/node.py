@@ -3,7 +3,6 @@
 from pulse_p2p.cli.node_options import NodeOptions, with_node_options
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption
 from pulse_p2p.cli.output import note
-from pulse_p2p.errors import Unavailable
 
 
 @with_node_options
@@ -31,10 +30,13 @@ def invite(home: HomeOption = DEFAULT_HOME) -> None:
 
     store = Home(home)
     made = store.invite(store.index.get("addresses", []))
-    if not made.addresses:
-        raise Unavailable(f"{home} has no address to give yet; start `pulse-p2p node` on it first")
     print(made.encode())
-    if all(map(is_private, made.addresses)):
+    if not made.addresses:
+        note(
+            "warning: this invite has no address, so it works only with --mirror; "
+            "start `pulse-p2p node` on this home, then ask again"
+        )
+    elif all(map(is_private, made.addresses)):
         note(
             "warning: every address in this invite is private, so it works only on this network; "
             "see `node --announce` and `pulse-p2p bootstrap`"

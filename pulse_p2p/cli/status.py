@@ -1,4 +1,4 @@
-"""Commands that look at a node from outside: status and peers."""
+"""Commands that look at a node from outside: status, peers and doctor."""
 
 import sys
 import time
@@ -77,6 +77,22 @@ def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
     columns = ("name", "peer_id", "held", "served", "lag", "age_s", "link")
     print_table([columns, *([row[column] for column in columns] for row in rows)])
     note("Names and versions are self-reported: nothing here checks them.")
+
+
+def doctor(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
+    """Say whether this node is reachable, and whether its link, disk and memory can keep up."""
+    from pulse_p2p.node.doctor import examine
+    from pulse_p2p.node.summary import summarise
+    from pulse_p2p.store.home import Home
+
+    store = Home(home)
+    findings = list(examine(store, summarise(store)))
+    if json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        print_table(findings)
+    if any(finding.verdict == "problem" for finding in findings):
+        raise typer.Exit(1)
 
 
 def _rows(summary: "Summary") -> list[tuple[str, str]]:

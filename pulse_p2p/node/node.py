@@ -17,6 +17,7 @@ from pulse_p2p.node.discovery import Discovery
 from pulse_p2p.node.fleet import Fleet
 from pulse_p2p.node.keeper import Keeper
 from pulse_p2p.node.links import Links
+from pulse_p2p.node.mirror import Mirrors
 from pulse_p2p.node.peer import Peer
 from pulse_p2p.node.reach import Reach
 from pulse_p2p.node.settings import Settings
@@ -63,9 +64,12 @@ class Node:
         )
         self.keeper: Keeper | None = None
         self.fleet: Fleet | None = None
+        self.mirrors: Mirrors | None = None
         if self.home:
             self.keeper = Keeper(self.home, settings, host, self.traffic, nursery, self._held)
             self.fleet = Fleet(self.keeper, settings, SigningKey(ensure_key(path / IDENTITY_KEY)))
+            if settings.mirrors:
+                self.mirrors = Mirrors(settings.mirrors, self.keeper, self.traffic)
         self._remembered: dict[str, object] = {}
 
     async def start(self) -> None:
@@ -84,6 +88,8 @@ class Node:
         if keeper and fleet:
             await keeper.sync.subscribe()
             tasks += [keeper.run, keeper.sync.run, keeper.swarm.keep_time, fleet.run]
+        if self.mirrors:
+            tasks.append(self.mirrors.run)
         await self.remember()
         status.write(self.path / status.LIVE, self.live())
         addresses = list(self.reach.addresses)
@@ -131,8 +137,8 @@ class Node:
             max_down_bytes_per_s=settings.max_down_bytes_per_s,
             uploads=settings.upload,
         )
-        if self.keeper:
-            self.keeper.fill_in(live)
+        for part in filter(None, (self.keeper, self.mirrors)):
+            part.fill_in(live)
         return live
 
     async def _write_status(self) -> None:

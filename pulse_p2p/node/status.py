@@ -53,6 +53,7 @@ class Live(msgspec.Struct, kw_only=True):
     max_down_bytes_per_s: float | None
     uploads: bool
     mirror_bytes: int = 0
+    mirror_failure: str | None = None
     missing_bytes: int = 0
     sources: int = 0
     deriving: bool = False

@@ -106,7 +106,8 @@ def _activity(summary: Summary, bootstrap_count: int) -> str:
     if live.deriving:
         return "Making the newest base from what is already here."
     if not summary.peers and not live.mirror_bytes:
-        cause = live.dial_failure or ("dialling" if bootstrap_count else "no address is known")
+        failure = live.mirror_failure or live.dial_failure
+        cause = failure or ("dialling" if bootstrap_count else "no address is known")
         return f"Waiting for peers: {cause}."
     if summary.newest is not None and summary.held != summary.newest:
         return _fetching(summary, live)
@@ -122,6 +123,8 @@ def _fetching(summary: Summary, live: status.Live) -> str:
     needed, rate = summary.needed_bytes_per_s, live.down_bytes_per_s
     if not live.sources and not live.mirror_bytes:
         return f"{left}, but no peer offers it yet."
+    if live.mirror_failure and not live.sources:
+        return f"{left}, but the mirror fails: {live.mirror_failure}."
     if needed and rate < needed and (summary.lag is None or summary.lag > 1):
         return (
             f"{left}. This link gives {show_rate(rate)}, and keeping up needs {show_rate(needed)}."

@@ -84,8 +84,11 @@ class Sync:
                 peer.charge(len(message.records) - self.offer(message.records, peer.id) - 1)
                 self._fill_gap(peer)
             case Fork():
-                for record in self._ledger.offer_fork(message.first, message.second):
-                    self._keep(record)
+                self.offer_fork(message.first, message.second)
+
+    def offer_fork(self, first: bytes, second: bytes) -> None:
+        for record in self._ledger.offer_fork(first, second):
+            self._keep(record)
 
     def offer(self, records: Iterable[bytes], source: str | None = None) -> int:
         """Judge records from the peer `source`, or a mirror. Returns how many were new."""
