@@ -2,7 +2,7 @@
 
     python scripts/bench_transport.py [--seconds S] [--only TEXT]
 
-Each transfer runs between two processes. Gossip, idling and dialling run all hosts in one.
+Each transfer runs between two processes, on a core each. Gossip, idling and dialling run all hosts in one.
 """
 
 import argparse
@@ -84,6 +84,8 @@ async def run_end(
     stack: str, address: str | None, size: int, echo: bool, seconds: float, parent: Connection
 ) -> None:
     """The dialler sends. Each end reports the bytes that it moved and the CPU that it took."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[0 if address else -1]])  # or the kernel keeps both on one
     frame, moved = os.urandom(size), 0
     async with STACKS[stack](address, parent.send) as (send, receive):
         cpu_s = time.process_time()
