@@ -2,7 +2,7 @@
 
     python scripts/bench_transport.py [--seconds S] [--only TEXT]
 
-Each transfer runs between two processes, on a core each. Gossip, idling and dialling run all hosts in one.
+Each transfer runs between two processes, on a core each. The swarm runs in one process.
 """
 
 import argparse
