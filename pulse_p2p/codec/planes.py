@@ -9,6 +9,7 @@ Nothing here imports numba, so that a node that only seeds stays small.
 """
 
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ Words = NDArray[np.unsignedinteger[Any]]
 
 STORED = 0x00
 ROTATED = 0x10  # added to the word size in the layout byte
-LAYOUTS = {flag | word_bytes for flag in (0, ROTATED) for word_bytes in (1, 2, 4, 8)}
+LAYOUTS = {1, 2, 4, 8, ROTATED | 2, ROTATED | 4}
 
 # Weights hold few real repeats, and chance ones cost more bytes and time than the literals that
 # they replace. The smallest hash table and the longest match still find runs.
@@ -47,8 +48,7 @@ def encode(raw: Bytes, dtype: Dtype | None) -> bytes:
     """A layout byte, then `raw` in no more than its own size. No dtype: do not try to compress."""
     if dtype is not None:
         rotated = dtype.exponent_bits == 8
-        words = raw.view(f"<u{dtype.word_bytes}")
-        frame = _compress(_rotate_left(words, 1) if rotated else words)
+        frame = _compress(_split(raw.view(f"<u{dtype.word_bytes}"), rotated), raw.size)
         if len(frame) < raw.size:
             return bytes([dtype.word_bytes | ROTATED * rotated]) + frame
     return bytes([STORED]) + raw.data
@@ -60,30 +60,45 @@ def decode(coded: memoryview, size_bytes: int) -> Bytes:
         return np.frombuffer(coded[1:], np.uint8).copy()
     if not coded or coded[0] not in LAYOUTS or size_bytes % (coded[0] & ~ROTATED):
         raise Damaged(f"a compressed block does not have a layout for {size_bytes} bytes")
-    word_bytes = coded[0] & ~ROTATED
-    planes = _decompress(coded[1:], size_bytes).reshape(word_bytes, -1)
-    words = planes[-1].astype(f"<u{word_bytes}")
-    for plane in planes[-2::-1]:
-        words <<= 8
-        words |= plane
-    if coded[0] & ROTATED:
-        words = _rotate_left(words, 8 * word_bytes - 1)
-    return words.view(np.uint8)
+    planes = _decompress(coded[1:], size_bytes).reshape(coded[0] & ~ROTATED, -1)
+    return _join(planes, rotated=bool(coded[0] & ROTATED)).view(np.uint8)
 
 
-def _rotate_left(words: Words, bits: int) -> Words:
-    rotated = words << bits
-    rotated |= words >> (8 * words.itemsize - bits)
-    return rotated
+# Neither direction makes a temporary array of whole words: fresh pages cost more than the work.
 
 
-def _compress(words: Words) -> bytes:
-    stream = _contexts.compressor.compressobj(size=words.nbytes)
-    parts = []
-    for shift in range(0, 8 * words.itemsize, 8):
-        if shift:
-            parts.append(stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-        parts.append(stream.compress((words >> shift if shift else words).astype(np.uint8).data))
+def _split(words: Words, rotated: bool) -> Iterator[Bytes]:
+    def plane(shift: int) -> Bytes:
+        out = np.empty(words.size, np.uint8)
+        np.right_shift(words, shift, out=out, casting="unsafe")
+        return out
+
+    bits = 8 * words.itemsize
+    lowest = words.astype(np.uint8)
+    if rotated:
+        lowest += lowest
+        lowest |= plane(bits - 1)
+    yield lowest
+    yield from map(plane, range(8 - rotated, bits - rotated, 8))
+
+
+def _join(planes: Bytes, rotated: bool) -> Words:
+    # The fields of a word from the top down, each with its width.
+    fields = [(plane, 8) for plane in planes[::-1]]
+    if rotated:
+        fields = [(planes[0], 1), *fields[:-1], (planes[0] >> 1, 7)]
+    words: Words = fields[0][0].astype(f"<u{len(planes)}")  # spare bits are shifted out below
+    for field, bits in fields[1:]:
+        words <<= bits
+        words |= field
+    return words
+
+
+def _compress(planes: Iterator[Bytes], size_bytes: int) -> bytes:
+    stream = _contexts.compressor.compressobj(size=size_bytes)
+    parts = [stream.compress(next(planes).data)]
+    for plane in planes:
+        parts += stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK), stream.compress(plane.data)
     return b"".join([*parts, stream.flush()])
 
 

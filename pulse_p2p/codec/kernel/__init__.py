@@ -23,7 +23,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from blake3 import blake3
@@ -36,6 +36,7 @@ from pulse_p2p.codec.planes import Bytes
 from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
 
+_T = TypeVar("_T")
 _FEW_CHANGES = 12  # below this, classes cost more to describe than they save
 
 
@@ -171,9 +172,10 @@ def _applier(sources: bytes) -> Callable[..., bool]:
     return _compile(entry, _WRITE, _INT, _INT, _INT, _INT)
 
 
-def _compile(entry: Any, *parameters: Any) -> Any:
+def _compile(entry: Callable[..., _T], *parameters: Any) -> Callable[..., _T]:
     signature = (from_dtype(WORKSPACE)[::1], *parameters)
-    return njit(signature, cache=True, nogil=True, no_cfunc_wrapper=True, **OPTIONS)(entry)
+    decorator = njit(signature, cache=True, nogil=True, no_cfunc_wrapper=True, **OPTIONS)
+    return cast(Callable[..., _T], decorator(entry))
 
 
 class _Thread(threading.local):

@@ -3,7 +3,7 @@
 Lay the words end to end, each as long as its hazard. On that line changes fall evenly, whatever
 the mix of exponents, so the distance from one to the next is exponential. A word that spans the
 distances from a to b is the next to change with chance `survival(a) - survival(b)`, and is coded as
-exactly that range of slots. The decoder turns a slot back into a distance, and finds the word there.
+exactly those slots. The decoder turns a slot back into a distance, and finds the word there.
 
 Only `measure` visits every word, and it keeps one sum per tile. Each change then costs two vector
 searches: among the tiles, and within one.
@@ -13,8 +13,8 @@ and given in words. It costs about four bytes however long it is.
 """
 
 from pulse_p2p.codec.kernel import lanes, model, rans
-from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, class_of, survival
-from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, TILE, Work, compiled, inlined
+from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, class_of, listed, survival
+from pulse_p2p.codec.kernel.workspace import COLUMNS, MAX_CLASSES, TILE, Work, compiled, inlined
 
 _SLOPE = model.LEVELS_PER_OCTAVE
 _REACH = 12 * HALVING
@@ -33,7 +33,7 @@ def _measure(work: Work) -> int:
         for table in range(3):
             work.hazard_bytes[table * MAX_CLASSES + index] = hazard >> 8 * table & 0xFF
     tiles, lowest, classes, total = (work.words + TILE - 1) // TILE, work.lowest, work.classes, 0
-    work.tile_starts[0] = work.running[0] = 0
+    work.tile_starts[0] = 0
     for tile in range(tiles):
         total += lanes.tile_sum(work.hazard_bytes, work.exponents, tile * TILE, lowest, classes)
         work.tile_starts[tile + 1] = total
@@ -52,18 +52,23 @@ def _enter(work: Work, tile: int) -> int:
     return start
 
 
-@compiled
+@inlined
 def _span(work: Work, position: int) -> tuple[int, int]:
     """Where a word starts and ends on the line."""
-    start, lane = _enter(work, position // TILE), position % TILE
-    return start + work.running[lane], start + work.running[lane + 1]
+    return _lane_span(work, _enter(work, position // TILE), position % TILE)
+
+
+@inlined
+def _lane_span(work: Work, tile_start: int, lane: int) -> tuple[int, int]:
+    at = (lane & 3) * COLUMNS + (lane >> 2)
+    return tile_start + work.running[at], tile_start + work.running[at + COLUMNS]
 
 
 @compiled
 def push_gaps(work: Work) -> None:
     _fit(work)
     _measure(work)
-    start, end = _span(work, work.positions[work.count - 1] + 0)
+    start, end = _span(work, listed(work, work.count - 1))
     for i in range(work.count - 1, -1, -1):
         previous = work.positions[i - 1] if i else -1
         previous_start, origin = _span(work, previous) if i else (0, 0)
@@ -110,13 +115,16 @@ def pop_gaps(work: Work) -> bool:
 @inlined
 def _word_at(work: Work, target: int, tile: int) -> tuple[int, int, int]:
     """The position, start and end of the word that spans `target`, in `tile` or a later one."""
-    ahead = lanes.first_above(work.tile_starts, tile + 1, target)
+    for line in range(8):
+        lanes.prefetch(work.exponents, tile * TILE + 1024 + 64 * line)
+    ahead = lanes.rank(work.tile_starts, tile + 1, target)
     while ahead >= TILE:
         tile += TILE
-        ahead = lanes.first_above(work.tile_starts, tile + 1, target)
+        ahead = lanes.rank(work.tile_starts, tile + 1, target)
     start = _enter(work, tile + ahead)
-    lane = lanes.first_above(work.running, 1, target - start)
-    return (tile + ahead) * TILE + lane, start + work.running[lane], start + work.running[lane + 1]
+    lane = lanes.rank(work.running, COLUMNS, target - start)
+    start, end = _lane_span(work, start, lane)
+    return (tile + ahead) * TILE + lane, start, end
 
 
 @compiled
@@ -127,7 +135,7 @@ def _fit(work: Work) -> None:
         work.hits[index] = work.misses[index] = 0
     previous = -1
     for i in range(work.count):
-        work.hits[class_of(work, work.positions[i] + 0)] += 1
+        work.hits[class_of(work, listed(work, i))] += 1
         model.note_value(work, 0, work.positions[i] - previous - 1)
         previous = work.positions[i]
     gaps, words = model.without_outliers(work, 0)

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, TILE
+from pulse_p2p.codec.kernel.workspace import COLUMNS, MAX_CLASSES, TILE
 
 Value = Any  # of LLVM
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -77,7 +77,8 @@ class _Code:
     def llvm(self, name: str, result: Any, *vectors: Value) -> Value:
         kind = vectors[0].type
         signature = ir.FunctionType(result, [kind] * len(vectors))
-        name = f"llvm.{name}.v{kind.count}{kind.element}"
+        suffix = "" if name.startswith("x86") else f".v{kind.count}{kind.element}"
+        name = f"llvm.{name}{suffix}"
         return self.call(cgutils.get_or_insert_function(self.module, signature, name), vectors)
 
     def mask(self, flags: Value) -> Value:
@@ -96,9 +97,16 @@ class _Code:
         above = self.llvm("usub.sat", tile.type, tile, self.splat(lowest, tile))
         return self.llvm("umin", tile.type, above, self.splat(self.sub(classes, I64(1)), tile))
 
+    def _has_avx2(self) -> bool:
+        _, _, features = self._context.codegen().magic_tuple()
+        return "+avx2" in features.split(",")
+
     def look_up(self, tables: _Array, table: int, indices: Value) -> Value:
-        """LLVM recognises this lane-by-lane lookup, 16 lanes at a time, as `pshufb` or `tbl`."""
+        """Each lane's entry in a table of 16 bytes."""
         entries = self.read(tables, I64(table * MAX_CLASSES), I8, MAX_CLASSES)
+        if self._has_avx2():
+            twice = self.pick(entries, entries, range(TILE))
+            return self.llvm("x86.avx2.pshuf.b", indices.type, twice, indices)
         halves = []
         for first in (0, TILE // 2):
             half = self.pick(indices, indices, range(first, first + TILE // 2))
@@ -108,6 +116,16 @@ class _Code:
                 found = self.insert_element(found, entry, lane)
             halves.append(found)
         return self.pick(halves[0], halves[1], range(TILE))
+
+    def partial_sums(self, tile: Value) -> Value:
+        """A few 64-bit lanes that add up to the sum of a tile of bytes."""
+        if self._has_avx2():
+            return self.llvm("x86.avx2.psad.bw", ir.VectorType(I64, 4), tile, tile.type(None))
+        total = self.resize(self.total(self.resize(tile, I16)), I64)
+        return self.bitcast(total, ir.VectorType(I64, 1))
+
+    def total(self, vector: Value) -> Value:
+        return self.llvm("vector.reduce.add", vector.type.element, vector)
 
 
 def _intrinsic(emit: Callable[..., Value]) -> Callable[..., int]:
@@ -197,11 +215,11 @@ def tile_sum(
     c: _Code, tables: _Array, exponents: _Array, first: Value, lowest: Value, classes: Value
 ) -> Value:
     """The sum over a tile of each word's entry in a three-byte table by class."""
-    tile, total = c.classes(exponents, first, lowest, classes), I64(0)
-    for table in range(3):
-        part = c.llvm("vector.reduce.add", I64, c.resize(c.look_up(tables, table, tile), I64))
-        total = c.add(total, c.shl(part, I64(8 * table)))
-    return total
+    tile = c.classes(exponents, first, lowest, classes)
+    sums, *lower = (c.partial_sums(c.look_up(tables, table, tile)) for table in (2, 1, 0))
+    for part in lower:
+        sums = c.add(c.shl(sums, c.splat(I64(8), sums)), part)
+    return c.total(sums)
 
 
 @_intrinsic
@@ -214,27 +232,49 @@ def running_sums(
     lowest: Value,
     classes: Value,
 ) -> None:
-    """The same sum over the tile's first 1, 2, ... TILE words, into `out[1:]`."""
-    tile = c.classes(exponents, first, lowest, classes)
-    sums = zeros = ir.VectorType(I32, TILE)(None)
-    for table in range(3):
-        part = c.resize(c.look_up(tables, table, tile), I32)
-        sums = c.or_(sums, c.shl(part, c.splat(I64(8 * table), part)))
-    # Sklansky's scan: the upper half of every group adds the last sum of its lower half.
-    for half in (1 << level for level in range(TILE.bit_length() - 1)):
-        sources = (i // half * half - 1 if i & half else TILE for i in range(TILE))
-        sums = c.add(sums, c.pick(sums, zeros, sources))
-    c.write(out, I64(1), sums)
+    """The same sum over the tile's first `4 * column + row` words, into 5 rows of COLUMNS.
+
+    A column is four neighbouring words, which fill one 32-bit lane as bytes. So most of the adding
+    is from row to row, with no shuffles between lanes.
+    """
+    tile, row_type = c.classes(exponents, first, lowest, classes), ir.VectorType(I32, COLUMNS)
+    parts = [c.bitcast(c.look_up(tables, table, tile), row_type) for table in range(3)]
+    rows = [zeros := row_type(None)]
+    for row in range(4):
+        entries = zeros
+        for table, part in enumerate(parts):
+            byte = c.and_(c.lshr(part, row_type(8 * row)), row_type(0xFF))
+            entries = c.or_(entries, c.shl(byte, row_type(8 * table)))
+        rows.append(c.add(rows[-1], entries))
+    ends = rows[-1]
+    for half in (1, 2, 4):  # the upper half of each group adds the last sum of its lower half
+        sources = (i // half * half - 1 if i & half else COLUMNS for i in range(COLUMNS))
+        ends = c.add(ends, c.pick(ends, zeros, sources))
+    for row, sums in enumerate(rows):
+        c.write(out, I64(row * COLUMNS), c.add(c.sub(sums, rows[-1]), ends))
 
 
 @_intrinsic
-def first_above(c: _Code, values: _Array, first: Value, limit: Value) -> Value:
-    """How far after `first` the first value above `limit` is; 64 if none of TILE values is."""
-    tile = c.read(values, first, values.data.type.pointee, TILE)
-    return c.cttz(c.mask(c.icmp_signed(">", tile, c.splat(limit, tile))), cgutils.false_bit)
+def rank(c: _Code, values: _Array, first: Value, limit: Value) -> Value:
+    """How many of TILE values are at most `limit`."""
+    lane, count = values.data.type.pointee, I64(TILE)
+    lanes = 256 // lane.width  # counting register by register saves shuffling them together
+    for at in range(0, TILE, lanes):
+        some = c.read(values, c.add(first, I64(at)), lane, lanes)
+        count = c.sub(count, c.ctpop(c.mask(c.icmp_signed(">", some, c.splat(limit, some)))))
+    return count
+
+
+@_intrinsic
+def prefetch(c: _Code, data: _Array, at: Value) -> None:
+    """Start loading a cache line. It is no fault if that lies outside `data`."""
+    address = c.gep(data.data, [at])
+    signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(c.module, signature, "llvm.prefetch.p0")
+    c.call(function, [address, I32(0), I32(3), I32(1)])
 
 
 @_intrinsic
 def byte_sum(c: _Code, values: _Array, first: Value) -> Value:
     """The sum of TILE bytes."""
-    return c.llvm("vector.reduce.add", I64, c.resize(c.read(values, first, I8, TILE), I64))
+    return c.total(c.partial_sums(c.read(values, first, I8, TILE)))

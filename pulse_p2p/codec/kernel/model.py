@@ -22,6 +22,13 @@ _FIRST_LEVEL = 8  # what class 0 is expected to have
 
 
 @inlined
+def listed(work: Work, i: int) -> int:
+    """The i-th listed position, widened so that callees compile for one type only."""
+    position: int = work.positions[i] + 0
+    return position
+
+
+@inlined
 def class_of(work: Work, position: int) -> int:
     index: int = min(max(work.exponents[position] - work.lowest, 0), work.classes - 1)
     return index
@@ -82,6 +89,8 @@ def pop_levels(work: Work, levels: Work, slope: int) -> bool:
 
 # The rest serves only the encoder, which may choose any model that it likes.
 
+_CLIFF_CHANGES = 4
+
 # What a failure and a success cost at each level, in bits. Rounding hides differences in libm.
 _MISS_BITS = np.array([(8 - level % 4) / 2 ** (level // 4) for level in range(MAX_LEVEL + 1)])
 _HIT_BITS = np.round(-np.log2(1 - np.exp2(-_MISS_BITS)), 4)
@@ -117,6 +126,9 @@ def fit_classes(work: Work) -> None:
             inside -= counts[exponent - MAX_CLASSES]
         if inside > most:
             most, highest = inside, exponent
+    # Early in a run changes stop short at some exponent, and the still words above need a class.
+    if counts[highest] >= _CLIFF_CHANGES and highest + 1 < 1 << work.exponent_bits:
+        highest += 1
     work.lowest = max(highest - MAX_CLASSES + 1, 0)
     while counts[work.lowest] == 0:
         work.lowest += 1

@@ -13,13 +13,14 @@ by a table, and as many raw low bits as keep the quotient in the table. Outliers
 import numpy as np
 
 from pulse_p2p.codec.kernel import lanes, model, rans
-from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, LEVELS_PER_OCTAVE, class_of
+from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, LEVELS_PER_OCTAVE, class_of, listed
 from pulse_p2p.codec.kernel.workspace import Work, compiled, inlined
 from pulse_p2p.codec.planes import Bytes
 
 _SLOPE = -LEVELS_PER_OCTAVE
 _SLOT_BITS = 15
 _ESCAPE = 31  # the last quotient
+_ESCAPE_ORDER = 5
 _TABLES = 21  # one for each level that has no raw bits
 _ROW = _ESCAPE + 2
 
@@ -42,20 +43,26 @@ def _octaves_below(work: Work, position: int) -> int:
 
 
 @inlined
+def _zero_bits(work: Work, index: int) -> int:
+    bits: int = work.zero_bits if index >= work.first_coarse else 0
+    return bits
+
+
+@inlined
 def _code_for(work: Work, position: int, level: int) -> tuple[int, int]:
     """Where a word's table starts in `_SLOTS`, and its number of raw bits."""
-    level = min(
-        level + LEVELS_PER_OCTAVE * _octaves_below(work, position), 32 * work.word_bytes + 7
-    )
-    raw_bits = max(level - _TABLES + LEVELS_PER_OCTAVE, 0) >> 2
+    level += LEVELS_PER_OCTAVE * _octaves_below(work, position)
+    level = min(level, 32 * work.word_bytes + 7)
+    raw_bits = max(level - _TABLES + LEVELS_PER_OCTAVE, 0) // LEVELS_PER_OCTAVE
     return (level - LEVELS_PER_OCTAVE * raw_bits) * _ROW, raw_bits
 
 
 @inlined
 def _step_at(work: Work, old: Bytes, new: Bytes, position: int) -> int:
-    size, spare = work.word_bytes, 64 - 8 * work.word_bytes
-    step: int = lanes.load_word(new, position, size) - lanes.load_word(old, position, size)
-    return step << spare >> (spare + work.zero_bits)
+    size = work.word_bytes
+    step = lanes.load_word(new, position, size) - lanes.load_word(old, position, size)
+    signed: int = step << (64 - 8 * size) >> (64 - 8 * size)
+    return signed
 
 
 @inlined
@@ -65,68 +72,80 @@ def _excess(step: int, least: int) -> int:
 
 @compiled
 def push_steps(work: Work, old: Bytes, new: Bytes, least: int) -> None:
-    _fit(work, old, new, least)
+    _fit_zero_bits(work, old, new)
+    _fit_levels(work, old, new, least)
     for i in range(work.count - 1, -1, -1):
-        position = np.int64(work.positions[i])
-        step = _step_at(work, old, new, position)
+        position = listed(work, i)
+        index = class_of(work, position)
+        step = _step_at(work, old, new, position) >> _zero_bits(work, index)
         excess, down = _excess(step, least), int(step < 0)
-        level = work.step_levels[class_of(work, position)]
-        if level == 0:
+        if work.step_levels[index] == 0:
             rans.push_bits(work, down, 1)
             continue
-        table, raw_bits = _code_for(work, position, level)
-        quotient = min(excess >> raw_bits, _ESCAPE)
+        table, raw_bits = _code_for(work, position, work.step_levels[index])
         rans.push_bits(work, excess << 1 | down, raw_bits + 1)
-        if quotient == _ESCAPE:
-            rans.push_number(work, (excess >> raw_bits) - _ESCAPE, 5)
-        rans.push(work, _SLOTS[table + quotient] + 0, _SLOTS[table + quotient + 1] + 0, _SLOT_BITS)
+        if excess >> raw_bits >= _ESCAPE:
+            rans.push_number(work, (excess >> raw_bits) - _ESCAPE, _ESCAPE_ORDER)
+        at = table + min(excess >> raw_bits, _ESCAPE)
+        rans.push(work, _SLOTS[at], _SLOTS[at + 1], _SLOT_BITS)
     model.push_levels(work, work.step_levels, _SLOPE)
+    if work.zero_bits:
+        rans.push_bits(work, work.first_coarse, 4)
     rans.push_number(work, work.zero_bits, 0)
 
 
 @compiled
 def pop_steps(work: Work, block: Bytes, least: int) -> bool:
-    """Move the words at `positions`. Steps wrap around, so any of them is safe to take."""
+    """Move the listed words. Steps wrap around, so any of them is safe to take."""
     work.zero_bits = rans.pop_number(work, 0)
-    if work.zero_bits >= 8 * work.word_bytes:
-        return False
-    if not model.pop_levels(work, work.step_levels, _SLOPE):
+    work.first_coarse = rans.pop_bits(work, 4) if work.zero_bits else 0
+    size = work.word_bytes
+    if work.zero_bits >= 8 * size or not model.pop_levels(work, work.step_levels, _SLOPE):
         return False
     for i in range(work.count):
-        position = np.int64(work.positions[i])
-        level = work.step_levels[class_of(work, position)]
+        position = listed(work, i)
+        index = class_of(work, position)
         quotient = raw_bits = 0
-        if level:
-            table, raw_bits = _code_for(work, position, level)
-            quotient = lanes.first_above(_SLOTS, table + 1, rans.peek(work, _SLOT_BITS))
-            rans.pop(
-                work, _SLOTS[table + quotient] + 0, _SLOTS[table + quotient + 1] + 0, _SLOT_BITS
-            )
+        if work.step_levels[index]:
+            table, raw_bits = _code_for(work, position, work.step_levels[index])
+            quotient = lanes.rank(_SLOTS, table + 1, rans.peek(work, _SLOT_BITS))
+            rans.pop(work, _SLOTS[table + quotient], _SLOTS[table + quotient + 1], _SLOT_BITS)
             if quotient == _ESCAPE:
-                quotient += rans.pop_number(work, 5)
+                quotient += rans.pop_number(work, _ESCAPE_ORDER)
         raw = rans.pop_bits(work, raw_bits + 1)
         excess = quotient << raw_bits | raw >> 1
-        step = -1 - excess if raw & 1 else excess + least
-        word = lanes.load_word(block, position, work.word_bytes)
-        lanes.store_word(block, position, work.word_bytes, word + (step << work.zero_bits))
+        step = (-1 - excess if raw & 1 else excess + least) << _zero_bits(work, index)
+        lanes.store_word(block, position, size, lanes.load_word(block, position, size) + step)
     return True
 
 
 @compiled
-def _fit(work: Work, old: Bytes, new: Bytes, least: int) -> None:
-    """Set `zero_bits`, and each class's level from its mean excess."""
-    work.zero_bits = used_bits = 0
+def _fit_zero_bits(work: Work, old: Bytes, new: Bytes) -> None:
+    """BF16 values stored as FP32 move by multiples of 2**16; as FP16, of 2**3 unless subnormal."""
+    for index in range(work.classes):
+        work.used_bits[index] = 0
     for i in range(work.count):
-        used_bits |= _step_at(work, old, new, np.int64(work.positions[i]))
-        if used_bits & 1:
-            break
-    work.zero_bits = lanes.trailing_zeros(used_bits)  # as in BF16 values that are stored as FP32
+        position = listed(work, i)
+        work.used_bits[class_of(work, position)] |= _step_at(work, old, new, position)
+    work.zero_bits = work.first_coarse = most = 0
+    used = 1 << (8 * work.word_bytes - 1)
+    for index in range(work.classes - 1, -1, -1):
+        used |= work.used_bits[index]
+        zero_bits = lanes.trailing_zeros(used)
+        if zero_bits * (work.classes - index) ** 2 > most:
+            most = zero_bits * (work.classes - index) ** 2
+            work.zero_bits, work.first_coarse = zero_bits, index
 
+
+@compiled
+def _fit_levels(work: Work, old: Bytes, new: Bytes, least: int) -> None:
+    """Set each class's level from its mean excess."""
     model.forget_values(work)
     inexact = 0  # a bit for each class that has any excess
     for i in range(work.count):
-        position = np.int64(work.positions[i])
-        excess, index = _excess(_step_at(work, old, new, position), least), class_of(work, position)
+        position = listed(work, i)
+        index = class_of(work, position)
+        excess = _excess(_step_at(work, old, new, position) >> _zero_bits(work, index), least)
         model.note_value(work, index, excess >> min(_octaves_below(work, position), 32))
         inexact |= int(excess > 0) << index
     for index in range(work.classes):

@@ -13,6 +13,7 @@ from numba.extending import register_jitable
 MAX_BYTES = 1 << 20  # of a block, and of the stream that codes it
 MAX_CLASSES = 16  # a table of 16 bytes is one shuffle instruction on x86 and on Arm
 TILE = 32  # words in one vector operation; no part of the format
+COLUMNS = TILE // 4
 MAX_TILES = MAX_BYTES // TILE
 
 WORKSPACE = np.dtype(
@@ -25,7 +26,8 @@ WORKSPACE = np.dtype(
         ("count", "i8"),  # of positions
         ("lowest", "i8"),  # the exponent of class 0
         ("classes", "i8"),
-        ("zero_bits", "i8"),  # that every step ends in
+        ("zero_bits", "i8"),  # that every step ends in, from class `first_coarse` up
+        ("first_coarse", "i8"),
         # The entropy coder.
         ("state", "i8"),
         ("cursor", "i8"),
@@ -34,7 +36,7 @@ WORKSPACE = np.dtype(
         ("exponents", "u1", MAX_BYTES + 4 * TILE),
         ("positions", "i4", MAX_BYTES),
         ("tile_starts", "i8", MAX_TILES + 1 + TILE),  # the hazard of all words before each tile
-        ("running", "i4", 1 + TILE),  # the same within one tile, by word
+        ("running", "i4", COLUMNS + TILE),  # the same within one tile, by word
         # By class.
         ("gap_levels", "i8", MAX_CLASSES),
         ("step_levels", "i8", MAX_CLASSES),
@@ -42,6 +44,7 @@ WORKSPACE = np.dtype(
         # The encoder's statistics.
         ("hits", "i8", MAX_CLASSES),
         ("misses", "i8", MAX_CLASSES),
+        ("used_bits", "i8", MAX_CLASSES),
         ("by_exponent", "i8", 256 + MAX_CLASSES),
         ("octave_counts", "i8", (MAX_CLASSES, 33)),  # of values by class and bit length
         ("octave_sums", "i8", (MAX_CLASSES, 33)),

@@ -1,0 +1,77 @@
+"""Check the codec against the reference decoder, on sound records and on mutated ones.
+
+    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.codec.fuzz ROUNDS [SEED]
+
+The variable makes the kernel check every index, in its intrinsics too. It needs a cache of its own,
+because numba does not key its cache on that. A round takes about 10 ms.
+"""
+
+import sys
+from collections import Counter
+
+import numpy as np
+
+from pulse_p2p.codec.block import apply_record, encode_block, mode_name
+from pulse_p2p.errors import Damaged
+from pulse_p2p.weights.dtypes import DTYPES
+from tests.codec import reference
+from tests.codec.updates import random_update, unaligned
+
+GUARD = 256
+
+
+def mutate(rng, record):
+    data = bytearray(record or b"\x03")
+    # The stream is read from its end, so that is where the header is.
+    at = max(len(data) - int(rng.geometric(rng.choice([0.2, 0.01]))), 0)
+    match rng.integers(6):
+        case 0 | 1:
+            data[at] ^= 1 << int(rng.integers(8))
+        case 2:
+            del data[at : at + int(rng.integers(1, 9))]
+        case 3:
+            data[at:at] = rng.choice([0, 255, int(rng.integers(256))], 4).astype("u1").tobytes()
+        case 4:
+            data[0] = rng.integers(6)
+        case 5:
+            data[1:] = rng.bytes(int(rng.integers(40)))
+    return bytes(data)
+
+
+def decode_both_ways(old, record, dtype):
+    """The new block or None, on which both decoders agree. Ours runs between guard bytes."""
+    arena = np.full(old.size + 2 * GUARD + 1, 0xA5, np.uint8)
+    block = arena[GUARD + 1 : -GUARD]
+    block[:] = old
+    try:
+        apply_record(block, record, dtype)
+        ours = block.tobytes()
+    except Damaged:
+        ours = None
+    assert (arena[: GUARD + 1] == 0xA5).all() and (arena[-GUARD:] == 0xA5).all()
+    try:
+        expected = reference.apply(old.tobytes(), record, dtype.name)
+    except reference.Refused:
+        expected = None
+    assert ours == expected, (dtype.name, old.tobytes().hex(), record.hex())
+    return ours
+
+
+def run(rounds, seed=0):
+    """How often each mode was seen, and how mutants fared."""
+    rng, seen = np.random.default_rng(seed), Counter()
+    for _ in range(rounds):
+        dtype = DTYPES[rng.choice(["BF16", "F16", "F32", "F8_E4M3", rng.choice(list(DTYPES))])]
+        old, new = random_update(rng, dtype, most_words=400)
+        record = encode_block(unaligned(old), unaligned(new), dtype)
+        assert decode_both_ways(old, record, dtype) == new.tobytes()
+        seen[mode_name(record)] += 1
+        shorter = old[: max(old.size - dtype.word_bytes * int(rng.integers(40)), dtype.word_bytes)]
+        cases = [(old, mutate(rng, record)) for _ in range(6)]
+        for block, mutant in [*cases, (shorter, record), (new, record)]:
+            seen["refused" if decode_both_ways(block, mutant, dtype) is None else "decoded"] += 1
+    return seen
+
+
+if __name__ == "__main__":
+    print(dict(run(*map(int, sys.argv[1:]))))
