@@ -102,7 +102,8 @@ def pop_gaps(work: Work) -> bool:
             target = origin + model.hazard_survived(slot)
             if target >= total:
                 return False
-            position, start, end = _word_at(work, target, (position + 1) // TILE)
+            guess = origin + model.about_hazard_survived(slot)
+            position, start, end = _word_at(work, target, guess, (position + 1) // TILE)
             if position >= work.words:
                 return False
             low, high = max(survival(end - origin), _ESCAPE), survival(start - origin)
@@ -113,18 +114,23 @@ def pop_gaps(work: Work) -> bool:
 
 
 @inlined
-def _word_at(work: Work, target: int, tile: int) -> tuple[int, int, int]:
-    """The position, start and end of the word that spans `target`, in `tile` or a later one."""
+def _word_at(work: Work, target: int, guess: int, tile: int) -> tuple[int, int, int]:
+    """The position, start and end of the word that spans `target`, in `tile` or a later one.
+
+    Each change waits for the one before, so latency is all that counts. The CPU can search for
+    `guess` while it is still working out `target`, and the corrections seldom run.
+    """
     for line in range(8):
         lanes.prefetch(work.exponents, tile * TILE + 1024 + 64 * line)
-    ahead = lanes.rank(work.tile_starts, tile + 1, target)
-    while ahead >= TILE:
-        tile += TILE
-        ahead = lanes.rank(work.tile_starts, tile + 1, target)
-    start = _enter(work, tile + ahead)
-    lane = lanes.rank(work.running, COLUMNS, target - start)
-    start, end = _lane_span(work, start, lane)
-    return (tile + ahead) * TILE + lane, start, end
+    tile += lanes.rank(work.tile_starts, tile + 1, guess)
+    while work.tile_starts[tile + 1] <= target:
+        tile += lanes.rank(work.tile_starts, tile + 1, target)
+    while work.tile_starts[tile] > target:
+        tile -= 1
+    tile_start = _enter(work, tile)
+    lane = lanes.rank(work.running, COLUMNS, target - tile_start)
+    start, end = _lane_span(work, tile_start, lane)
+    return tile * TILE + lane, start, end
 
 
 @compiled

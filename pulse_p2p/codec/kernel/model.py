@@ -59,6 +59,14 @@ def hazard_survived(slot: int) -> int:
     return (halvings + 2) * HALVING - (int(math.sqrt(square - 1)) + 1)
 
 
+@inlined
+def about_hazard_survived(slot: int) -> int:
+    """The same to 0.01 halving, in a third of the time: a parabola in place of the square root."""
+    halvings = CHANCE_BITS - bit_length(slot)
+    lost = 2 * HALVING - (slot << halvings >> (CHANCE_BITS - HALVING_BITS - 1))
+    return halvings * HALVING + (lost * (lost + 2 * HALVING) * 341 >> (HALVING_BITS + 10))
+
+
 @compiled
 def _expected(levels: Work, index: int, slope: int) -> int:
     """A word twice as large has units twice as large: half the changes, and half the steps."""
