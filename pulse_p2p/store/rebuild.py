@@ -1,8 +1,9 @@
 """Rebuild a held version from the nearest version at hand and the patches after it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import Patch
@@ -16,6 +17,8 @@ from pulse_p2p.weights import shard
 from pulse_p2p.weights.export import export
 from pulse_p2p.weights.files import files_id
 from pulse_p2p.weights.snapshot import Snapshot, hash_blocks
+
+T = TypeVar("T")
 
 
 def lineage(home: Home, target: Manifest) -> list[Manifest]:
@@ -79,6 +82,26 @@ def diagnosed(home: Home, target: Manifest) -> Iterator[None]:
         if target.version in home.held() and (damage := find_damage(home, lineage(home, target))):
             raise Damaged(f"{damage[0]}; a running node repairs it from its peers") from None
         raise
+
+
+def read_version(
+    home: Home,
+    target: Manifest,
+    at_hand: tuple[Snapshot, bytes] | None,
+    read: Callable[[Chain], T],
+) -> T:
+    """`read` a version by patching `at_hand`, a disposable snapshot with its weights id.
+
+    `read` must check the weights id. If the snapshot fails that check, or the patches from it are
+    pruned or revoked, `read` gets the version from the base.
+    """
+    if at_hand and (steps := steps_from(home, at_hand[1], target)) is not None:
+        with suppress(BadInput, FileNotFoundError):
+            chain = Chain(at_hand[0], open_patches(home, steps))
+            if files_id(chain.files) == target.files_id:
+                return read(chain)
+    with diagnosed(home, target):
+        return read(open_version(home, target))
 
 
 def checkout(

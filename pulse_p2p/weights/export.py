@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pulse_p2p.disk import Handle, require_space, staged
 from pulse_p2p.errors import BadInput, Damaged
-from pulse_p2p.weights.files import check_files, is_data, is_shard, place_tensors
+from pulse_p2p.weights.files import check_files, is_shard, place_tensors, refuse_code
 from pulse_p2p.weights.snapshot import Snapshot, Tapped, hash_blocks
 from pulse_p2p.weights.table import Block, BlockRef
 
@@ -48,11 +48,8 @@ def export(
     shards = [path for path in snapshot.files if is_shard(path)]
     if not shards or (as_file and len(shards) > 1):
         raise BadInput(f"this version has {len(shards)} shards, so it cannot be written as {out}")
-    if not allow_code and (risky := [path for path in snapshot.files if not is_data(path)]):
-        raise BadInput(
-            f"this version includes {risky[0]!r}, which may be code; "
-            "pass --allow-code if you trust its publisher to run programs here"
-        )
+    if not allow_code:
+        refuse_code(snapshot.files)
     check_vacant(out, as_file=as_file)
     require_space(out, snapshot.layout.size_bytes)
     with staged(out) as new:

@@ -34,6 +34,14 @@ def is_data(path: str) -> bool:
     return path in _DATA_NAMES or (parsed.suffix in _DATA_SUFFIXES and not hidden)
 
 
+def refuse_code(files: Files) -> None:
+    if risky := [path for path in files if not is_data(path)]:
+        raise BadInput(
+            f"this version includes {risky[0]!r}, which may be code; "
+            "pass --allow-code if you trust its publisher to run programs here"
+        )
+
+
 def is_shard(path: str) -> bool:
     return path.endswith(shard.SUFFIX)
 

@@ -39,9 +39,9 @@ def parse_header(header: bytes, source: str) -> dict[Tensor, int]:
     return offsets
 
 
-def make_header(tensors: Iterable[Tensor]) -> bytes:
+def make_header(tensors: Iterable[Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """A header that transformers accepts. The widest types go first, which aligns every tensor."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for tensor in sorted(tensors, key=lambda t: (-DTYPES[t.dtype].element_bits, t.name)):
         entries[tensor.name] = _Entry(tensor.dtype, tensor.shape, (end, end + tensor.size_bytes))
