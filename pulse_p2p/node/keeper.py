@@ -110,6 +110,8 @@ class Keeper:
     def _keep(self, record: Record) -> None:
         self._unsaved.append(record)
         self._known.add(record.digest)
+        if record is self.home.ledger.head:  # at once: the next message may ask for its ancestors
+            self._set_floor()
         self._bell.ring()
 
     async def _announce(self) -> None:
@@ -120,9 +122,12 @@ class Keeper:
         if fresh:
             await self.sync.announce(fresh[-1])
 
+    def _set_floor(self) -> None:
+        self.home.ledger.floor = lowest_useful_version(self.home, has_checkpoint=bool(self._have))
+
     def _review(self) -> None:
         home = self.home
-        home.ledger.floor = lowest_useful_version(home, has_checkpoint=bool(self._have))
+        self._set_floor()
         self.plan = make_plan(home, self._have_id)
         self.publishing_key = home.publishing_key()
         self._shelves.origin = self.publishing_key is not None
@@ -218,7 +223,10 @@ class Keeper:
             return self._obstacle
         if not head or not (plan.patches or plan.route):
             return None
-        max_disk, least_bytes = self.home.index.get("max_disk"), head.base_bytes + head.chain_bytes
+        max_disk = self.home.index.get("max_disk")
+        least_bytes = (
+            2 * head.base_bytes + head.chain_bytes
+        )  # the next base is made beside the last
         if max_disk is not None and least_bytes > max_disk:
             return f"this run needs at least {show_bytes(least_bytes)}; raise --max-disk"
         try:

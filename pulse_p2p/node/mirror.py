@@ -5,6 +5,7 @@ are taken in random order, so nodes that all fall back at once still have someth
 """
 
 import logging
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ _WORKERS = 4
 _TICK_S = 0.25
 _HEAD_S, _HEAD_WHILE_HEARING_S = 2.0, 60.0
 _GRACE_S = (5.0, 10.0)  # for the swarm to get going; random, so that a few nodes fall back first
+_DIALLING_S = 2.0
 _SLOW_BYTES_PER_S = 4e6 / 8
 _SILENCE_S, _REQUEST_S = 20.0, 600.0
 _FIRST_REST_S, _MAX_REST_S, _MAX_RETRY_AFTER_S = 0.5, 30.0, 300
@@ -70,18 +72,20 @@ class Mirrors:
 
     async def _watch_swarm(self) -> None:
         """Once the swarm has had its chance, it is slow if it gives less than we need."""
-        keeper, down, judge_at = self._keeper, self._traffic.down, 0.0
+        keeper, down = self._keeper, self._traffic.down
+        dialled_at = judge_at = trio.current_time() + _DIALLING_S
         while True:
             await trio.sleep(_TICK_S)
-            from_peers = down.sample() - self._meter.sample()
+            now, from_peers = trio.current_time(), down.sample() - self._meter.sample()
             if not self._wanted():
-                judge_at = trio.current_time() + (random.uniform(*_GRACE_S) if keeper.peers else 1)
+                judge_at = now + random.uniform(*_GRACE_S)
             needed = needed_bytes_per_s(list(keeper.home.ledger.line.values())) or 0
-            enough = min(max(_SLOW_BYTES_PER_S, 2 * needed), down.cap / 2 if down.cap else 1e18)
-            self._swarm_is_slow = trio.current_time() >= judge_at and from_peers < enough
+            enough = min(max(_SLOW_BYTES_PER_S, 2 * needed), (down.cap or math.inf) / 2)
+            had_its_chance = now >= (judge_at if keeper.peers else dialled_at)
+            self._swarm_is_slow = had_its_chance and from_peers < enough
 
     async def _follow_head(self) -> None:
-        sync, ledger, asked_at = self._keeper.sync, self._keeper.home.ledger, float("-inf")
+        sync, ledger, asked_at = self._keeper.sync, self._keeper.home.ledger, -math.inf
 
         def take_head(content: bytes) -> None:
             head = tree.HEAD.load(content)
@@ -123,7 +127,7 @@ class Mirrors:
             for number, chunks in reversed(left[-4 * _WORKERS :]):
                 path = tree.bundle_path(shared.item, number)
                 if not shared.missing.isdisjoint(chunks) and (server := self._pick(path)):
-                    self._not_before[path] = float("inf")
+                    self._not_before[path] = math.inf
                     await self._fetch_bundle(server, path, shared, chunks)
                     return True
         return False

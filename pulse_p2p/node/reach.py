@@ -84,4 +84,6 @@ class Reach:
         """Only ever to the IP that the request came from."""
         async with self._probes:
             address = replace(Address.of_ip(peer.link.ip, port), peer=peer.id)
-            peer.send(DialedBack(peer.link.ip, await self._host.probe(str(address))))
+            peer.send(
+                DialedBack(peer.link.ip, await self._host.probe(str(address), told_by=peer.link))
+            )

@@ -12,6 +12,8 @@ from pulse_p2p.disk import locked
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
 
+_STRAGGLERS_SHARE = 0.05  # of a base: the last patches before it, for nodes that are just behind
+
 
 def size_of(path: Path) -> int:
     with suppress(FileNotFoundError):
@@ -31,11 +33,9 @@ def prune(home: Home, *, wait: bool = True) -> int:
         # Files first: a node starts a download only after it has stored the manifest.
         files = {path.name: path for path in home.items.iterdir()}
         home.refresh()
-        if home.index.get("keep_all") or (first := _first_to_keep(home)) is None:
+        if home.index.get("keep_all") or not (keep := _to_keep(home)):
             return 0
-        ledger = home.ledger
-        kept = [manifest for version, manifest in ledger.line.items() if version >= first]
-        items = {item for manifest in kept for item in manifest.patch_items + manifest.base_items}
+        ledger, (kept, items) = home.ledger, keep
         digests = {record.digest for record in (*kept, *(ledger.fork or ()))}
         manifests = {d for d, record in ledger.records.items() if isinstance(record, Manifest)}
         home.index.remove(manifests - digests, (home.complete | home.damaged) - items)
@@ -47,11 +47,22 @@ def prune(home: Home, *, wait: bool = True) -> int:
         return freed_bytes
 
 
-def _first_to_keep(home: Home) -> int | None:
-    bases = [version for version, manifest in home.ledger.line.items() if home.has_base(manifest)]
+def _to_keep(home: Home) -> tuple[list[Manifest], set[bytes]] | None:
+    """Manifests and items. None while no base is held, as nothing can then be spared."""
+    line = home.ledger.line
+    bases = [manifest for manifest in line.values() if home.has_base(manifest)]
     if not bases:
         return None
-    head, max_disk = home.ledger.line[bases[-1]], home.index.get("max_disk")
+    first, max_disk = bases[-1], home.index.get("max_disk")
     # Leave room for the next base, which is made before the last one can go.
-    tight = max_disk is not None and disk_bytes(home) + head.base_bytes > max_disk
-    return bases[-1] if tight else bases[-2:][0]
+    is_tight = max_disk is not None and disk_bytes(home) + first.base_bytes > max_disk
+    first = first if is_tight else bases[-2:][0]
+    kept = [manifest for manifest in line.values() if manifest.version >= first.version]
+    items = {item for manifest in kept for item in manifest.patch_items + manifest.base_items}
+    spare_bytes = _STRAGGLERS_SHARE * first.base_bytes if is_tight else 0
+    for manifest in home.ledger.ancestry(first)[1:]:
+        if not manifest.patch or (spare_bytes := spare_bytes - manifest.patch.size_bytes) < 0:
+            break
+        kept.append(manifest)
+        items.update(manifest.patch_items)
+    return kept, items

@@ -71,5 +71,5 @@ class Member:
         await self._stopped.wait()
 
 
-async def start_member(nursery, root, name, invite=None, **settings):
+async def start_member(nursery, root, name, invite=None, /, **settings):
     return await nursery.start(Member(root / name).live, replace(DEFAULTS, **settings), invite)

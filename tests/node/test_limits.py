@@ -1,0 +1,121 @@
+"""Rate caps, the monthly budget and the disk."""
+
+import errno
+import shutil
+
+import pytest
+import trio
+
+from pulse_p2p.disk import Handle
+from pulse_p2p.node import keeper
+from pulse_p2p.node.settings import Settings
+from pulse_p2p.node.traffic import Meter, Traffic, Usage
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.retention import disk_bytes
+from tests.node.swarms import publish, until
+from tests.runs import Run
+
+
+async def test_a_cap_holds_however_many_links_share_it(autojump_clock):
+    meter = Meter(1e6)
+
+    async def link():
+        for _ in range(100):
+            await meter.spend(16_000)
+            meter.count(400)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(link)
+    assert meter.total_bytes / trio.current_time() == pytest.approx(1e6, rel=0.02)
+
+
+async def test_a_new_month_renews_the_budget():
+    traffic = Traffic(Settings(monthly_bytes=100), Usage(500, 500, "2001-01", 900))
+    assert not traffic.budget_is_spent
+    traffic.down.count(100)
+    assert traffic.budget_is_spent
+    assert Traffic(Settings(monthly_bytes=100), traffic.usage()).budget_is_spent
+
+
+async def test_a_spent_budget_pauses_the_node_across_restarts(tmp_path, start):
+    run = Run(tmp_path)
+    base = await publish(run)
+    publisher = await start("publisher")
+    node = await start("node", publisher.invite, monthly_bytes=base.base_bytes)
+    await node.says("data budget is spent")
+    await node.stop()
+    await publish(run)
+    node = await start("node", monthly_bytes=base.base_bytes)
+    await until(lambda: node.summary().newest == 1)
+    await node.says("data budget is spent")
+    assert 1 not in node.held
+    await node.stop()
+    await (await start("node", monthly_bytes=10 * base.base_bytes)).holds(1)
+
+
+async def test_a_download_only_node_gives_no_chunks(tmp_path, start):
+    base = await publish(Run(tmp_path))
+    publisher = await start("publisher")
+    leech = await start("leech", publisher.invite, upload=False)
+    await leech.holds(0)
+    await publisher.stop()
+    other = await start("other", leech.invite)
+    await other.says("no peer offers it")
+    assert leech.given_bytes < base.base_bytes / 10
+
+
+async def test_too_small_a_disk_budget_is_named_before_downloading(tmp_path, start):
+    base = await publish(Run(tmp_path))
+    node = await start("node", (await start("publisher")).invite, retention={"max_disk": 1000})
+    await node.says("raise --max-disk")
+    assert node.taken_bytes < base.base_bytes / 10
+    Home(node.path).index.set(max_disk=None)
+    await node.holds(0)
+
+
+async def test_a_node_stays_within_its_disk_budget(tmp_path, start):
+    run = Run(tmp_path)
+    max_disk = int(2.4 * (await publish(run)).base_bytes)
+    publisher = await start("publisher")
+    node = await start("node", publisher.invite, retention={"max_disk": max_disk})
+    for version in range(1, 10):
+        await publish(run, base_every=3)
+        await node.holds(version)
+        await until(lambda: not node.node.keeper.plan.route)
+        assert disk_bytes(node.node.home) <= max_disk
+
+
+async def test_a_nearly_full_disk_is_named_before_downloading(tmp_path, start, monkeypatch):
+    base = await publish(Run(tmp_path))
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    node = await start("node", (await start("publisher")).invite)
+    await node.says("its disk has 1 kB free")
+    assert node.taken_bytes < base.base_bytes / 10
+    monkeypatch.undo()
+    await node.holds(0)
+
+
+async def test_a_disk_that_fills_pauses_the_node_until_there_is_room(tmp_path, start, monkeypatch):
+    run, write, is_full = Run(tmp_path), Handle.write, True
+    await publish(run)
+
+    def write_unless_full(file, offset, data):
+        if is_full and file.path.parent.name == "items":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(file, offset, data)
+
+    monkeypatch.setattr(Handle, "write", write_unless_full)
+    monkeypatch.setattr(keeper, "_PAUSE_S", 1.5)
+    node = await start("node", (await start("publisher")).invite)
+    await node.says("No space left on device")
+    is_full = False
+    await node.holds(0)
+    run.assert_exact(node.path)
+
+
+async def test_a_link_too_slow_to_keep_up_says_what_it_needs(tmp_path, start):
+    await publish(Run(tmp_path, lr=1e-3, weights=1_000_000), 4)
+    node = await start("node", (await start("publisher")).invite, max_down_bytes_per_s=20_000)
+    assert "b/s" in (await node.says("keeping up needs")).partition("needs")[2]

@@ -1,0 +1,54 @@
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.rebuild import open_version
+from pulse_p2p.store.retention import disk_bytes, prune
+from pulse_p2p.weights.snapshot import hash_blocks
+from tests.runs import Run
+
+
+def test_the_two_newest_bases_and_their_chains_are_kept(tmp_path):
+    run = Run(tmp_path)
+    run.publish(11, base_every=3)
+    home = Home(run.path)
+    assert list(home.ledger.line) == list(home.held()) == [6, 7, 8, 9, 10]
+    assert {path.name for path in home.items.iterdir()} == {item.hex() for item in home.complete}
+    run.assert_exact(run.path, 6)
+    run.assert_exact(run.path, 10)
+
+
+def test_an_archive_loses_nothing_until_it_is_told_to(tmp_path):
+    run = Run(tmp_path)
+    home = Home(run.path)
+    home.index.set(keep_all=True)
+    run.publish(8, base_every=2)
+    assert prune(home) == 0
+    run.assert_exact(run.path, 0)
+    home.index.set(keep_all=False)
+    assert prune(home) > 0
+    assert list(home.held()) == [4, 5, 6, 7]
+
+
+def test_a_tight_disk_keeps_one_base_and_the_last_patches_before_it(tmp_path):
+    run = Run(tmp_path, lr=1e-7, weights=400_000)
+    head = run.publish(8, base_every=6)
+    home = Home(run.path)
+    home.index.set(max_disk=1)
+    prune(home)
+    assert list(home.held()) == [6, 7]
+    assert home.has_patch(home.ledger.line[5])
+    assert disk_bytes(home) < 1.1 * head.base_bytes
+    run.assert_exact(run.path)
+
+
+def test_a_checkout_in_progress_survives_pruning(tmp_path):
+    run = Run(tmp_path)
+    old = run.publish(2)
+    reading = open_version(Home(run.path), old)
+    run.publish(4, base_every=1)
+    assert old.version not in Home(run.path).held()
+    assert hash_blocks(reading).weights_id == old.weights_id
+
+
+def test_bases_are_marked_sooner_when_patches_are_large(tmp_path):
+    dense, sparse = Run(tmp_path, name="dense", lr=1.0, weights=2000), Run(tmp_path, lr=1e-7)
+    assert dense.publish(34).base_version == 32
+    assert sparse.publish(34).base_version == 0
