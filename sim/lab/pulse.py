@@ -1,0 +1,149 @@
+"""Our contestant: a `pulse-p2p node` process on each host, as a user would start it."""
+
+import math
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pulse_p2p.cli.output import note
+from pulse_p2p.net.tcp import CONGESTION_VARIABLE
+from pulse_p2p.node import status
+from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
+from pulse_p2p.store.home import Home
+
+from .namespaces import Process, wait_until
+from .network import Network
+from .setup import Host, Setup
+from .stopwatch import Delivery, Stopwatch
+from .trainer import Trainer
+
+_SETTLED_S = 12.0  # without a new link; longer than a dial that a NAT ignores
+
+
+@dataclass(frozen=True)
+class Links:
+    """A node's neighbours, by name."""
+
+    direct: list[str]
+    relayed: list[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    deliveries: list[Delivery]
+    links: dict[str, Links]
+    uploaded_bytes: dict[str, int]  # as each node counts them
+    patches: list[Path]
+
+
+def deliver(setup: Setup, network: Network) -> Outcome:
+    with ExitStack() as cleanup:
+        swarm = _Swarm(setup, network, cleanup)
+        swarm.settle()
+        deliveries = swarm.deliver()
+        time.sleep(1)  # for each node's next status
+        links, lives = swarm.links(), swarm.lives()
+    note("checking every version on every node")
+    for node in setup.nodes:
+        swarm.trainer.check(setup.folder / node.name)
+    uploaded = {host.name: live.given_bytes for host, live in lives.items()}
+    return Outcome(deliveries, links, uploaded, list(map(swarm.trainer.patch_path, setup.versions)))
+
+
+class _Swarm:
+    def __init__(self, setup: Setup, network: Network, cleanup: ExitStack) -> None:
+        self._setup, self._network, self._cleanup = setup, network, cleanup
+        note(f"starting {len(setup.swarm)} nodes")
+        patience_s, bootstrap = setup.patience_s(), []
+        if setup.bootstrap:
+            server = self._start(setup.bootstrap, "bootstrap")
+            bootstrap = server.wait_for("ready", patience_s)["addresses"][:1]
+        home = Home.create(setup.folder / setup.publisher.name, bootstrap)
+        self.trainer = Trainer(setup.scenario, home)
+        self.trainer.publish()
+        invite = self._start(setup.publisher, "node").wait_for("ready", patience_s)["invite"]
+        self._nodes = [self._start(node, "node", "--join", invite) for node in setup.nodes]
+        for node in self._nodes:
+            node.wait_for("held", patience_s, version=0)
+
+    def _start(self, host: Host, *arguments: str) -> Process:
+        home = self._setup.folder / host.name
+        command = [sys.executable, "-m", "pulse_p2p", *arguments, "--home", home, "--json"]
+        command += [] if host.member.uploads else ["--no-upload"]
+        variables = {CONGESTION_VARIABLE: self._setup.scenario.tcp}
+        return self._network[host].start(self._cleanup, home, command, **variables)
+
+    def lives(self) -> dict[Host, status.Live]:
+        paths = {host: self._setup.folder / host.name / status.LIVE for host in self._setup.swarm}
+        found = {host: status.read(path, status.Live) for host, path in paths.items()}
+        return {host: live for host, live in found.items() if live}
+
+    def links(self) -> dict[str, Links]:
+        lives = self.lives()
+        names = {live.peer_id: host.name for host, live in lives.items()}
+
+        def neighbours(live: status.Live, *, relayed: bool) -> list[str]:
+            return sorted(
+                names[each.peer_id] for each in live.neighbours if each.relayed == relayed
+            )
+
+        return {
+            host.name: Links(neighbours(live, relayed=False), neighbours(live, relayed=True))
+            for host, live in lives.items()
+        }
+
+    def settle(self) -> None:
+        """Wait until each node has the direct links that it can have, or stops gaining any."""
+        note("waiting for the mesh")
+        swarm = self._setup.swarm
+        possible = {
+            a.name: min(TARGET_PEERS, sum(a.member.can_link(b.member) for b in swarm if b != a))
+            for a in swarm
+        }
+        most, gained_at = 0, time.monotonic()
+
+        def is_settled() -> bool:
+            nonlocal most, gained_at
+            direct = {name: len(links.direct) for name, links in self.links().items()}
+            if sum(direct.values()) > most:
+                most, gained_at = sum(direct.values()), time.monotonic()
+            is_full = all(direct.get(name, 0) >= count for name, count in possible.items())
+            return time.monotonic() - gained_at > (self._setup.rest_s if is_full else _SETTLED_S)
+
+        wait_until(is_settled, self._setup.patience_s(), "the mesh to settle")
+
+    def deliver(self) -> list[Delivery]:
+        """Publish at the scenario's interval, but skip most of any time in which all is quiet."""
+        setup, deliveries = self._setup, list[Delivery]()
+        flying: dict[int, Stopwatch] = {}
+        next_at, give_up_at = 0.0, math.inf
+
+        def advance() -> bool:
+            nonlocal next_at
+            for version in list(flying):
+                if held_at := self._held_at(version):
+                    announced_at = self.trainer.manifests[version].time_ms / 1000
+                    deliveries.append(flying.pop(version).stop(announced_at, held_at))
+                    note(f"version {version}: {max(deliveries[-1].held_s):.2f} s")
+                    if not flying:
+                        next_at = min(next_at, time.monotonic() + setup.rest_s)
+            return time.monotonic() >= next_at
+
+        for version in setup.versions:
+            wait_until(advance, give_up_at, "the next version")
+            next_at = time.monotonic() + setup.scenario.interval
+            flying[version] = Stopwatch(self._network)
+            self.trainer.publish()
+        patience_s = sum(map(setup.patience_s, flying))
+        next_at = 0
+        wait_until(lambda: advance() and not flying, patience_s, "every node to hold every version")
+        return deliveries
+
+    def _held_at(self, version: int) -> list[float] | None:
+        """None until all hold it."""
+        held = [
+            event["time"] for node in self._nodes if (event := node.find("held", version=version))
+        ]
+        return held if len(held) == len(self._nodes) else None
