@@ -1,10 +1,15 @@
 """Arguments that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import platformdirs
 import typer
+
+from pulse_p2p.errors import BadInput
+
+T = TypeVar("T")
 
 DEFAULT_HOME = platformdirs.user_data_path("pulse-p2p")
 
@@ -27,3 +32,11 @@ IncludeOption = Annotated[
 AllowCodeOption = Annotated[
     bool, typer.Option("--allow-code", help="Write files that may be code or pickles.")
 ]
+
+
+def parse_option(name: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    """A limit with a unit. The word `none` lifts one that a file or a variable has set."""
+    try:
+        return None if text is None or text.lower() == "none" else parse(text)
+    except BadInput as error:
+        raise BadInput(f"{name}: {error}") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pulse_p2p.cli.checkpoints import open_checkpoint
 from pulse_p2p.cli.node_options import NodeOptions
+from pulse_p2p.cli.options import parse_option
 from pulse_p2p.cli.output import print_json, start_logging
 from pulse_p2p.cli.runs import retention_settings
 from pulse_p2p.errors import BadInput, PulseError, printable
@@ -81,9 +82,9 @@ def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
         mirrors=tuple(options.mirror or ()),
         have=open_checkpoint(options.have).path if options.have else None,
         upload=options.upload,
-        max_up_bytes_per_s=parse_rate(options.max_up) if options.max_up else None,
-        max_down_bytes_per_s=parse_rate(options.max_down) if options.max_down else None,
-        monthly_bytes=parse_bytes(options.monthly_data) if options.monthly_data else None,
+        max_up_bytes_per_s=parse_option("max-up", options.max_up, parse_rate),
+        max_down_bytes_per_s=parse_option("max-down", options.max_down, parse_rate),
+        monthly_bytes=parse_option("monthly-data", options.monthly_data, parse_bytes),
         name=options.name,
         report=options.report,
         retention=retention_settings(options.max_disk, options.keep_all),

@@ -13,6 +13,7 @@ from pulse_p2p.cli.options import (
     HomeOption,
     JsonOption,
     OutputOption,
+    parse_option,
 )
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.errors import BadInput, Damaged
@@ -142,7 +143,7 @@ def rotate_key(
     after: Annotated[
         str | None,
         typer.Option(
-            metavar="VERSION|HASH", help="The last manifest to keep; the head by default."
+            metavar="VERSION|HASH|none", help="The last manifest to keep; the head by default."
         ),
     ] = None,
 ) -> None:
@@ -158,7 +159,7 @@ def retention_settings(max_disk: str | None, keep_all: bool | None) -> dict[str,
     """The settings of a home that these flags change."""
     settings: dict[str, object] = {} if keep_all is None else {"keep_all": keep_all}
     if max_disk is not None:
-        settings["max_disk"] = None if max_disk.lower() == "none" else parse_bytes(max_disk)
+        settings["max_disk"] = parse_option("max-disk", max_disk, parse_bytes)
     return settings
 
 
