@@ -174,7 +174,7 @@ class Swarm:
                 case events.Upload():
                     member.uploads.send_nowait(action)
                 case events.Disconnect():
-                    member.peer.drop(action.reason)
+                    member.peer.drop(action.reason if action.offence else None)
         # Only ever earlier: a needless tick is cheaper than moving trio's timer at every event.
         if (due := self._scheduler.deadline) is not None and due < self._timer.deadline:
             self._timer.deadline = due

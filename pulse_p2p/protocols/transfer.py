@@ -34,7 +34,7 @@ class Take(_Message, frozen=True, tag=18):
 
     wanted: bytes
     taken: bytes
-    clock_ms: int  # now, on any steady clock: it lets you tell your queue from mine
+    clock_ms: int  # when the offer came, on any steady clock: it tells your queue from mine
 
 
 class Cancel(_Message, frozen=True, tag=19):

@@ -136,22 +136,26 @@ class Scheduler:
         if not masks.unpack(offer.offered) or offer.count < 1:
             raise BadInput("offered nothing")
         if offer.item in self._items:
-            self._answer(peer, offer, now)
+            self._answer(peer, offer, now, now)
         else:
             self._early[peer] = (now + limits.HOLD_OFFER_S, offer)
 
-    def _answer(self, peer: PeerId, offer: Offer, now: float) -> None:
+    def _answer(self, peer: PeerId, offer: Offer, came_at: float, now: float) -> None:
+        wanted, taken = b"", 0
         if page := self._items.page(offer.item, offer.page):
-            wants = self._serving.wants(page.key)
-            self._fetching.answer(peer, page, masks.unpack(offer.offered), offer.count, wants, now)
-        else:
-            self._out.append(events.Send(peer, Take(offer.item, offer.page, b"", b"", round(1000 * now))))
+            offered, wants = masks.unpack(offer.offered), self._serving.wants(page.key)
+            taken = self._fetching.order(peer, page, offered, offer.count, wants, now)
+            wanted = self._focus.tell(peer, page)
+        answer = Take(offer.item, offer.page, wanted, masks.pack(taken), round(1000 * came_at))
+        self._out.append(events.Send(peer, answer))
+        if page and taken and not wanted:
+            self._focus.announce(page)
 
     def _answer_early_offers(self, now: float) -> None:
         for peer, (until, offer) in list(self._early.items()):
             if until <= now or offer.item in self._items:
                 del self._early[peer]
-                self._answer(peer, offer, now)
+                self._answer(peer, offer, until - limits.HOLD_OFFER_S, now)
 
     def _stored(self, event: events.ChunkStored, now: float) -> None:
         if not (found := self._items.locate(event.item, event.index)):
@@ -207,7 +211,7 @@ class Scheduler:
         self._answer_early_offers(now)
         if now >= self._fetching.check_at:
             for peer in self._fetching.check(now):
-                self._expel(peer, "stopped sending")
+                self._expel(peer, "stopped sending", offence=False)  # the path may be at fault
         if now >= self._focus.rotate_at:
             self._focus.rotate(now)
 
@@ -225,7 +229,7 @@ class Scheduler:
             self._serving.remove_peer(peer)
             self._fetching.remove_peer(peer)
 
-    def _expel(self, peer: PeerId, reason: str) -> None:
+    def _expel(self, peer: PeerId, reason: str, *, offence: bool = True) -> None:
         if peer in self._peers:
             self._remove_peer(peer)
-            self._out.append(events.Disconnect(peer, reason))
+            self._out.append(events.Disconnect(peer, reason, offence))

@@ -145,10 +145,11 @@ class Upload:
 
 @dataclass(frozen=True, slots=True)
 class Disconnect:
-    """Close the link to an offender. `PeerDown` follows."""
+    """Close the link to a peer. `PeerDown` follows. Without `offence`, it may link again."""
 
     peer: PeerId
     reason: str
+    offence: bool = True
 
 
 Action = Send | Upload | Disconnect

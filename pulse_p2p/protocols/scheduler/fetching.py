@@ -14,7 +14,7 @@ from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PartArrived, PeerId, Send
 from pulse_p2p.protocols.scheduler.focus import Focus
 from pulse_p2p.protocols.scheduler.items import ChunkKey, Item, Page, PageKey
-from pulse_p2p.protocols.transfer import PAGE_CHUNKS, Cancel, Take
+from pulse_p2p.protocols.transfer import PAGE_CHUNKS, Cancel
 
 
 @dataclass(slots=True)
@@ -59,9 +59,9 @@ class Fetching:
         offers = (source.offered.get(item.id) for source in self._sources.values())
         return sum(1 for offer in offers if offer and offer[0].missing & offer[1])
 
-    def answer(
+    def order(
         self, peer: PeerId, page: Page, offered: int, count: int, wants: list[int], now: float
-    ) -> None:
+    ) -> int:
         """Take the offered chunks that the most of our peers want too."""
         source = self._sources[peer]
         if page in self._focus:
@@ -82,10 +82,7 @@ class Fetching:
                 source.orders[key] = _Order(page, 1 << position, now)
             page.ordered |= taken
             self.check_at = min(self.check_at, now + limits.TICK_S)
-        wanted = self._focus.tell(peer, page)
-        self._out.append(Send(peer, Take(*page.key, wanted, masks.pack(taken), round(1000 * now))))
-        if taken and not wanted:
-            self._focus.announce(page)
+        return taken
 
     def part_arrived(self, part: PartArrived, now: float) -> None:
         source, key = self._sources[part.peer], (part.item, part.index)

@@ -83,7 +83,7 @@ class Focus:
         for item in dict.fromkeys(page.item for page in self._pages):
             item.idle_turns = 0 if item.id in supplied else item.idle_turns + 1
         for page, asking in self._pages.items():
-            if not asking.supplied:
+            if page.item.id not in supplied:
                 page.item.incomplete[page.number] = page.item.incomplete.pop(page.number)
             asking.supplied = False
         self.rotate_at = math.inf

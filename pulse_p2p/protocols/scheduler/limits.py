@@ -1,5 +1,9 @@
 """Every number that the scheduler's behaviour depends on, with its reason."""
 
+import math
+
+from pulse_p2p.protocols.parcel import MAX_INLINE_CHUNKS
+
 KIB = 1024
 MIB = 1024 * KIB
 
@@ -9,7 +13,8 @@ MAX_PEERS = 100  # a reachable node must have room for many that can only dial o
 
 # The uplink.
 QUEUE_TARGET_S = 0.06  # a queue this long rides out jitter, and barely delays a chunk's next hop
-FIRST_WINDOW_BYTES = 512 * KIB  # 20 Mb/s for 100 ms
+QUEUE_TARGET_RTTS = 0.3  # added to that, since answers from far away come in bunches
+FIRST_WINDOW_BYTES = 512 * KIB  # 20 Mb/s for 200 ms
 MIN_WINDOW_BYTES = 128 * KIB  # delay that others cause must not silence us
 MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms
 CAPPED_WINDOW_S = 0.4  # a rate cap builds no queue that we could measure
@@ -18,14 +23,17 @@ DELAY_SAMPLES = 2  # the least of these is our own queue; the rest is the peers'
 OFFERS_PER_WINDOW = 10  # fewer would save messages, but spread a new chunk to fewer peers
 MIN_OFFER_BYTES = 64 * KIB  # an offer and its answer cost as much CPU as 32 KiB of data
 MIN_BUSY_PEERS = 2  # one sends while the other answers, however large a chunk is
-MAX_BULK_PEERS = 10  # newcomers served at once; more would only take the link from patches
+MAX_BULK_PEERS = 20  # newcomers served at once; more would only take the link from patches
 MAX_OFFER_CHUNKS = 256  # tiny tensors make tiny chunks, and each offer costs a round trip
 FIRST_ALLOWANCE_BYTES = 128 * KIB  # all that an untried peer can hold up, in either direction
+PROMPT_S, PROMPT_RTTS = 0.2, 2  # a peer's allowance grows while its chunks leave within their sum
 HANDED_BYTES = 64 * KIB  # given to the driver ahead of time; the rest can still be cancelled
 STUCK_S = 0.5  # after this and the time that its chunk may take, a peer stops counting as load
 SLOW_BYTES_PER_S = 128 * KIB  # a Reno flow at 100 ms and 2% loss
 FIRST_BACKOFF_S = 0.05  # before offering again to a peer that wants chunks but took none
 MAX_BACKOFF_S = 1.0
+HEAD_START_S = 20.0  # in the line for offers, of a peer that lacks a whole page
+HEAD_START_SHARE = 0.3  # of a page: taking this much from one node uses up the head start
 
 # The downlink.
 TICK_S = 0.05  # how often orders are checked for lateness
@@ -52,21 +60,18 @@ MESSAGES_PER_CHUNK = 4  # earned by moving one, so that no link is too fast for 
 
 MIN_PATCH_CHUNK_BYTES = 16 * KIB
 MAX_PATCH_CHUNK_BYTES = 256 * KIB
-CHUNK_COST_BYTES = 140  # tuned: 16 KiB chunks for a patch of 1 MB, 64 KiB for 30, 128 KiB for 100
+CHUNK_COST_BYTES = 140  # tuned: 16 KiB chunks for a patch of 1 MB, 64 KiB for 30
 
 
 def chunk_bytes_for(size_bytes: int) -> int:
     """The chunk size for a patch: a power of two near the square root of its size.
 
     A chunk is passed on only once it is whole, so each hop costs time in proportion to its size,
-    while messages and hashes cost in proportion to their number.
+    while messages and hashes cost in proportion to their number. If it can be, that is few
+    enough for the manifest to list the hashes.
     """
     chunk_bytes = MIN_PATCH_CHUNK_BYTES
-    while chunk_bytes < MAX_PATCH_CHUNK_BYTES and chunk_bytes**2 < size_bytes * CHUNK_COST_BYTES:
+    least_bytes = max(math.sqrt(size_bytes * CHUNK_COST_BYTES), size_bytes / MAX_INLINE_CHUNKS)
+    while chunk_bytes < min(least_bytes, MAX_PATCH_CHUNK_BYTES):
         chunk_bytes *= 2
     return chunk_bytes
-QR = 0.3
-PR = 1
-PS = 0.2
-HEAD_START_S = 20
-HEAD_START_SHARE = 0.3

@@ -26,6 +26,7 @@ class Serving:
         self._changed: dict[PeerId, Taker] = {}  # whose place must be worked out again
         self._line: dict[PeerId, tuple[tuple[int, int], float, PeerId, Page]] = {}
         self._busy: dict[PeerId, Taker] = {}
+        self._full = False  # the line waits for the window
         self.wake_at = math.inf
 
     def add_peer(self, peer: PeerId, rtt_s: float) -> None:
@@ -55,8 +56,8 @@ class Serving:
     def presume_wanted(self, page: Page) -> None:
         """Everyone will want what was just published: not waiting to hear so saves a round trip."""
         for taker in self._takers.values():
-            if len(taker.wants) < limits.FOCUS_PAGES:
-                taker.wants.setdefault(page.key, page.all)
+            if not taker.wants:
+                taker.wants[page.key] = page.all
 
     def gained(self, page: Page, chunk: int) -> None:
         for peer, taker in self._takers.items():
@@ -78,8 +79,9 @@ class Serving:
         if offer.scattered:
             offer.page.unsent |= offer.offered & ~taken
         delay_s = taker.path.outward_delay_s(offer.at, answer.clock_ms / 1000, now)
+        in_use = self._full or 3 * taker.load_bytes >= self._window.size_bytes
         taken_bytes = offer.size_bytes * taken.bit_count() / offer.count
-        self._window.answered(taken_bytes, delay_s, taker.path.rtt_s)
+        self._window.answered(taken_bytes, delay_s, taker.path.rtt_s, in_use=in_use)
         taker.close(offer, taken, now)
 
     def cancel(self, peer: PeerId, key: PageKey, chunks: int, now: float) -> None:
@@ -97,7 +99,7 @@ class Serving:
         for taker in self._changed.values():
             self._review(taker, now)
         self._changed.clear()
-        self._window.full = False
+        self._full = False
         while self._line:
             _, _, peer, page = min(self._line.values())
             if not self._admits(page.item, peer):
@@ -129,12 +131,14 @@ class Serving:
             return True
         if item.bulk and len(ahead) - (peer in self._busy) >= limits.MAX_BULK_PEERS:
             return False
-        self._window.full = sum(ahead) >= self._window.size_bytes
-        return not self._window.full
+        self._full = sum(ahead) >= self._window.size_bytes
+        return not self._full
 
     def _offer(self, taker: Taker, page: Page, now: float) -> None:
-        shares = min(limits.OFFERS_PER_WINDOW, len(self._line) + len(self._busy))
-        room_bytes = min(max(limits.MIN_OFFER_BYTES, self._window.size_bytes / shares), taker.room_bytes)
+        shares = min(limits.OFFERS_PER_WINDOW, len(self._line.keys() | self._busy.keys()))
+        room_bytes = min(
+            max(limits.MIN_OFFER_BYTES, self._window.size_bytes / shares), taker.room_bytes
+        )
         count = max(1, min(round(room_bytes / page.item.chunk_bytes), limits.MAX_OFFER_CHUNKS))
         useful = page.held & taker.wants[page.key]
         scattered = masks.first(useful & page.unsent, count)

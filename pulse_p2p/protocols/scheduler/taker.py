@@ -104,7 +104,7 @@ class Taker:
         job = self._handed.pop(0)
         if size_bytes:
             job.page.item.observe(size_bytes)
-            prompt = now - job.at < limits.PR * self.path.rtt_s + limits.PS
+            prompt = now - job.at < limits.PROMPT_S + limits.PROMPT_RTTS * self.path.rtt_s
             allowance_bytes = self._allowance_bytes + size_bytes * (1 if prompt else -0.5)
             self._allowance_bytes = max(1, min(allowance_bytes, most_bytes))
         else:

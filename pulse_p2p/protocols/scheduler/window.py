@@ -35,15 +35,16 @@ class Window:
         if cap_bytes_per_s is not None:
             self._max_bytes = min(self._max_bytes, cap_bytes_per_s * limits.CAPPED_WINDOW_S)
         self.size_bytes = min(self._max_bytes, limits.FIRST_WINDOW_BYTES)
-        self.full = False
         self._rtt_s = 0.0
         self._delays_s: deque[float] = deque(maxlen=limits.DELAY_SAMPLES)
 
-    def answered(self, offer_bytes: float, delay_s: float, rtt_s: float) -> None:
+    def answered(self, taken_bytes: float, delay_s: float, rtt_s: float, *, in_use: bool) -> None:
         self._delays_s.append(delay_s)
         self._rtt_s += 0.1 * (rtt_s - self._rtt_s)
-        slack = 1 - min(self._delays_s) / (limits.QUEUE_TARGET_S + limits.QR * self._rtt_s)
-        if slack > 0 and not self.full:
+        slack = 1 - min(self._delays_s) / (
+            limits.QUEUE_TARGET_S + limits.QUEUE_TARGET_RTTS * self._rtt_s
+        )
+        if slack > 0 and not in_use:
             return  # a window that is not used proves nothing
-        step = offer_bytes * max(-0.5, slack * limits.GAIN)
+        step = taken_bytes * max(-0.5, slack * limits.GAIN)
         self.size_bytes = min(self._max_bytes, max(limits.MIN_WINDOW_BYTES, self.size_bytes + step))
