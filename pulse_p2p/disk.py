@@ -63,6 +63,14 @@ def sync(path: Path) -> None:
         os.close(fd)
 
 
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    """Make a folder and its parents, durably, if they are missing."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        sync(path.parent)
+
+
 def install(source: Path, target: Path) -> None:
     """Rename a finished file or folder into place. After a crash, `target` is old or whole."""
     for path in (*source.rglob("*"), source):
@@ -93,7 +101,8 @@ def scratch(folder: Path) -> Iterator[Path]:
     if folder.exists():
         with locked(folder, busy):
             shutil.rmtree(folder)
-    folder.mkdir(0o700, parents=True)
+    make_folder(folder.parent)
+    folder.mkdir(0o700)
     with locked(folder, busy):
         try:
             yield folder

@@ -17,7 +17,7 @@ from blake3 import blake3
 from pulse_p2p.disk import Handle
 from pulse_p2p.errors import BadInput, Damaged
 from pulse_p2p.formats import DIGEST_BYTES, Digest, Format, decode, digest_of
-from pulse_p2p.weights.files import MAX_FILES, MAX_FILES_BYTES, Files
+from pulse_p2p.weights.files import MAX_FILES, MAX_FILES_BYTES, Files, check_files
 from pulse_p2p.weights.table import BLOCK_BYTES, BlockRef, Layout
 
 MAX_INDEX_BYTES = MAX_FILES_BYTES + (128 << 20)
@@ -115,7 +115,9 @@ class Patch:
                     f"the patch reuses the old checkpoint's {entry.path[:255]!r}, which is "
                     "missing or different here; apply it to the files that it was made from"
                 )
-        return {entry.path: contents[entry.digest] for entry in self._entries}
+        files = {entry.path: contents[entry.digest] for entry in self._entries}
+        check_files(files)  # before anyone hashes them: many names can share one large content
+        return files
 
     def _span(self, block: BlockRef) -> tuple[int, int]:
         position = self.layout.position(block)

@@ -80,7 +80,8 @@ class Fleet:
 
     async def _beat(self, key: SigningKey) -> None:
         ledger, head = self._ledger, self._ledger.head
-        assert ledger.epoch
+        if not ledger.epoch or ledger.epoch.publishing_key != bytes(key.verify_key):
+            return  # just revoked: peers would take what it signs for a forgery
         every_s = max(math.ceil(len(self._reports) / _REPORTS_PER_S), 1)
         oldest = now_ms() / 1000 - _MISSED_REPORTS * max(every_s, _REPEAT_S)
         self._reports = {node: r for node, r in self._reports.items() if r[1] > oldest}
@@ -88,7 +89,8 @@ class Fleet:
         heartbeat = Heartbeat(
             run=ledger.run,
             epoch=ledger.epoch.epoch,
-            time_ms=now_ms(),
+            # Peers ignore a heartbeat that is not the latest, even if our clock was set back.
+            time_ms=max(now_ms(), ledger.heartbeat.time_ms + 1 if ledger.heartbeat else 0),
             head=head.digest if head else None,
             version=head.version if head else None,
             report_every_s=every_s,

@@ -1,10 +1,12 @@
 """The life of a link: greet, route each message to its owner, keep alive, and part."""
 
 import logging
+from collections import defaultdict
 
 import trio
 
 from pulse_p2p.errors import BadInput, NewerFormat, describe
+from pulse_p2p.net.addresses import subnet_of
 from pulse_p2p.net.host import Host
 from pulse_p2p.net.link import Link, LinkClosed
 from pulse_p2p.node.discovery import Discovery
@@ -97,15 +99,33 @@ class Links:
         return False
 
     def _has_room(self, link: Link) -> bool:
+        return self._keeper is not None and (not self._is_full(link) or bool(self._crowder(link)))
+
+    def _is_full(self, link: Link) -> bool:
         """Some places are kept for the peers that we dial."""
-        if not self._keeper:
-            return False
-        return len(self._keeper.peers) < MAX_PEERS - (0 if link.dialled else TARGET_PEERS // 2)
+        assert self._keeper
+        return len(self._keeper.peers) >= MAX_PEERS - (0 if link.dialled else TARGET_PEERS // 2)
+
+    def _crowder(self, link: Link) -> Peer | None:
+        """Who must make way for `link`: the newest of a subnet that has more than its share."""
+        assert self._keeper
+        subnets: defaultdict[str, list[Peer]] = defaultdict(list)
+        for peer in self._keeper.peers.values():
+            subnets[subnet_of(peer.link.ip)].append(peer)
+        neighbours, crowd = subnets[subnet_of(link.ip)], max(subnets.values(), key=len)
+        return crowd[-1] if len(crowd) > len(neighbours) + 1 else None
+
+    def _evict(self, peer: Peer) -> None:
+        peer.drop()
+        self._remove(peer)
 
     async def _converse(self, peer: Peer) -> None:
         if replaced := self._peers.get(peer.id):
-            replaced.drop()
-            self._remove(replaced)
+            self._evict(replaced)
+        if peer.in_swarm and self._is_full(peer.link):
+            if not (crowder := self._crowder(peer.link)):
+                return  # the place that we offered was taken while we waited for its hello
+            self._evict(crowder)
         self._peers[peer.id] = peer
         if not (peer.in_swarm or peer.hello.bootstrap or self._bootstrap):
             peer.scope.deadline = trio.current_time() + _GUEST_S
@@ -132,6 +152,8 @@ class Links:
             keeper.swarm.received(peer, message)
         else:
             peer.charge()
+            if isinstance(message, messages.GetManifests):
+                await self._traffic.up.spend(0)  # its answer is large, so it waits for a rate cap
             self._route_control(peer, message, nursery)
 
     def _route_control(self, peer: Peer, message: Message | None, nursery: trio.Nursery) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from pulse_p2p.errors import BadInput, NewerFormat
+from pulse_p2p.errors import BadInput, NewerFormat, describe
 from pulse_p2p.net.host import Host
 from pulse_p2p.node.peer import Peer
 from pulse_p2p.protocols.ledger import Gap, Ledger
@@ -25,12 +25,16 @@ from pulse_p2p.protocols.messages import (
     encode_message,
 )
 from pulse_p2p.protocols.records import Heartbeat, Record
+from pulse_p2p.store.home import now_ms
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _HEADS_EVERY_S = 30.0
 _ASK_AGAIN_S, _MAX_ASK_AGAIN_S = 1.0, 60.0  # doubles, since nobody may have a pruned manifest
+_ASK_BURST, _ASKS_PER_S = 100, 5  # well within what a peer allows, however long the history is
+_CATCH_UP_COST = 4  # a head is small, and the records that answer it are not
+_CLOCK_SKEW_S = 300.0  # a heartbeat that looks older than this is a replay, not a wrong clock
 
 
 class Sync:
@@ -48,6 +52,8 @@ class Sync:
         self._told: Head | None = None
         self._asked: Gap | None = None
         self._ask_at, self._ask_again_s = 0.0, _ASK_AGAIN_S
+        self._asks_left = _ASK_BURST
+        self._passed_on: set[bytes] = set()  # of the latest records
 
     async def subscribe(self) -> None:
         await self._host.subscribe(self._topic, self._gossiped)
@@ -60,6 +66,7 @@ class Sync:
                 self._told, heads_at = head, trio.current_time() + _HEADS_EVERY_S
                 for peer in self._peers.values():
                     peer.send(head)
+            self._asks_left = min(self._asks_left + _ASKS_PER_S, _ASK_BURST)
             self._fill_gap()
 
     async def announce(self, record: Record) -> None:
@@ -100,7 +107,9 @@ class Sync:
                 self.needs_upgrade = str(error)  # unproven, so only shown when nothing else moves
                 continue
             if isinstance(record, Heartbeat):
-                self.towards_publisher, self.heartbeat_at = source, trio.current_time()
+                age_s = (now_ms() - record.time_ms) / 1000
+                self.towards_publisher = source
+                self.heartbeat_at = trio.current_time() - (age_s if age_s > _CLOCK_SKEW_S else 0)
             elif record:
                 self.needs_upgrade = None
                 self._keep(record)
@@ -108,7 +117,7 @@ class Sync:
         return new_count
 
     def _gossiped(self, source: str, data: bytes) -> bool:
-        """Whether to pass it on: only if all of it is true, and its subject is the latest."""
+        """Whether to pass it on: only if all of it is true and the latest, and only once."""
         ledger, peer = self._ledger, self._peers.get(source)
         try:
             message = decode_message(data)
@@ -117,11 +126,15 @@ class Sync:
             self.offer(message.records, source)
         except BadInput as offence:
             if peer:
-                peer.drop(str(offence))
+                peer.drop(describe(offence))
             return False
         self._fill_gap(peer)
-        latest = _records(ledger.epoch, ledger.head, ledger.heartbeat).records
-        return all(raw in latest for raw in message.records)
+        latest = set(_records(ledger.epoch, ledger.head, ledger.heartbeat).records)
+        news = set(message.records) - self._passed_on
+        if not news or not latest.issuperset(message.records) or data != encode_message(message):
+            return False
+        self._passed_on = self._passed_on & latest | news
+        return True
 
     def _head(self) -> Head:
         epoch, head = self._ledger.epoch, self._ledger.head
@@ -135,18 +148,25 @@ class Sync:
 
     def _catch_up(self, peer: Peer, theirs: Head) -> None:
         ledger, ours = self._ledger, self._head()
-        if ledger.fork and not theirs.forked and _place(theirs)[0] <= _place(ours)[0]:
-            peer.send(_records(ledger.epoch))
-            peer.send(Fork(ledger.fork[0].raw, ledger.fork[1].raw))
-        if _place(theirs) < _place(ours) and not (theirs.forked and theirs.epoch == ours.epoch):
-            peer.send(_records(ledger.epoch, ledger.head))
-        elif _place(theirs) == _place(ours) and theirs.digest != ours.digest and not ledger.fork:
-            peer.send(_records(ledger.epoch, ledger.head))  # with theirs, the proof of a fork
+        if _rank(theirs) > _rank(ours):
+            peer.send(ours)  # which it answers with its records
+        elif theirs.forked and theirs.epoch == ours.epoch:
+            return
+        elif _rank(theirs) < _rank(ours) or theirs.digest != ours.digest:
+            peer.charge(_CATCH_UP_COST)
+            # At equal rank our head and theirs prove a fork. After one, only a newcomer needs it.
+            halts = ledger.fork and theirs.version is not None
+            peer.send(_records(ledger.epoch, None if halts else ledger.head))
+            if ledger.fork:
+                peer.send(Fork(ledger.fork[0].raw, ledger.fork[1].raw))
 
     def _fill_gap(self, likely: Peer | None = None) -> None:
         gap, now = self._ledger.gap, trio.current_time()
         if not gap or not self._peers or (gap == self._asked and now < self._ask_at):
             return
+        if not self._asks_left:
+            return
+        self._asks_left -= 1
         if gap != self._asked:
             self._ask_again_s = _ASK_AGAIN_S
         asked = [likely] if likely and gap != self._asked else list(self._peers.values())
@@ -161,5 +181,7 @@ def _records(*records: Record | None) -> Records:
     return Records(list(dict.fromkeys(record.raw for record in records if record)))
 
 
-def _place(head: Head) -> tuple[int, int]:
-    return -1 if head.epoch is None else head.epoch, -1 if head.version is None else head.version
+def _rank(head: Head) -> tuple[int, bool, int]:
+    """Who knows more. Within an epoch, the proof of a fork outranks any version."""
+    epoch, version = (-1 if number is None else number for number in (head.epoch, head.version))
+    return epoch, head.forked, version

@@ -2,8 +2,8 @@
 
 - Only the highest epoch counts. Its key vouches for manifests from its first version on.
 - An older manifest is believed only when one that we believe names its hash.
-- Two different records for one place are a fork. Both are kept as proof, and the head stays where
-  it is until a higher epoch.
+- Two different records for one place are a fork. Both are kept as proof, and the line stays on the
+  branch that it had until a higher epoch.
 """
 
 from collections.abc import Iterable
@@ -31,33 +31,36 @@ class Ledger:
         self.fork: tuple[Record, Record] | None = None
         self.heartbeat: Heartbeat | None = None
         self.records: dict[bytes, Record] = {}
-        self._current: dict[int, Manifest] = {}
+        self._current: dict[int, Manifest] = {}  # the line's manifests that this epoch signed
+        self._newest_version = -1  # among those
+        self._walked: tuple[Manifest, Manifest] | None = None  # a head, and its oldest ancestor
 
     def offer(self, raw: bytes) -> Record | None:
         """Judge a stranger's bytes. Returns the record if it is true and new; raises if forged."""
-        record = parse(raw)
-        if record.run != self.run:
-            raise BadInput("a signed record belongs to another run")
+        record = self._parse(raw)
         if record.digest in self.records or not self._believes(record):
             return None
         self.admit(record)
         return record
 
     def offer_fork(self, first: bytes, second: bytes) -> list[Record]:
-        """Judge two records that are said to conflict. Returns them if they are a new proof."""
-        one, other = parse(first), parse(second)
-        if not isinstance(one, Manifest) or not isinstance(other, Manifest):
-            return [record for raw in (first, second) if (record := self.offer(raw))]
-        places = {(manifest.run, manifest.epoch, manifest.version) for manifest in (one, other)}
-        if len(places) > 1 or first == second or one.run != self.run:
+        """Judge two records that are said to conflict. Returns those to keep, in order."""
+        pair = [self._parse(first), self._parse(second)]
+        if first == second or _place(pair[0]) != _place(pair[1]):
             raise BadInput("a proof of a fork shows none")
-        if self.fork or not self.epoch or one.epoch != self.epoch.epoch:
+        if isinstance(pair[0], Epoch):
+            for record in pair:
+                check_signature(record, self.run)
+            return [record for record in pair if self.offer(record.raw)]
+        if self.fork or not self._is_current(pair[0].epoch):
             return []
-        for manifest in (one, other):
-            self._check_manifest(manifest, self.epoch)
-        for manifest in (one, other):
-            self.admit(manifest)
-        return [one, other]
+        for record in pair:
+            self._check_manifest(record)
+        named = {manifest.previous for manifest in self._current.values()}
+        pair.sort(key=lambda record: record.digest not in named)  # our own branch first
+        for record in pair:
+            self.admit(record)
+        return pair
 
     def admit(self, record: Record) -> None:
         """Take a record that was judged before, such as one from our own store."""
@@ -67,41 +70,41 @@ class Ledger:
         if record.digest in self.records:
             return
         self.records[record.digest] = record
-        self._invalidate()
-        if isinstance(record, Epoch) and (not self.epoch or record.epoch > self.epoch.epoch):
-            self.epoch, self.fork, self.heartbeat, self._current = record, None, None, {}
+        self.__dict__.pop("line", None)
+        if isinstance(record, Manifest):
+            self._take_place(record)
+        elif isinstance(record, Epoch) and (not self.epoch or record.epoch > self.epoch.epoch):
+            self.epoch, self.fork, self.heartbeat = record, None, None
+            self._keep_current(())
+            for known in self.records.values():  # a repaired epoch comes after its manifests
+                if isinstance(known, Manifest):
+                    self._take_place(known)
         elif self.epoch and record.epoch == self.epoch.epoch:
-            rival: Record = self.epoch
-            if isinstance(record, Manifest):
-                rival = self._current.setdefault(record.version, record)
-            if rival is not record:
-                self.fork = self.fork or (rival, record)
+            self.fork = self.epoch, record
 
     def forget(self, digests: Iterable[bytes]) -> None:
         for digest in digests:
             self.records.pop(digest, None)
-        self._current = {v: m for v, m in self._current.items() if m.digest in self.records}
-        self._invalidate()
+        self._keep_current(m for m in self._current.values() if m.digest in self.records)
 
     @cached_property
     def line(self) -> dict[int, Manifest]:
         """The manifests that count, in order of version. There may be gaps."""
-        line = dict(self._current)
-        cut = self.manifest(self.epoch.previous) if self.epoch else None
-        line |= {manifest.version: manifest for manifest in self.ancestry(cut)}
-        return dict(sorted(line.items()))
+        earlier = {manifest.version: manifest for manifest in self.ancestry(self._cut)}
+        return dict(sorted((earlier | self._current).items()))
 
     @property
     def head(self) -> Manifest | None:
-        return next(reversed(self.line.values()), None)
+        return self._current.get(self._newest_version) or self._cut
 
     @property
     def gap(self) -> Gap | None:
         if not self.epoch:
             return None
         version, digest = self.epoch.first_version - 1, self.epoch.previous
-        if linked := self.ancestry(self.head):
-            version, digest = linked[-1].version - 1, linked[-1].previous
+        if head := self.head:
+            oldest = self._oldest_ancestor(head)
+            version, digest = oldest.version - 1, oldest.previous
         return Gap(version, digest) if digest and version >= self.floor else None
 
     def manifest(self, digest: bytes | None) -> Manifest | None:
@@ -113,35 +116,91 @@ class Ledger:
         found: list[Manifest] = []
         while manifest and len(found) != limit:
             found.append(manifest)
-            manifest = self.manifest(manifest.previous)
+            manifest = self._before(manifest.version, manifest.previous)
         return found
 
+    @property
+    def _cut(self) -> Manifest | None:
+        return self._before(self.epoch.first_version, self.epoch.previous) if self.epoch else None
+
+    def _before(self, version: int, previous: bytes | None) -> Manifest | None:
+        manifest = self.manifest(previous)
+        return manifest if manifest and manifest.version == version - 1 else None
+
+    def _oldest_ancestor(self, head: Manifest) -> Manifest:
+        """Resumes the last walk, so that fetching a long history costs no more than its length."""
+        oldest = head
+        while True:
+            if self._walked and oldest is self._walked[0]:
+                oldest = self._walked[1]
+            if not (parent := self._before(oldest.version, oldest.previous)):
+                self._walked = head, oldest
+                return oldest
+            oldest = parent
+
+    def _take_place(self, manifest: Manifest) -> None:
+        if not self.epoch or manifest.epoch != self.epoch.epoch:
+            return
+        self._newest_version = max(self._newest_version, manifest.version)
+        ours = self._current.setdefault(manifest.version, manifest)
+        if ours is not manifest and not self.fork:
+            self.fork = ours, manifest
+            # What led us back to the rival belongs to its branch.
+            while child := self._current.get(manifest.version + 1):
+                if child.previous != manifest.digest:
+                    break
+                manifest = self._current.pop(child.version)
+            self._keep_current(self._current.values())
+
+    def _keep_current(self, manifests: Iterable[Manifest]) -> None:
+        self._current = {manifest.version: manifest for manifest in manifests}
+        self._newest_version, self._walked = max(self._current, default=-1), None
+        self.__dict__.pop("line", None)
+
+    def _parse(self, raw: bytes) -> Record:
+        if (record := parse(raw)).run != self.run:
+            raise BadInput("a signed record belongs to another run")
+        return record
+
+    def _is_current(self, epoch: int) -> bool:
+        return self.epoch is not None and self.lowest_epoch <= epoch == self.epoch.epoch
+
     def _believes(self, record: Record) -> bool:
+        epoch = self.epoch
         if isinstance(record, Epoch):
             check_signature(record, self.run)
-            if self.epoch and record.epoch == self.epoch.epoch:
-                return not self.fork
-            return record.epoch >= (self.epoch.epoch if self.epoch else self.lowest_epoch)
-        if isinstance(record, Manifest) and (record.version, record.digest) == self.gap:
-            return True
-        if not self.epoch or record.epoch != self.epoch.epoch:
+            if self._is_current(record.epoch):
+                return not (self.fork and isinstance(self.fork[0], Epoch))
+            return record.epoch >= max(self.lowest_epoch, epoch.epoch if epoch else 0)
+        if not epoch:
             return False
-        if self.fork and isinstance(self.fork[0], Epoch):
-            return False  # either of two keys may have signed it
+        if isinstance(record, Manifest) and (record.version, record.digest) == self.gap:
+            if record.version < epoch.first_version:
+                return record.epoch < epoch.epoch
+            self._check_manifest(record)  # its hash vouches for it, but it may become a proof
+            return True
+        if not self._is_current(record.epoch) or (self.fork and isinstance(self.fork[0], Epoch)):
+            return False  # a key that we do not know may have signed it
         if isinstance(record, Heartbeat):
-            check_signature(record, self.epoch.publishing_key)
+            check_signature(record, epoch.publishing_key)
             return not self.heartbeat or record.time_ms > self.heartbeat.time_ms
         if not isinstance(record, Manifest):
             return False
-        self._check_manifest(record, self.epoch)
-        is_newer = not self.head or record.version > self.head.version
-        return not self.fork and (is_newer or record.version in self._current)
+        self._check_manifest(record)
+        is_wanted = record.version > self._newest_version or record.version in self._current
+        return is_wanted and not self.fork
 
-    @staticmethod
-    def _check_manifest(manifest: Manifest, epoch: Epoch) -> None:
+    def _check_manifest(self, manifest: Record) -> None:
+        epoch = self.epoch
+        assert epoch and isinstance(manifest, Manifest)
         check_signature(manifest, epoch.publishing_key)
-        if manifest.version < epoch.first_version:
-            raise BadInput("a manifest comes before the start of its epoch")
+        strays = manifest.version == epoch.first_version and manifest.previous != epoch.previous
+        if strays or manifest.version < epoch.first_version or manifest.epoch != epoch.epoch:
+            raise BadInput("a manifest does not follow from the start of its epoch")
 
-    def _invalidate(self) -> None:
-        self.__dict__.pop("line", None)
+
+def _place(record: Record) -> tuple[int, int | None]:
+    """What only one record may be signed for."""
+    if not isinstance(record, Epoch | Manifest):
+        raise BadInput("a proof of a fork shows none")
+    return record.epoch, record.version if isinstance(record, Manifest) else None

@@ -6,7 +6,7 @@ The magic keeps one kind of record from passing for another. Readers ignore unkn
 """
 
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from nacl.exceptions import BadSignatureError
@@ -18,6 +18,7 @@ from pulse_p2p.protocols.parcel import Parcel
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 
 MAX_RECORD_BYTES = 48 << 10
+MAX_BASE_INDEX_BYTES = 640 << 20  # the most files, tensors and block hashes together
 MAX_STEP = 2**62
 MAX_NAME_CHARS = 64
 _SIGNATURE_BYTES = 64
@@ -43,6 +44,10 @@ class Epoch(Record, frozen=True, kw_only=True):
     first_version: Count = 0
     previous: Digest | None = None
 
+    def __post_init__(self) -> None:
+        if (self.previous is None) != (self.first_version == 0):
+            raise ValueError("an epoch must name the manifest before its first, if there is one")
+
 
 class Manifest(Record, frozen=True, kw_only=True):
     version: Count
@@ -65,6 +70,8 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError("a manifest has neither a patch nor a base")
         if (self.previous is None) != (self.version == 0):
             raise ValueError("a manifest must name the previous one, unless it is version 0")
+        if self.base_index and self.base_index.size_bytes > MAX_BASE_INDEX_BYTES:
+            raise ValueError(f"a base's index is over {MAX_BASE_INDEX_BYTES >> 20} MiB")
 
     @property
     def is_base(self) -> bool:
@@ -114,7 +121,7 @@ _FORMATS: dict[type[Record], Format[Any]] = {
 
 def sign(record: R, key: SigningKey) -> R:
     body = _FORMATS[type(record)].dump(msgspec.structs.replace(record, raw=b""))
-    return msgspec.structs.replace(record, raw=body + key.sign(body).signature)
+    return cast(R, parse(body + key.sign(body).signature))  # never what a reader would refuse
 
 
 def parse(raw: bytes) -> Record:

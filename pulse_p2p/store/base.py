@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from pulse_p2p.codec.envelope import unpack
 from pulse_p2p.disk import Handle
 from pulse_p2p.errors import Damaged, NewerFormat
 from pulse_p2p.formats import Format
 from pulse_p2p.store.items import Blocks, PackFile
-from pulse_p2p.weights.files import MAX_FILES_BYTES, Files
+from pulse_p2p.weights.files import MAX_FILES, Files, check_files
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.snapshot import Snapshot
 from pulse_p2p.weights.table import Block, BlockRef, Table
 
-MAX_BASE_INDEX_BYTES = MAX_FILES_BYTES + (384 << 20)
-_BASE_INDEX = Format("base index", b"PULSEBAS", tuple[bytes, dict[str, bytes]])
+_Files = Annotated[dict[str, bytes], msgspec.Meta(max_length=MAX_FILES)]
+_BASE_INDEX = Format("base index", b"PULSEBAS", tuple[bytes, _Files])
 
 
 class BaseIndex(NamedTuple):
@@ -30,6 +32,7 @@ class BaseIndex(NamedTuple):
     @classmethod
     def decode(cls, encoded: bytes) -> "BaseIndex":
         table, files = _BASE_INDEX.load(encoded)
+        check_files(files)
         return cls(Table.decode(table), files)
 
 

@@ -8,23 +8,24 @@
 Any number of processes may read a home while one node and one publisher write to it.
 """
 
+import stat
 import time
 from pathlib import Path
 
 from nacl.signing import SigningKey
 
-from pulse_p2p.disk import locked, sync
+from pulse_p2p.disk import locked, make_folder, sync
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
 from pulse_p2p.formats import digest_of
 from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite
 from pulse_p2p.protocols.ledger import Ledger
 from pulse_p2p.protocols.parcel import Parcel
 from pulse_p2p.protocols.records import Epoch, Manifest, parse, sign
-from pulse_p2p.store.base import MAX_BASE_INDEX_BYTES, BaseIndex
+from pulse_p2p.store.base import BaseIndex
 from pulse_p2p.store.index import Index
 from pulse_p2p.store.items import Blob, Blocks
-from pulse_p2p.store.keys import ensure_key, read_key, write_key
-from pulse_p2p.weights.files import files_id
+from pulse_p2p.store.keys import MAX_KEY_FILE_BYTES, ensure_key, read_key, write_key
+from pulse_p2p.weights.files import Files, files_id
 
 OWNER_KEY, PUBLISHING_KEY = "owner.key", "publishing.key"
 IDENTITY_KEY, SECRET_KEY = "identity.key", "secret.key"
@@ -48,7 +49,10 @@ class Home:
         self.path = path
         self.items = path / "items"
         self.index = Index(path / _INDEX)
-        self.run = bytes.fromhex(self.index.get("run"))
+        try:
+            self.run = bytes.fromhex(self.index.get("run"))
+        except ValueError:
+            raise Damaged(f"the run's id in {path / _INDEX} is damaged") from None
         self.ledger = Ledger(self.run, self.index.get("lowest_epoch", 0))
         self.complete: set[bytes] = set()
         self.damaged: set[bytes] = set()
@@ -67,18 +71,23 @@ class Home:
         with locked(_make(path)):
             if cls.has_run(path):
                 raise BadInput(f"{path} already holds a run; name another --home")
-            if (path / OWNER_KEY).exists() and not (path / _INDEX).exists():
-                raise BadInput(f"{path} holds a run's {OWNER_KEY}; name another --home")
+            # Only an interrupted `init` leaves an owner key that has signed nothing.
+            was_starting = (path / _INDEX).exists() and Index(path / _INDEX).get("starting")
+            if (path / OWNER_KEY).exists() and not was_starting:
+                raise BadInput(
+                    f"{path} holds a run's {OWNER_KEY}; to recover that run, "
+                    "join it with `pulse-p2p node --join INVITE`"
+                )
             index = Index(path / _INDEX)
+            index.set(starting=True)
             owner = SigningKey(ensure_key(path / OWNER_KEY))
             publisher = SigningKey(ensure_key(path / PUBLISHING_KEY))
             if private:
                 ensure_key(path / SECRET_KEY)
             run, key = bytes(owner.verify_key), bytes(publisher.verify_key)
-            epoch = Epoch(run=run, epoch=0, time_ms=now_ms(), publishing_key=key)
-            index.add([sign(epoch, owner)])
-            index.set(run=run.hex(), bootstrap=bootstrap, private=private)
-            sync(path)
+            epoch = sign(Epoch(run=run, epoch=0, time_ms=now_ms(), publishing_key=key), owner)
+            signs = epoch.digest.hex()
+            index.add([epoch], run=run.hex(), signs=signs, bootstrap=bootstrap, private=private)
         return cls(path)
 
     @classmethod
@@ -88,7 +97,10 @@ class Home:
             index = Index(path / _INDEX)
             if (run := index.get("run", invite.run.hex())) != invite.run.hex():
                 raise BadInput(f"{path} holds another run ({run[:12]}); name another --home")
-            if invite.secret:
+            if invite.secret and cls.has_run(path):
+                if invite.secret != cls(path).secret():
+                    raise BadInput(f"the invite's secret is not the one that {path} holds")
+            elif invite.secret:
                 write_key(path / SECRET_KEY, invite.secret)
             index.set(
                 run=run,
@@ -160,8 +172,6 @@ class Home:
 
     def base_index(self, manifest: Manifest) -> BaseIndex:
         assert manifest.base_index
-        if manifest.base_index.size_bytes > MAX_BASE_INDEX_BYTES:
-            raise BadInput(f"a base's index is over {MAX_BASE_INDEX_BYTES >> 20} MiB")
         index = BaseIndex.decode(self.blob(manifest.base_index).content())
         if (index.table.weights_id, files_id(index.files)) != (
             manifest.weights_id,
@@ -178,10 +188,21 @@ class Home:
         return read_key(self.path / SECRET_KEY) if self.index.get("private") else None
 
     def publishing_key(self) -> SigningKey | None:
-        """The key of the current epoch, if this home has it."""
+        """The current epoch's key, if this home started it: no other knows all that it signed."""
         path, epoch = self.path / PUBLISHING_KEY, self.ledger.epoch
-        key = SigningKey(read_key(path)) if path.exists() else None
-        return key if key and epoch and bytes(key.verify_key) == epoch.publishing_key else None
+        if not epoch or self.index.get("signs") != epoch.digest.hex() or not path.exists():
+            return None
+        key = SigningKey(read_key(path))
+        return key if bytes(key.verify_key) == epoch.publishing_key else None
+
+    def check_no_keys(self, files: Files) -> None:
+        """Refuse files that would give away a key of this home, under whatever name."""
+        names = OWNER_KEY, PUBLISHING_KEY, IDENTITY_KEY, SECRET_KEY
+        for path in filter(Path.exists, map(self.path.joinpath, names)):
+            spelt = read_key(path).hex().encode()
+            for name, content in files.items():
+                if len(content) <= MAX_KEY_FILE_BYTES and spelt in content:
+                    raise BadInput(f"{name!r} holds this home's {path.name}; move it away")
 
     def invite(self, addresses: list[str]) -> Invite:
         """An invite that leads to `addresses`, and to the run's bootstrap nodes."""
@@ -197,10 +218,13 @@ def open_index(path: Path) -> Index:
 
 
 def _make(path: Path) -> Path:
-    path.mkdir(0o700, parents=True, exist_ok=True)
-    (path / "items").mkdir(0o700, exist_ok=True)
+    make_folder(path, 0o700)
+    if not (path / _INDEX).exists():  # we would delete what is in these, or lock others out
+        taken = [name for name in ("tmp", "cache", "items") if any((path / name).glob("*"))]
+        if taken or path.stat().st_mode & stat.S_ISVTX:
+            raise BadInput(f"{path} is in use for something else; name a new folder as --home")
     path.chmod(0o700)
-    sync(path.parent)
+    make_folder(path / "items", 0o700)
     return path
 
 

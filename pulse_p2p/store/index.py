@@ -59,14 +59,17 @@ class Index:
         )
 
     def record_digests(self) -> set[bytes]:
-        return {digest for (digest,) in self._query("SELECT digest FROM records")}
+        return {digest for (digest,) in self._query("SELECT CAST(digest AS BLOB) FROM records")}
 
     def items(self, *, intact: bool) -> set[bytes]:
         """The items that are complete, or else those that were until damage was found."""
         return {row[0] for row in self._query("SELECT item FROM items WHERE intact = ?", intact)}
 
-    def add(self, records: Iterable[Record] = (), complete: Iterable[bytes] = ()) -> None:
+    def add(
+        self, records: Iterable[Record] = (), complete: Iterable[bytes] = (), **settings: object
+    ) -> None:
         """Durably, and all or nothing."""
+        rows = [(name, msgspec.json.encode(value).decode()) for name, value in settings.items()]
         with self._transaction() as db:
             db.executemany(
                 "INSERT OR REPLACE INTO records (position, digest, raw) "
@@ -74,6 +77,7 @@ class Index:
                 ({"digest": record.digest, "raw": record.raw} for record in records),
             )
             db.executemany("INSERT OR REPLACE INTO items VALUES (?, 1)", zip(complete))
+            db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
 
     def mark_damaged(self, item: bytes) -> None:
         with self._transaction() as db:
@@ -85,16 +89,14 @@ class Index:
             db.executemany("DELETE FROM items WHERE item = ?", zip(items))
 
     def get(self, name: str, default: Any = None) -> Any:
-        rows = self._query("SELECT json FROM settings WHERE name = ?", name)
+        rows = self._query("SELECT CAST(json AS BLOB) FROM settings WHERE name = ?", name)
         try:
             return msgspec.json.decode(rows[0][0]) if rows else default
-        except msgspec.DecodeError:
+        except (ValueError, msgspec.DecodeError):
             raise Damaged(f"the setting {name!r} in {self._path} is damaged") from None
 
     def set(self, **settings: object) -> None:
-        rows = [(name, msgspec.json.encode(value).decode()) for name, value in settings.items()]
-        with self._transaction() as db:
-            db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
+        self.add((), (), **settings)
 
     def _query(self, sql: str, *arguments: object) -> list[Any]:
         with self._explained():

@@ -20,6 +20,7 @@ from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import BLOCK_BYTES, Block, BlockRef, Layout, Table
 
 MAX_ENVELOPE_BYTES = BLOCK_BYTES + 1024
+_ENVELOPE_OVERHEAD_BYTES = 2
 
 
 class Item(ABC):
@@ -56,6 +57,8 @@ class Item(ABC):
 
     def open(self, index: int, envelope: bytes) -> Block:
         raw = unpack(envelope, self.size_bytes(index))
+        if len(envelope) > raw.size + _ENVELOPE_OVERHEAD_BYTES:  # it would be kept and passed on
+            raise Damaged(f"chunk {index} of {self.path} is padded")
         if not self.matches(index, raw):
             raise Damaged(f"chunk {index} of {self.path} does not match its hash")
         return raw

@@ -7,6 +7,7 @@ from pulse_p2p.disk import Handle, staged
 from pulse_p2p.errors import BadInput
 
 KEY_BYTES = 32
+MAX_KEY_FILE_BYTES = 4096
 
 
 def new_key() -> bytes:
@@ -20,7 +21,8 @@ def write_key(path: Path, key: bytes) -> None:
 
 def read_key(path: Path) -> bytes:
     try:
-        key = bytes.fromhex(path.read_text("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            key = bytes.fromhex(file.read(MAX_KEY_FILE_BYTES))
     except ValueError:
         key = b""
     if len(key) != KEY_BYTES:

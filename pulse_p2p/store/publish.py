@@ -4,6 +4,7 @@ The order is what survives a crash: items are made durable first, then one trans
 manifest and marks them complete. A node announces only what that transaction has stored.
 """
 
+import operator
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -46,9 +47,9 @@ def publish(
     kept with its weights id; else from the cache; else from the chain. With `cache`, a copy of
     `new` is left for the next call, whose cost then does not depend on the chain's length.
     """
-    if step is not None and not 0 <= step <= MAX_STEP:
-        raise BadInput(f"the step must be between 0 and {MAX_STEP}, not {step}")
+    step = check_step(step)
     check_files(new.files)
+    home.check_no_keys(new.files)
     with locked(home.path / PUBLISH_LOCK), scratch(home.path / "tmp") as tmp:
         home.refresh()
         draft = _Draft(home, tmp, new, base_every, cache)
@@ -61,6 +62,14 @@ def publish(
     if manifest.is_base:
         prune(home)
     return manifest
+
+
+def check_step(step: int | None) -> int | None:
+    """A plain integer, from any kind that a trainer counts in."""
+    with suppress(TypeError):
+        if step is None or 0 <= (step := operator.index(step)) <= MAX_STEP:
+            return step
+    raise BadInput(f"the step must be a whole number between 0 and {MAX_STEP}, not {step!r}")
 
 
 class _Draft:
@@ -136,7 +145,10 @@ class _Draft:
                 "run a node to fetch it again, or start a new epoch with `pulse-p2p rotate-key`"
             )
         if not home.publishing_key():
-            raise BadInput(f"{home.path} does not hold this run's current publishing key")
+            raise BadInput(
+                f"{home.path} does not hold this run's current publishing key; "
+                "the run's owner can move publishing here with `pulse-p2p rotate-key`"
+            )
         if home.ledger.fork:
             raise Unavailable("the run has forked; start a new epoch with `pulse-p2p rotate-key`")
 

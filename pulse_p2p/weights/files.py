@@ -11,7 +11,7 @@ import msgspec
 from pulse_p2p.errors import BadInput, Damaged
 from pulse_p2p.formats import digest_of
 from pulse_p2p.weights import shard
-from pulse_p2p.weights.table import Layout, Tensor
+from pulse_p2p.weights.table import MAX_TENSORS, Layout, Tensor
 
 Files = Mapping[str, bytes]
 """Relative path to content. A safetensors file appears as its header; blocks fill in the rest."""
@@ -51,6 +51,7 @@ def files_id(files: Files) -> bytes:
 
 
 def json_object(content: bytes, source: str) -> dict[str, Any]:
+    shard.check_json_size(content, source)
     try:
         # Not msgspec's parser: configs may hold Infinity, which only Python's accepts.
         return msgspec.convert(json.loads(content), dict[str, Any])
@@ -84,6 +85,9 @@ def check_files(files: Files) -> None:
                     raise BadInput(f"{path} names {name!r}, which is not one of the shards")
     if len({unicodedata.normalize("NFD", path).casefold() for path in files}) < len(files):
         raise BadInput("two file names differ only in case or accents, which some disks ignore")
+    for path in files:
+        if clash := next((up for up in map(str, PurePosixPath(path).parents) if up in files), None):
+            raise BadInput(f"{clash!r} is listed as both a file and a folder")
 
 
 def place_tensors(files: Files) -> dict[Tensor, tuple[str, int]]:
@@ -98,6 +102,8 @@ def place_tensors(files: Files) -> dict[Tensor, tuple[str, int]]:
                     "name one file, or move the other away"
                 )
             places[tensor] = path, offset
+        if len(places) > MAX_TENSORS:
+            raise BadInput(f"a model may have {MAX_TENSORS:,} tensors")
     return places
 
 

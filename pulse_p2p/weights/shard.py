@@ -7,11 +7,12 @@ import msgspec
 from pulse_p2p.errors import BadInput, Damaged
 from pulse_p2p.formats import Count
 from pulse_p2p.weights.dtypes import DTYPES
-from pulse_p2p.weights.table import Name, Shape, Tensor
+from pulse_p2p.weights.table import MAX_TENSORS, Name, Shape, Tensor
 
 SUFFIX = ".safetensors"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+MAX_JSON_VALUES = 10 * MAX_TENSORS  # a header has about 10 a tensor
 
 
 class _Entry(msgspec.Struct):
@@ -20,11 +21,20 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
+def check_json_size(text: bytes, source: str) -> None:
+    """Parsed, two bytes of JSON can take 60 of memory, so a limit on bytes is not enough."""
+    if len(text) > MAX_JSON_VALUES and sum(map(text.count, b",[{")) > MAX_JSON_VALUES:
+        raise BadInput(f"{source} has over {MAX_JSON_VALUES:,} JSON values")
+
+
 def parse_header(header: bytes, source: str) -> dict[Tensor, int]:
     """Each tensor's offset in the file. Tensors must follow the header with no gap or overlap."""
+    check_json_size(header, source)
     try:
         raw = msgspec.json.decode(header[LENGTH_BYTES:], type=dict[Name, msgspec.Raw])
         raw.pop("__metadata__", None)
+        if len(raw) > MAX_TENSORS:
+            raise BadInput(f"it has over {MAX_TENSORS:,} tensors")
         entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
         tensors = {Tensor(name, e.dtype, e.shape): e.data_offsets for name, e in entries.items()}
     except (ValueError, msgspec.DecodeError, RecursionError, BadInput) as error:

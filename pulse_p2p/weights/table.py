@@ -40,6 +40,9 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
         return math.prod(self.shape) * DTYPES[self.dtype].element_bits // 8
 
 
+_Tensors = Annotated[list[Tensor], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
 class BlockRef(NamedTuple):
     """Where a block lies in its tensor. It names the same block in every version that has it."""
 
@@ -85,7 +88,7 @@ class Layout:
     @staticmethod
     @lru_cache(maxsize=4)  # the patches of a chain all share one
     def decode(encoded: bytes) -> "Layout":
-        layout = Layout(decode(encoded, list[Tensor], "a list of tensors"))
+        layout = Layout(decode(encoded, _Tensors, "a list of tensors"))
         if layout.encoded != encoded:
             raise Damaged("a list of tensors is not in its canonical form")
         return layout
