@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import typer
 
-from pulse_p2p.cli import mirror, node, patches, publish, runs, status
+from pulse_p2p.cli import demo, inspect, mirror, node, patches, publish, runs, serve, sim, status
 from pulse_p2p.errors import PulseError, describe
 
 app = typer.Typer(
@@ -17,13 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
 app.command("hash")(patches.hash_)
 for command in (
     patches.diff,
     patches.apply,
+    inspect.inspect,
     runs.init,
     publish.publish,
     node.node,
+    serve.serve,
     node.invite,
     status.status,
     status.peers,
@@ -35,6 +38,7 @@ for command in (
     runs.rotate_key,
     node.bootstrap,
     mirror.mirror,
+    sim.sim,
 ):
     app.command()(command)
 

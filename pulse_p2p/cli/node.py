@@ -1,17 +1,71 @@
 """Commands that run a node, and the invite that leads to one."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pulse_p2p.cli import serve
 from pulse_p2p.cli.node_options import NodeOptions, with_node_options
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption
+from pulse_p2p.cli.options import DEFAULT_HOME, AllowCodeOption, HomeOption
 from pulse_p2p.cli.output import note
+from pulse_p2p.errors import BadInput
+from pulse_p2p.units import parse_duration
 
 
 @with_node_options
-def node(options: NodeOptions) -> None:
-    """Follow and seed a run, until Ctrl-C or SIGTERM."""
+def node(
+    options: NodeOptions,
+    out: Annotated[
+        Path | None, serve.folder_option("Keep DIR/current at the newest version's folder.")
+    ] = None,
+    on_update: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run by the shell after each switch.")
+    ] = None,
+    min_interval: serve.MinIntervalOption = "0",
+    allow_code: AllowCodeOption = False,
+    engine: Annotated[
+        serve.EngineName | None, typer.Option(help="Keep this engine at the newest version.")
+    ] = None,
+    engine_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Default: its usual port on 127.0.0.1.")
+    ] = None,
+    engine_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Its admin key; or PULSE_P2P_ENGINE_KEY.")
+    ] = None,
+    engine_dir: Annotated[
+        Path | None,
+        serve.folder_option("Where it reads weights, without --out. Default: H/engine."),
+    ] = None,
+    drain: serve.DrainOption = "30s",
+    host_copy: serve.HostCopyOption = None,
+) -> None:
+    """Follow and seed a run, until Ctrl-C or SIGTERM. Can keep a folder or an engine up to date."""
     from pulse_p2p.cli.running import running
 
+    min_interval_s, drain_s, driven = parse_duration(min_interval), parse_duration(drain), None
+    if on_update and not (out or engine):
+        raise BadInput("--on-update needs --out or --engine, which make the switches")
+    if (engine_url or engine_dir) and not engine:
+        raise BadInput("--engine-url and --engine-dir need --engine vllm or --engine sglang")
+    if out and engine_dir:
+        raise BadInput("the engine reads from --out, so leave out --engine-dir")
+    if engine:
+        from pulse_p2p.integrations.serving.engine import EngineSettings
+
+        url = engine_url or serve.USUAL_URLS[engine]
+        driven = engine, EngineSettings(url, engine_key, drain_s, out is not None, host_copy)
     with running(options) as handle:
-        handle.wait_forever()
+        if not (out or engine):
+            handle.wait_forever()
+        serve.follow_with_folders(
+            handle,
+            out or engine_dir or options.home / "engine",
+            driven,
+            on_update=on_update,
+            min_interval_s=min_interval_s,
+            allow_code=allow_code,
+        )
 
 
 @with_node_options

@@ -1,0 +1,40 @@
+"""What differs between two versions besides their values, and so cannot be changed in place."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatch
+
+from pulse_p2p.weights.files import Files, json_object
+from pulse_p2p.weights.snapshot import Snapshot
+
+CONFIG = "config.json"
+
+# Trainers rewrite these, and no output depends on them.
+_NOTES = {"transformers_version", "use_cache", "_name_or_path", "name_or_path", "is_local"}
+_READ_AT_START = (
+    *(CONFIG, "generation_config.json", "*processor_config.json", "*chat_template*", "*.py"),
+    *("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
+
+
+def changed_setting(old: Mapping[str, object], new: Mapping[str, object]) -> str | None:
+    keys = (old.keys() | new.keys()) - _NOTES
+    return min((key for key in keys if old.get(key) != new.get(key)), default=None)
+
+
+def changed_file(old: Files, new: Files) -> str | None:
+    """Names a change to the files that a server reads once, when it starts."""
+    for path in sorted(old.keys() | new.keys()):
+        if old.get(path) == new.get(path) or not any(fnmatch(path, p) for p in _READ_AT_START):
+            continue
+        if not (path.endswith(".json") and path in old and path in new):
+            return path
+        if key := changed_setting(json_object(old[path], path), json_object(new[path], path)):
+            return f"{key[:100]!r} in {path}"
+    return None
+
+
+def needs_restart(old: Snapshot, new: Snapshot) -> str | None:
+    """Names a change that an engine's routes for weights cannot carry."""
+    if odd := set(old.layout.tensors) ^ set(new.layout.tensors):
+        return f"the presence, dtype or shape of {min(tensor.name for tensor in odd)!r}"
+    return changed_file(old.files, new.files)
