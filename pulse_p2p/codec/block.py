@@ -12,6 +12,7 @@ from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
 
 _SPARSE_SHARE = 1 / 32  # with fewer words changed than this, byte planes are not worth trying
+_TINY = 16  # bytes, which no zstd frame beats
 _PIECES, _PIECE_BYTES = 16, 2048  # the sample on which they are tried first
 _SAMPLE_ERROR = 1.1
 
@@ -23,7 +24,7 @@ def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
     from pulse_p2p.codec import kernel
 
     best, share_changed = kernel.encode(old, new, dtype)
-    if best is not None and share_changed < _SPARSE_SHARE:
+    if best is not None and (share_changed < _SPARSE_SHARE or len(best) <= min(_TINY, new.size)):
         return best
     for base in (None, old):
         if best is None or _may_beat(len(best), base, new, dtype):

@@ -3,17 +3,19 @@
     NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.codec.fuzz ROUNDS [SEED]
 
 The variable makes the kernel check every index, in its intrinsics too. It needs a cache of its own,
-because numba does not key its cache on that. A round takes about 10 ms.
+because numba does not key its cache on that. A round takes about 5 ms.
 """
 
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
 from pulse_p2p.codec.block import apply_record, encode_block, mode_name
 from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import DTYPES
+from pulse_p2p.weights.table import BLOCK_BYTES
 from tests.codec import reference
 from tests.codec.updates import random_update, unaligned
 
@@ -73,5 +75,22 @@ def run(rounds, seed=0):
     return seen
 
 
+def run_largest_blocks():
+    """Reach the end of every array in the workspace. The reference decoder is too slow for it."""
+    rng, dtype = np.random.default_rng(0), DTYPES["F8_E4M3"]
+    old = rng.integers(0, 256, BLOCK_BYTES, np.uint8)
+    for share in (0, 0.001, 0.8, 1):
+        moved = rng.random(old.size) < share
+        moved[-1] = True
+        new = old + moved * rng.integers(1, 256, old.size, np.uint8)
+        record, block = encode_block(old, new, dtype), old.copy()
+        apply_record(block, record, dtype)
+        assert np.array_equal(block, new)
+        for mutant in (mutate(rng, record), b"\x04" + rng.bytes(BLOCK_BYTES - 1) + b"\x01"):
+            with suppress(Damaged):
+                apply_record(block, mutant, dtype)
+
+
 if __name__ == "__main__":
+    run_largest_blocks()
     print(dict(run(*map(int, sys.argv[1:]))))

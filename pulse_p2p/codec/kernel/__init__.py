@@ -44,14 +44,12 @@ def encode(old: Bytes, new: Bytes, dtype: Dtype) -> tuple[bytes | None, float]:
     """The record (empty if nothing changed, None if too long) and the share of words changed."""
     if old.size != new.size or new.size > MAX_BYTES:
         raise ValueError(f"cannot code a block of {new.size} bytes from one of {old.size}")
-    word_bytes, exponent_bits = _words_of(dtype)
-    changes, mode, size_bytes = _encoder(_SOURCES)(
-        _thread.work, old, new, word_bytes, exponent_bits
-    )
+    words = _words_of(dtype)
+    changes, mode, size_bytes = _encoder(_SOURCES)(_thread.work, old, new, *words)
     if not changes:
         return b"", 0.0
     record = bytes([mode]) + _thread.stream[:size_bytes] if size_bytes <= MAX_BYTES else None
-    return record, changes * word_bytes / new.size
+    return record, changes * words[0] / new.size
 
 
 def apply(block: Bytes, record: bytes | memoryview, dtype: Dtype) -> None:
@@ -78,7 +76,7 @@ def _encode(work: Work, old: Bytes, new: Bytes) -> tuple[int, int, int]:
     changes = _find_changes(work, old, new)
     if changes == 0:
         return 0, 0, 0
-    if 8 * changes > 7 * work.words:
+    if 8 * changes > 7 * work.words:  # as in FP32 masters: gaps would cost time and save nothing
         mode = STEPPED
         _list_every_word(work)
     else:
@@ -188,6 +186,5 @@ class _Thread(threading.local):
 _thread = _Thread()
 _READ, _WRITE = (types.Array(types.uint8, 1, "C", readonly=flag) for flag in (True, False))
 _INT = types.int64
-_SOURCES = blake3(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-).digest()
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = blake3(b"".join(path.read_bytes() for path in _FILES)).digest()

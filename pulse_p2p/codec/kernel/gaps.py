@@ -5,7 +5,7 @@ the mix of exponents, so the distance from one to the next is exponential. A wor
 distances from a to b is the next to change with chance `survival(a) - survival(b)`, and is coded as
 exactly those slots. The decoder turns a slot back into a distance, and finds the word there.
 
-Only `measure` visits every word, and it keeps one sum per tile. Each change then costs two vector
+Only `_measure` visits every word, and it keeps one sum per tile. Each change then costs two vector
 searches: among the tiles, and within one.
 
 A gap that the model all but rules out, such as rows of an embedding that no token used, is escaped
@@ -17,11 +17,11 @@ from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, class_of, listed,
 from pulse_p2p.codec.kernel.workspace import COLUMNS, MAX_CLASSES, TILE, Work, compiled, inlined
 
 _SLOPE = model.LEVELS_PER_OCTAVE
-_REACH = 12 * HALVING
+_REACH = 12 * HALVING  # one gap in 4096 is longer by chance; beyond it slots grow too scarce
 _ESCAPE = survival(_REACH)  # the slots below this one
 _ESCAPE_ORDER = 10
 _COUNT_ORDER = 8
-_STRIPE = 4 * TILE
+_STRIPE = 4 * TILE  # what `lanes.tally_classes` takes
 _ENDLESS = 1 << 62
 
 
@@ -60,12 +60,14 @@ def _span(work: Work, position: int) -> tuple[int, int]:
 
 @inlined
 def _lane_span(work: Work, tile_start: int, lane: int) -> tuple[int, int]:
+    """The same, for a word of the tile that was entered last."""
     at = (lane & 3) * COLUMNS + (lane >> 2)
     return tile_start + work.running[at], tile_start + work.running[at + COLUMNS]
 
 
 @compiled
 def push_gaps(work: Work) -> None:
+    """Push the listed positions, last first, and then the header that `pop_gaps` starts with."""
     _fit(work)
     _measure(work)
     start, end = _span(work, listed(work, work.count - 1))
@@ -73,7 +75,7 @@ def push_gaps(work: Work) -> None:
         previous = work.positions[i - 1] if i else -1
         previous_start, origin = _span(work, previous) if i else (0, 0)
         low, high = survival(min(end - origin, _REACH)), survival(min(start - origin, _REACH))
-        if low == high:
+        if low == high:  # out of reach, or too unlikely to have a slot
             rans.push_number(work, work.positions[i] - previous - 1, _ESCAPE_ORDER)
             low, high = 0, _ESCAPE
         rans.push(work, low, high, CHANCE_BITS)
@@ -120,7 +122,7 @@ def _word_at(work: Work, target: int, guess: int, tile: int) -> tuple[int, int, 
     Each change waits for the one before, so latency is all that counts. The CPU can search for
     `guess` while it is still working out `target`, and the corrections seldom run.
     """
-    for line in range(8):
+    for line in range(8):  # the tiles that the next few changes will need
         lanes.prefetch(work.exponents, tile * TILE + 1024 + 64 * line)
     tile += lanes.rank(work.tile_starts, tile + 1, guess)
     while work.tile_starts[tile + 1] <= target:
@@ -145,7 +147,7 @@ def _fit(work: Work) -> None:
         model.note_value(work, 0, work.positions[i] - previous - 1)
         previous = work.positions[i]
     gaps, words = model.without_outliers(work, 0)
-    longest = 12 * (words + gaps) // gaps
+    longest = 12 * (words + gaps) // gaps  # comfortably past _REACH, which is 8.3 mean gaps
 
     first = end = 0  # of a run of words that holds no longer gap
     for i in range(work.count):

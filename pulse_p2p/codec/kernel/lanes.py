@@ -1,7 +1,10 @@
 """What numba cannot say: unaligned loads, bit counts and vector operations.
 
-This is all target-independent LLVM IR, from which LLVM picks AVX2, NEON or scalar instructions.
-Every access to memory goes through `_Code.pointer`, which obeys NUMBA_BOUNDSCHECK as indexing does.
+This is target-independent LLVM IR, from which LLVM picks the CPU's instructions. It does not
+reliably find two of them, the table lookup and the sum of bytes, so those are named where the CPU
+has them, and spelled out for the rest.
+
+Every load and store goes through `_Code.pointer`, which obeys NUMBA_BOUNDSCHECK as indexing does.
 In each intrinsic the first parameter is the code being built; callers pass the others.
 """
 
@@ -107,15 +110,18 @@ class _Code:
         if self._has_avx2():
             twice = self.pick(entries, entries, range(TILE))
             return self.llvm("x86.avx2.pshuf.b", indices.type, twice, indices)
-        halves = []
-        for first in (0, TILE // 2):
-            half = self.pick(indices, indices, range(first, first + TILE // 2))
-            found = half.type(None)
-            for lane in map(I32, range(TILE // 2)):
-                entry = self.extract_element(entries, self.extract_element(half, lane))
-                found = self.insert_element(found, entry, lane)
-            halves.append(found)
-        return self.pick(halves[0], halves[1], range(TILE))
+        low, high = (self.pick(indices, indices, range(at, at + 16)) for at in (0, 16))
+        low, high = self._look_up_16(entries, low), self._look_up_16(entries, high)
+        return self.pick(low, high, range(TILE))
+
+    def _look_up_16(self, entries: Value, indices: Value) -> Value:
+        if self._context.codegen().magic_tuple()[0].startswith(("aarch64", "arm64")):
+            return self.llvm("aarch64.neon.tbl1", indices.type, entries, indices)
+        found = indices.type(None)
+        for lane in map(I32, range(16)):
+            entry = self.extract_element(entries, self.extract_element(indices, lane))
+            found = self.insert_element(found, entry, lane)
+        return found
 
     def partial_sums(self, tile: Value) -> Value:
         """A few 64-bit lanes that add up to the sum of a tile of bytes."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from pulse_p2p.codec.kernel.lanes import bit_length
 from pulse_p2p.codec.kernel.rans import pop_number, push_number
-from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, Work, compiled, inlined
+from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, OCTAVES, Work, compiled, inlined
 
 HALVING_BITS = 20
 HALVING = 1 << HALVING_BITS
@@ -75,6 +75,7 @@ def _expected(levels: Work, index: int, slope: int) -> int:
 
 @compiled
 def _fold(surprise: int) -> int:
+    """0, 1, -1, 2, -2... as 0, 1, 2, 3, 4..."""
     return 2 * surprise - 1 if surprise > 0 else -2 * surprise
 
 
@@ -97,7 +98,7 @@ def pop_levels(work: Work, levels: Work, slope: int) -> bool:
 
 # The rest serves only the encoder, which may choose any model that it likes.
 
-_CLIFF_CHANGES = 4
+_CLIFF_CHANGES = 4  # in the top class, enough to be worth keeping still words out of it
 
 # What a failure and a success cost at each level, in bits. Rounding hides differences in libm.
 _MISS_BITS = np.array([(8 - level % 4) / 2 ** (level // 4) for level in range(MAX_LEVEL + 1)])
@@ -106,13 +107,17 @@ _HIT_BITS = np.round(-np.log2(1 - np.exp2(-_MISS_BITS)), 4)
 
 @compiled
 def fit_levels(work: Work, levels: Work, slope: int, zero_is_certain: bool) -> None:
-    """Give each class the level that codes its `hits`, its `misses` and itself in fewest bits."""
+    """Give each class the level that codes its `hits`, its `misses` and itself in fewest bits.
+
+    With `zero_is_certain`, level 0 cannot code a miss.
+    """
     for index in range(work.classes):
         hits, misses = work.hits[index], work.misses[index]
         expected, fewest = _expected(levels, index, slope), math.inf
-        near = LEVELS_PER_OCTAVE * (bit_length(hits + misses) - bit_length(hits)) + 10
-        lowest = min(expected, near - 14 if misses > hits else 0)
-        for level in range(max(lowest, 0), min(max(expected, near + 6), MAX_LEVEL) + 1):
+        # The best level is within a few octaves of log2(trials / hits), or is the expected one.
+        near = LEVELS_PER_OCTAVE * (bit_length(hits + misses) - bit_length(hits))
+        first = min(expected, near - 4 if misses > hits else 0)
+        for level in range(max(first, 0), min(max(expected, near + 16), MAX_LEVEL) + 1):
             bits = hits * _HIT_BITS[level] + misses * _MISS_BITS[level]
             bits += 2 * bit_length(_fold(level - expected) + 1)
             if bits < fewest and not (zero_is_certain and level == 0 and misses):
@@ -146,7 +151,7 @@ def fit_classes(work: Work) -> None:
 @compiled
 def forget_values(work: Work) -> None:
     for index in range(work.classes):
-        for octave in range(33):
+        for octave in range(OCTAVES):
             work.octave_counts[index, octave] = work.octave_sums[index, octave] = 0
 
 
@@ -160,9 +165,9 @@ def note_value(work: Work, index: int, value: int) -> None:
 def without_outliers(work: Work, index: int) -> tuple[int, int]:
     """The count and sum of a class's noted values, less those far above the mean of the rest."""
     everything = count = total = 0
-    for octave in range(33):
+    for octave in range(OCTAVES):
         everything += work.octave_counts[index, octave]
-    for octave in range(33):
+    for octave in range(OCTAVES):
         if 4 * count > 3 * everything and 1 << octave > 32 * (total // count + 1):
             break
         count += work.octave_counts[index, octave]

@@ -22,7 +22,7 @@ _SLOT_BITS = 15
 _ESCAPE = 31  # the last quotient
 _ESCAPE_ORDER = 5
 _TABLES = 21  # one for each level that has no raw bits
-_ROW = _ESCAPE + 2
+_ROW = _ESCAPE + 2  # each quotient's first slot, and the end of the last
 
 
 def _first_slots(level: int) -> list[int]:
@@ -122,19 +122,21 @@ def pop_steps(work: Work, block: Bytes, least: int) -> bool:
 @compiled
 def _fit_zero_bits(work: Work, old: Bytes, new: Bytes) -> None:
     """BF16 values stored as FP32 move by multiples of 2**16; as FP16, of 2**3 unless subnormal."""
+    work.zero_bits = work.first_coarse = 0
     for index in range(work.classes):
         work.used_bits[index] = 0
     for i in range(work.count):
         position = listed(work, i)
-        work.used_bits[class_of(work, position)] |= _step_at(work, old, new, position)
-    work.zero_bits = work.first_coarse = most = 0
-    used = 1 << (8 * work.word_bytes - 1)
+        index, step = class_of(work, position), _step_at(work, old, new, position)
+        if step & 1 and 3 * index >= 2 * work.classes:
+            return  # as nearly always: even large words use all their bits
+        work.used_bits[index] |= step
+    used, most = 1 << (8 * work.word_bytes - 1), 0
     for index in range(work.classes - 1, -1, -1):
         used |= work.used_bits[index]
-        zero_bits = lanes.trailing_zeros(used)
-        if zero_bits * (work.classes - index) ** 2 > most:
-            most = zero_bits * (work.classes - index) ** 2
-            work.zero_bits, work.first_coarse = zero_bits, index
+        worth = lanes.trailing_zeros(used) * (work.classes - index) ** 2  # breadth over depth
+        if worth > most:
+            most, work.zero_bits, work.first_coarse = worth, lanes.trailing_zeros(used), index
 
 
 @compiled

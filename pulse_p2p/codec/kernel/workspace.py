@@ -1,7 +1,7 @@
 """The kernel's only mutable state: one numpy record per thread, which numba passes as a pointer.
 
-With nothing to allocate, the kernel compiles without numba's reference counting. Pages that a
-block does not need are never touched, and so cost no memory.
+With nothing to allocate, the kernel compiles without numba's reference counting. A workspace is
+6.5 MB, of which a sparse BF16 block touches under 1 MB.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from numba.extending import register_jitable
 MAX_BYTES = 1 << 20  # of a block, and of the stream that codes it
 MAX_CLASSES = 16  # a table of 16 bytes is one shuffle instruction on x86 and on Arm
 TILE = 32  # words in one vector operation; no part of the format
-COLUMNS = TILE // 4
+COLUMNS = TILE // 4  # see `lanes.running_sums`
+OCTAVES = 33  # the bit lengths that a gap or step can have
 MAX_TILES = MAX_BYTES // TILE
 
 WORKSPACE = np.dtype(
@@ -44,10 +45,10 @@ WORKSPACE = np.dtype(
         # The encoder's statistics.
         ("hits", "i8", MAX_CLASSES),
         ("misses", "i8", MAX_CLASSES),
-        ("used_bits", "i8", MAX_CLASSES),
+        ("used_bits", "i8", MAX_CLASSES),  # of steps
         ("by_exponent", "i8", 256 + MAX_CLASSES),
-        ("octave_counts", "i8", (MAX_CLASSES, 33)),  # of values by class and bit length
-        ("octave_sums", "i8", (MAX_CLASSES, 33)),
+        ("octave_counts", "i8", (MAX_CLASSES, OCTAVES)),  # of values by class and bit length
+        ("octave_sums", "i8", (MAX_CLASSES, OCTAVES)),
         ("tallies", "u1", MAX_CLASSES * TILE),
     ],
     align=True,
