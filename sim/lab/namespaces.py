@@ -89,6 +89,11 @@ class Process:
         self._torn = ""
         self._events: list[Event] = []
 
+    @property
+    def cpu_s(self) -> float:
+        fields = Path(f"/proc/{self._child.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def order(self, **order: object) -> None:
         assert self._child.stdin
         os.write(self._child.stdin.fileno(), json.dumps(order).encode() + b"\n")

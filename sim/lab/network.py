@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from itertools import product
 
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.sim.population import Member, rtt_s
+from pulse_p2p.sim.population import Member, path_between
 
 from .namespaces import Namespace, Process, program
 from .setup import SERVER_BYTES_PER_S, Host, Setup
@@ -108,7 +108,8 @@ class Network:
         scenario = self._scenario
         regions = [Member(0, 0, region) for region in range(scenario.regions)]
         one_way_s = {
-            (a.region, b.region): rtt_s(scenario, a, b) / 2 for a, b in product(regions, regions)
+            (a.region, b.region): path_between(scenario, a, b).rtt_s / 2
+            for a, b in product(regions, regions)
         }
         lanes = {delay_s: f"lane{n}" for n, delay_s in enumerate(set(one_way_s.values()))}
         provider = self._make_lanes(lanes)

@@ -63,7 +63,8 @@ class _Swarm:
         home = Home.create(setup.folder / setup.publisher.name, bootstrap)
         self.trainer = Trainer(setup.scenario, home)
         self.trainer.publish()
-        invite = self._start(setup.publisher, "node").wait_for("ready", patience_s)["invite"]
+        self._publisher = self._start(setup.publisher, "node")
+        invite = self._publisher.wait_for("ready", patience_s)["invite"]
         self._nodes = [self._start(node, "node", "--join", invite) for node in setup.nodes]
         for node in self._nodes:
             node.wait_for("held", patience_s, version=0)
@@ -134,7 +135,7 @@ class _Swarm:
         for version in setup.versions:
             wait_until(advance, give_up_at, "the next version")
             next_at = time.monotonic() + setup.scenario.interval
-            flying[version] = Stopwatch(self._network)
+            flying[version] = Stopwatch(self._network, [self._publisher, *self._nodes])
             self.trainer.publish()
         patience_s = sum(map(setup.patience_s, flying))
         next_at = 0

@@ -20,7 +20,7 @@ class Result:
     last_over_bound: float
     p50_s: float
     wire_ratio: float | None  # all bytes sent, over the patch's for each node
-    cpu_share: float | None
+    cores: float | None  # kept busy by its processes
     deliveries: list[Delivery]
 
     @classmethod
@@ -31,13 +31,13 @@ class Result:
             for version, d in each
             if d.sent_bytes
         ]
-        cpu = [d.cpu_share for d in deliveries if d.cpu_share is not None]
+        cpu = [d.cpu_s / max(d.held_s) for d in deliveries if d.cpu_s is not None]
         return cls(
             last_s=median(max(d.held_s) for d in deliveries),
             last_over_bound=median(max(d.held_s) / setup.bound_s(version) for version, d in each),
             p50_s=median(median(d.held_s) for d in deliveries),
             wire_ratio=median(wire) if wire else None,
-            cpu_share=median(cpu) if cpu else None,
+            cores=median(cpu) if cpu else None,
             deliveries=deliveries,
         )
 
@@ -72,12 +72,12 @@ def show(report: Report) -> None:
             f"{result.last_over_bound:.2f}",
             f"{result.p50_s:.2f} s",
             result.wire_ratio and f"{result.wire_ratio:.2f}",
-            result.cpu_share and f"{result.cpu_share:.0%}",
+            result.cores and f"{result.cores:.2f}",
             " ".join(f"{max(delivery.held_s):.2f}" for delivery in result.deliveries),
         )
         for name, result in report.results.items()
     ]
-    print_table([("", "last", "/ T", "median", "wire", "CPU", "last, by version"), *rows])
+    print_table([("", "last", "/ T", "median", "wire", "cores", "last, by version"), *rows])
     direct = sum(len(links.direct) for links in report.links.values()) // 2
     relayed = sum(len(links.relayed) for links in report.links.values()) // 2
     print(f"links: {direct} direct, {relayed} relayed")

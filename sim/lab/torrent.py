@@ -87,7 +87,7 @@ class _Swarm:
                 lambda: self._count_links() >= links, setup.patience_s(), "libtorrent's mesh"
             )
             time.sleep(setup.rest_s)
-        stopwatch, started_at = Stopwatch(self._network), time.time()
+        stopwatch, started_at = Stopwatch(self._network, self._peers.values()), time.time()
         if warm:
             self._order_all("release")
         else:
