@@ -14,6 +14,8 @@ from typing import NamedTuple, cast
 import msgspec
 import simpy
 
+from pulse_p2p.formats import DIGEST_BYTES
+from pulse_p2p.protocols.parcel import MAX_INLINE_CHUNKS
 from pulse_p2p.protocols.scheduler import Scheduler, events, limits
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES, TransferMessage
 from pulse_p2p.sim.link import Clock, Flow, Path, Port
@@ -21,8 +23,9 @@ from pulse_p2p.sim.population import Member
 
 FRAME_BYTES = 34  # a length, and the headers of yamux and Noise
 PART_HEADER_BYTES = 40
-MANIFEST_BYTES = 600
-GOSSIP_DEGREE = 6
+HEAD_BYTES = 50
+MANIFEST_BYTES = 700  # with its epoch and gossip's signature; each chunk adds a hash
+GOSSIP_DEGREE, MAX_GOSSIP_DEGREE = 6, 12
 BLOCK_WIRE_BYTES = 700_000  # 1 MiB of BF16 in its envelope
 
 
@@ -47,6 +50,10 @@ class Blob:
     def chunk_count(self) -> int:
         return -(-self.size_bytes // self.chunk_bytes)
 
+    @property
+    def manifest_bytes(self) -> int:
+        return MANIFEST_BYTES + DIGEST_BYTES * min(self.chunk_count, MAX_INLINE_CHUNKS)
+
     def size_of(self, index: int) -> int:
         return min(self.chunk_bytes, self.size_bytes - index * self.chunk_bytes)
 
@@ -63,6 +70,10 @@ class Head(NamedTuple):
     version: int
 
 
+class Manifest(NamedTuple):
+    version: int
+
+
 @dataclass(slots=True)
 class Tally:
     """Payload bytes, and counts."""
@@ -74,15 +85,27 @@ class Tally:
     messages: int = 0
     expelled: int = 0
     expelled_honest: int = 0
+    base_up_bytes: int = 0
+    base_down_bytes: int = 0
+
+    @property
+    def patch_share_up(self) -> float:
+        return 1 - self.base_up_bytes / max(1, self.uploaded_bytes)
+
+    @property
+    def patch_share_down(self) -> float:
+        return 1 - self.base_down_bytes / max(1, self.useful_bytes + self.duplicate_bytes)
 
 
 class End:
     """One node's end of a link."""
 
-    __slots__ = ("flow", "offset", "peer", "uploads")
+    __slots__ = ("dialled", "flow", "gossips", "offset", "peer", "uploads")
 
-    def __init__(self, peer: "Node") -> None:
+    def __init__(self, peer: "Node", dialled: bool) -> None:
         self.peer = peer
+        self.dialled = dialled
+        self.gossips = False
         self.flow: Flow
         self.uploads: list[events.Upload] = []
         self.offset = 0  # in the first of them
@@ -109,6 +132,7 @@ class Node:
         self._lacking: list[set[int]] = []  # by version
         self._part_bytes = max(16 * 1024, self.port.burst_bytes - 1024)
         self._tick_at = math.inf
+        self._head_nearby = -1  # as of the last heartbeat
         self._boasts = member.conduct != "honest" and rng.random() < 0.5
 
     def start(self) -> None:
@@ -123,30 +147,40 @@ class Node:
             self.unlink(end.peer)
         self.running = False
 
-    def learn(self, version: int, *, held: bool = False, origin: bool = False) -> None:
-        """Accept the manifests up to `version`, and gossip the newest."""
+    def learn(self, version: int, *, source: "Node | None" = None, held: bool = False) -> None:
+        """Accept the manifests up to `version`, and gossip the newest. No `source` means ours."""
         if version <= self.head:
             return
-        mesh = list(self.ends.values())
-        if not origin:
-            mesh = self._rng.sample(mesh, min(GOSSIP_DEGREE, len(mesh)))
-        new, self.head = self._blobs[self.head + 1 : version + 1], version
-        self.tell_head(mesh)
-        for blob in new:
+        old, self.head = self.head, version
+        for end in list(self.ends.values()):
+            if source is None or (end.gossips and end.peer is not source):
+                self._send_manifest(end)
+        for blob in self._blobs[old + 1 : version + 1]:
             self._lacking.append(set() if held else set(range(blob.chunk_count)))
-            self._share(blob, origin)
+        for blob in self._blobs[max(0, old) : version + 1]:  # the old head's priority falls
+            self._share(blob, origin=source is None and blob.version > 0)
 
-    def tell_head(self, ends: list[End]) -> None:
-        for end in ends:
-            self._send(end, Head(self.head), MANIFEST_BYTES)
+    def heartbeat(self) -> None:
+        """Fill the gossip mesh, and stand in for the hints that help whoever it missed."""
+        lacking = GOSSIP_DEGREE - self._gossip_degree()
+        for end in (
+            self._rng.sample(list(self.ends.values()), len(self.ends)) if lacking > 0 else ()
+        ):
+            if lacking and not end.gossips and end.peer._gossip_degree() < MAX_GOSSIP_DEGREE:
+                end.gossips = end.peer.ends[self.name].gossips = True
+                lacking -= 1
+        if self.head < self._head_nearby:
+            for end in self.ends.values():
+                self._send(end, Head(self.head), HEAD_BYTES)
+        self._head_nearby = max((end.peer.head for end in self.ends.values()), default=-1)
 
     def link(self, peer: "Node", path: Path) -> None:
         for near, far in ((self, peer), (peer, self)):
-            end = near.ends[far.name] = End(far)
+            end = near.ends[far.name] = End(far, dialled=near is self)
             deliver, refill = partial(far._receive, near, end), partial(near._refill, end)
             end.flow = Flow(self._clock, self._rng, path, (near.port, far.port), deliver, refill)
         for near, far in ((self, peer), (peer, self)):
-            near.tell_head([near.ends[far.name]])
+            near._send(near.ends[far.name], Head(near.head), HEAD_BYTES)
             near._handle(events.PeerUp(far.name, path.rtt_s))
 
     def unlink(self, peer: "Node") -> None:
@@ -156,10 +190,16 @@ class Node:
             self._handle(events.PeerDown(peer.name))
             peer._handle(events.PeerDown(self.name))
 
+    def _gossip_degree(self) -> int:
+        return sum(end.gossips for end in self.ends.values())
+
+    def _send_manifest(self, end: End) -> None:
+        self._send(end, Manifest(self.head), self._blobs[self.head].manifest_bytes)
+
     def _share(self, blob: Blob, origin: bool = False) -> None:
         lacking, everything = self._lacking[blob.version], range(blob.chunk_count)
         held = everything if self._boasts or not lacking else frozenset(everything) - lacking
-        priority = -blob.version  # the newest patch first, and the base last
+        priority = 2 if not blob.version else 0 if blob.version == self.head else 1
         self._handle(
             events.Share(blob.id, blob.chunk_count, blob.chunk_bytes, priority, held, origin)
         )
@@ -172,7 +212,7 @@ class Node:
             if isinstance(action, events.Send):
                 self._send(end, action.message, len(msgspec.msgpack.encode(action.message)))
             elif isinstance(action, events.Disconnect):
-                self._expel(end.peer)
+                self._expel(end.peer, action.offence)
             elif self.member.conduct != "stalling":
                 end.uploads.append(action)
                 end.flow.flush()
@@ -206,6 +246,7 @@ class Node:
             part = Part(upload.item, upload.index, size_bytes, last, sound)
             end.flow.write(part, size_bytes + PART_HEADER_BYTES + FRAME_BYTES)
             self.tally.uploaded_bytes += size_bytes
+            self.tally.base_up_bytes += 0 if version else size_bytes
             if last:
                 end.offset = 0
                 end.uploads.pop(0)
@@ -218,7 +259,10 @@ class Node:
             if isinstance(payload, Part):
                 self._receive_part(sender.name, payload)
             elif isinstance(payload, Head):
-                self.learn(payload.version)
+                if payload.version < self.head:
+                    self._send_manifest(self.ends[sender.name])
+            elif isinstance(payload, Manifest):
+                self.learn(payload.version, source=sender)
             else:
                 self._handle(events.Received(sender.name, cast(TransferMessage, payload)))
 
@@ -227,6 +271,7 @@ class Node:
         lacking = self._lacking[version]
         self._handle(events.PartArrived(peer, part.item, part.chunk, part.size_bytes))
         self.tally.duplicate_bytes += part.size_bytes  # until it proves to be of use
+        self.tally.base_down_bytes += 0 if version else part.size_bytes
         if not part.last or part.chunk not in lacking:
             return
         if not part.sound:
@@ -241,10 +286,9 @@ class Node:
             lacking.clear()  # frees its table
             self._on_complete(self, version)
 
-    def _expel(self, peer: "Node") -> None:
-        self.tally.expelled += 1
-        if peer.member.conduct == "honest":
-            self.tally.expelled_honest += 1
-        else:
+    def _expel(self, peer: "Node", offence: bool) -> None:
+        if offence:
             self.banned.add(peer.name)
+            self.tally.expelled += 1
+            self.tally.expelled_honest += peer.member.conduct == "honest"
         self.unlink(peer)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from pulse_p2p.sim.link import Path
 from pulse_p2p.sim.scenario import Scenario
 
 Nat = Literal["reachable", "punchable", "outbound-only"]
@@ -49,8 +50,10 @@ def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
     uploads = deal([(False, s.download_only)], True)
     newcomers = deal([(True, s.newcomers)], False)
     traits = zip(lines, regions, nats, conducts, uploads, newcomers, strict=True)
-    publisher = Member(s.publisher.up, s.publisher.down)
-    return [publisher, *(Member(line.up, line.down, *rest) for line, *rest in traits)]  # type: ignore[arg-type]
+    return [Member(s.publisher.up, s.publisher.down)] + [
+        Member(line.up, line.down, region, nat, conduct, uploading, newcomer)
+        for line, region, nat, conduct, uploading, newcomer in traits
+    ]
 
 
 def rtt_s(scenario: Scenario, a: Member, b: Member) -> float:
@@ -58,6 +61,11 @@ def rtt_s(scenario: Scenario, a: Member, b: Member) -> float:
     steps = abs(a.region - b.region)
     distance = min(steps, scenario.regions - steps) / max(1, scenario.regions // 2)
     return scenario.rtt.low_s + distance * (scenario.rtt.high_s - scenario.rtt.low_s)
+
+
+def path_between(scenario: Scenario, a: Member, b: Member) -> Path:
+    reno = scenario.tcp == "reno"
+    return Path(rtt_s(scenario, a, b), scenario.jitter, scenario.loss, scenario.buffer, reno)
 
 
 def bound_s(size_bytes: float, seeds: Sequence[Member], takers: Sequence[Member]) -> float:

@@ -74,7 +74,7 @@ class Partition(_Table, frozen=True, kw_only=True):
 
 
 class Scenario(_Table, frozen=True, kw_only=True):
-    """docs/simulator.md explains each key. Shares are of `nodes`, which leaves out the publisher."""
+    """docs/simulator.md explains each key. Shares are of `nodes`: the publisher is not one."""
 
     about: str = ""
     nodes: Annotated[int, Meta(ge=1, le=100_000)]
@@ -161,9 +161,9 @@ def load(name: str | Path, overrides: Mapping[str, object] | None = None) -> Sce
         raise BadInput(f"{name} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"cannot read {name} as TOML: {error}") from None
-    if overrides and overrides.keys() & {"patch", "patches"}:
-        keys = {key: value for key, value in keys.items() if key not in ("patch", "patches")}
-    return parse({**keys, **(overrides or {})}, str(name))
+    for key, value in (overrides or {}).items():
+        _override(keys, key, value)
+    return parse(keys, str(name))
 
 
 def parse(keys: Mapping[str, object], name: str = "scenario") -> Scenario:
@@ -171,6 +171,19 @@ def parse(keys: Mapping[str, object], name: str = "scenario") -> Scenario:
         return msgspec.convert(keys, Scenario, strict=False, dec_hook=_quantity)
     except msgspec.ValidationError as error:
         raise BadInput(f"{name}: {_explain(str(error))}") from None
+
+
+def _override(keys: dict[str, Any], key: str, value: object) -> None:
+    """`up` and `down` stand for those of every line, and `publisher.up` for one in a table."""
+    table, dot, inner = key.partition(".")
+    if key in ("up", "down") and isinstance(lines := keys.get("lines"), list):
+        keys["lines"] = [line | {key: value} if isinstance(line, dict) else line for line in lines]
+    elif dot and isinstance(keys.get(table), dict):
+        keys[table][inner] = value
+    else:
+        if key in ("patch", "patches"):
+            keys.pop("patches" if key == "patch" else "patch", None)
+        keys[key] = value
 
 
 def _find(name: str) -> Path:

@@ -5,26 +5,28 @@ newcomers begin to dial; the others hold the base already.
 """
 
 import random
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import simpy
 
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
 from pulse_p2p.sim import population
-from pulse_p2p.sim.link import Clock, Path
-from pulse_p2p.sim.node import Blob, Node, Tally
+from pulse_p2p.sim.link import Clock
+from pulse_p2p.sim.node import Blob, End, Node, Tally
 from pulse_p2p.sim.population import Member
 from pulse_p2p.sim.scenario import Partition, Scenario
+from pulse_p2p.weights.parallel import progress
 
 Script = Generator[simpy.Event, None, None]
-Progress = Callable[[float], None]
 
 START_S = 2.0  # the handshakes' last bytes have arrived by then
-DIAL_EVERY_S = 1.0
+HEARTBEAT_S = 1.0
+MAX_DIALS = 8  # these three as in pulse_p2p.node
+MIN_DIALLED = TARGET_PEERS // 3
+MAX_ACCEPTED = MAX_PEERS - TARGET_PEERS // 2
 DIAL_RTTS = 6  # TCP, Noise, yamux and a stream, each negotiated
-HEADS_EVERY_S = 5.0
-LINK_TIMEOUT_S = 15.0  # until pings give up on a link that carries nothing
+LINK_TIMEOUT_S = 90.0  # until pings give up on a link that carries nothing
 GIVE_UP_S = 600.0  # with no chunk stored anywhere, after the last event of the script
 
 
@@ -39,14 +41,9 @@ class Trace:
     tally: Tally
 
 
-def run(scenario: Scenario, seed: int, progress: Progress | None = None) -> list[Trace]:
+def run(scenario: Scenario, seed: int) -> list[Trace]:
     """Simulate until every honest node holds everything. The publisher's trace comes first."""
-    return _Swarm(scenario, random.Random(seed)).run(progress)
-
-
-def path_between(scenario: Scenario, a: Member, b: Member) -> Path:
-    rtt_s = population.rtt_s(scenario, a, b)
-    return Path(rtt_s, scenario.jitter, scenario.loss, scenario.buffer, scenario.tcp == "reno")
+    return _Swarm(scenario, random.Random(seed)).run()
 
 
 class _Swarm:
@@ -61,7 +58,7 @@ class _Swarm:
         ]
         self._dialable = [node for node in self._nodes if node.member.nat != "outbound-only"]
         self._reachable = [node for node in self._nodes if node.member.nat == "reachable"]
-        self._dialling = dict.fromkeys(self._nodes, 0)
+        self._dialling: dict[Node, list[Node]] = {node: [] for node in self._nodes}
         self._cuts: list[set[Node]] = []
         self._completed_at: dict[Node, dict[int, float]] = {node: {} for node in self._nodes}
         self._honest = [node for node in self._nodes[1:] if node.member.conduct == "honest"]
@@ -71,18 +68,18 @@ class _Swarm:
         self._owed_bytes += newcomers * scenario.base_bytes
         self._done = self._clock.event()
 
-    def run(self, progress: Progress | None) -> list[Trace]:
+    def run(self) -> list[Trace]:
         founders = [node for node in self._nodes if not node.member.newcomer]
         for node in founders:
             node.start()
             node.learn(0, held=True)
         for _ in range(2 * TARGET_PEERS):  # in rounds, as if all dialled at once
             for node in founders:
-                if peer := self._pick_peer(node):
+                if self._is_short(node) and (peer := self._pick_peer(node)):
                     self._link(node, peer)
         self._clock.process(self._publish())
         self._clock.process(self._maintain())
-        self._clock.process(self._watch(progress))
+        self._clock.process(self._watch())
         for partition in self._scenario.partitions:
             self._clock.process(self._partition(partition))
         self._clock.run(self._done)
@@ -106,7 +103,7 @@ class _Swarm:
             if not node.running:
                 node.start()
         for version in range(1, scenario.versions + 1):
-            publisher.learn(version, held=True, origin=True)
+            publisher.learn(version, held=True)
             for node in self._rng.sample(others, scenario.count(scenario.restarting)):
                 self._clock.process(self._restart(node))
             yield self._clock.timeout(scenario.interval)
@@ -138,40 +135,46 @@ class _Swarm:
             yield self._clock.timeout(partition.lasts - LINK_TIMEOUT_S)
         self._cuts.remove(cut)
         for node, end in silent:
-            if node.ends.get(end.peer.name) is end and not self._is_cut(node, end.peer):
-                end.flow.stopped = False
-                end.flow.flush()
+            self._clock.process(self._resume(node, end, partition.lasts))
+
+    def _resume(self, node: Node, end: End, silence_s: float) -> Script:
+        """TCP doubles its wait at each try, so it may be as long again before it notices."""
+        yield self._clock.timeout(self._rng.uniform(0, silence_s))
+        if node.ends.get(end.peer.name) is end and not self._is_cut(node, end.peer):
+            end.flow.stopped = False
+            end.flow.flush()
 
     def _maintain(self) -> Script:
-        """Dial towards the target, and repeat the head for whoever missed the gossip."""
-        yield self._clock.timeout(START_S)
-        turn, turns = 0, round(HEADS_EVERY_S / DIAL_EVERY_S)
         while True:
-            for _ in range(TARGET_PEERS):
-                for node in self._nodes:
-                    if node.running and (peer := self._pick_peer(node)):
+            for node in self._nodes:
+                node.heartbeat()
+            yield self._clock.timeout(HEARTBEAT_S)
+            short = self._nodes
+            for _ in range(MAX_DIALS):
+                short = [node for node in short if node.running and self._is_short(node)]
+                for node in short:
+                    if peer := self._pick_peer(node):
+                        self._dialling[node].append(peer)
                         self._clock.process(self._dial(node, peer))
-                        self._dialling[node] += 1
-            yield self._clock.timeout(DIAL_EVERY_S)
-            turn += 1
-            for node in self._nodes[turn % turns :: turns]:
-                node.tell_head([end for end in node.ends.values() if end.peer.head < node.head])
+
+    def _is_short(self, node: Node) -> bool:
+        dialling = len(self._dialling[node])
+        dialled = sum(end.dialled for end in node.ends.values())
+        wanted = max(TARGET_PEERS - len(node.ends), MIN_DIALLED - dialled)
+        return dialling < min(wanted, MAX_DIALS)
 
     def _pick_peer(self, node: Node) -> Node | None:
-        if self._is_satisfied(node):
-            return None
-        peer = self._rng.choice(
-            self._dialable if node.member.nat == "punchable" else self._reachable
-        )
-        return peer if self._may_link(node, peer) else None
-
-    def _is_satisfied(self, node: Node) -> bool:
-        return len(node.ends) + self._dialling[node] >= TARGET_PEERS
+        """The publisher, whom the invite names, and then anyone."""
+        others = self._dialable if node.member.nat == "punchable" else self._reachable
+        for peer in (self._nodes[0], *self._rng.choices(others, k=3)):
+            if peer not in self._dialling[node] and self._may_link(node, peer):
+                return peer
+        return None
 
     def _dial(self, node: Node, peer: Node) -> Script:
-        rtt_s = population.rtt_s(self._scenario, node.member, peer.member)
-        yield self._clock.timeout(DIAL_RTTS * rtt_s)
-        self._dialling[node] -= 1
+        path = population.path_between(self._scenario, node.member, peer.member)
+        yield self._clock.timeout(DIAL_RTTS * path.rtt_s)
+        self._dialling[node].remove(peer)
         if self._may_link(node, peer):
             self._link(node, peer)
 
@@ -182,7 +185,8 @@ class _Swarm:
             and a.running
             and b.running
             and a.member.can_link(b.member)
-            and max(len(a.ends), len(b.ends)) < MAX_PEERS
+            and len(a.ends) < MAX_PEERS
+            and len(b.ends) < MAX_ACCEPTED
             and b.name not in a.banned
             and a.name not in b.banned
             and not self._is_cut(a, b)
@@ -192,9 +196,9 @@ class _Swarm:
         return any((a in cut) != (b in cut) for cut in self._cuts)
 
     def _link(self, a: Node, b: Node) -> None:
-        a.link(b, path_between(self._scenario, a.member, b.member))
+        a.link(b, population.path_between(self._scenario, a.member, b.member))
 
-    def _watch(self, progress: Progress | None) -> Script:
+    def _watch(self) -> Script:
         """Report progress, and end a run that has stopped making any."""
         s = self._scenario
         faults_end_at = max((cut.at + cut.lasts for cut in s.partitions), default=0)
@@ -205,7 +209,6 @@ class _Swarm:
             stored_bytes = sum(node.tally.useful_bytes for node in self._honest)
             if stored_bytes > before:
                 moved_at = max(moved_at, self._clock.now)
-            if progress:
-                progress(stored_bytes / self._owed_bytes)
+            progress.get()("simulating delivery", stored_bytes, self._owed_bytes)
         if not self._done.triggered:
             self._done.succeed()

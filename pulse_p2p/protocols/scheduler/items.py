@@ -50,7 +50,7 @@ class Page:
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Lower goes first. Taking pages in order keeps a crowd of newcomers useful to each other."""
+        """Lower goes first. Taking pages in order keeps newcomers useful to each other."""
         return self.item.priority, self.number
 
 

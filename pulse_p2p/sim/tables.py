@@ -1,0 +1,120 @@
+"""A study in words and tables, for the terminal and the report alike. Figures are seeds' means."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from pulse_p2p.sim.results import Delivery, Role, Times
+from pulse_p2p.sim.study import Point, Study
+from pulse_p2p.units import show_bytes, show_duration
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]  # the first is the header
+
+
+def conditions(study: Study) -> str:
+    point = study.points[0]
+    s, seeds = point.scenario, len(point.outcomes)
+    rtt = " to ".join(map(show_duration, dict.fromkeys((s.rtt.low_s, s.rtt.high_s))))
+    patch_bytes = point.results[0].deliveries[-1].size_bytes
+    facts = [
+        _count(s.nodes, "node"),
+        f"{_count(s.versions, 'version')} of {show_bytes(patch_bytes)}",
+        f"one every {show_duration(s.interval)}",
+        f"RTT {rtt}",
+        f"{100 * s.loss:g}% loss",
+        "Reno" if s.tcp == "reno" else "BBR",
+        _count(seeds, "seed") if seeds > 1 else f"seed {point.outcomes[0].seed}",
+    ]
+    return ", ".join(facts)
+
+
+def warnings(study: Study) -> list[str]:
+    found = []
+    for point in study.points:
+        s, case = point.scenario, f"With {study.swept} = {point.value}: " if study.swept else ""
+        if stranded := max(result.stranded for result in point.results):
+            found.append(
+                f"{case}{_count(stranded, 'node')} never got everything, and the times leave that "
+                "out. The swarm needs more nodes that accept connections."
+            )
+        if point.spread(lambda r: r.p50_s)[1] > s.interval:
+            found.append(f"{case}Delivery takes longer than the interval between versions.")
+    return found
+
+
+def tables(study: Study) -> list[Table]:
+    point = study.points[0]
+    found = [_delivery(point), _comparison(point), _traffic(point)]
+    return [*found, _sweep(study)] if study.swept else found
+
+
+def _delivery(point: Point) -> Table:
+    def row(name: str, times_s: list[float], bound_s: float) -> list[str]:
+        low, mean, high = min(times_s), fmean(times_s), max(times_s)
+        spread = [f"{show_duration(low)} to {show_duration(high)}"] * several
+        return [name, show_duration(mean), f"{mean / bound_s:.2f} T", *spread]
+
+    several, bound_s = len(point.outcomes) > 1, point.spread(lambda r: r.bound_s)[1]
+    rows = [["", "time", "of the bound", *["over the seeds"] * several]]
+    rows.append(row("bound T", [r.bound_s for r in point.results], bound_s))
+    if any(r.nat_bound_s > r.bound_s for r in point.results):
+        rows.append(row("bound given the NATs", [r.nat_bound_s for r in point.results], bound_s))
+    rows.append(row("p50", [r.p50_s for r in point.results], bound_s))
+    rows.append(row("p99", [r.p99_s for r in point.results], bound_s))
+    rows.append(row("last", [r.last_s for r in point.results], bound_s))
+    if joins := [r.join for r in point.results if r.join]:
+        base_bound_s = fmean(join.bound_s for join in joins)
+        for name, times_s in {
+            "base: bound T": [join.bound_s for join in joins],
+            "base: bound given the NATs": [join.nat_bound_s for join in joins],
+            "base: p50 newcomer": [join.times.p50_s for join in joins],
+            "base: last newcomer": [join.times.last_s for join in joins],
+        }.items():
+            rows.append(row(name, times_s, base_bound_s))
+    waste = point.spread(lambda r: r.duplicate_ratio)[1], point.spread(lambda r: r.control_ratio)[1]
+    return Table(
+        "From announcement to held ({:.1%} duplicates, {:.1%} control)".format(*waste), rows
+    )
+
+
+def _comparison(point: Point) -> Table:
+    rows = [["", "size", "p50", "p99", "last", "publisher sends a month"]]
+    same: tuple[Delivery, ...]
+    for same in zip(*(result.deliveries for result in point.results), strict=True):
+        sent = show_bytes(fmean(delivery.publisher_bytes_per_month for delivery in same))
+        times = _mean_times([delivery.times for delivery in same])
+        rows.append([same[0].name, show_bytes(same[0].size_bytes), *times, sent])
+    return Table("Other ways, on the same links", rows)
+
+
+def _traffic(point: Point) -> Table:
+    by_name: dict[str, list[Role]] = {}
+    for role in (role for result in point.results for role in result.roles):
+        by_name.setdefault(role.name, []).append(role)
+    rows = [["", "count", "up", "down"]]
+    for name, roles in by_name.items():
+        up = show_bytes(fmean(role.up_bytes_per_month for role in roles))
+        down = show_bytes(fmean(role.down_bytes_per_month for role in roles))
+        rows.append([name, f"{fmean(role.count for role in roles):,.0f}", up, down])
+    return Table("Each one's traffic in a month of versions", rows)
+
+
+def _sweep(study: Study) -> Table:
+    rows = [[str(study.swept), "bound T", "p50", "p99", "last", "p99 / T", "duplicates"]]
+    for point in study.points:
+        bound_s, p99_s = point.spread(lambda r: r.bound_s)[1], point.spread(lambda r: r.p99_s)[1]
+        times = _mean_times([result.deliveries[-1].times for result in point.results])
+        waste = f"{point.spread(lambda r: r.duplicate_ratio)[1]:.1%}"
+        rows.append([point.value, show_duration(bound_s), *times, f"{p99_s / bound_s:.2f}", waste])
+    return Table(f"Sweep over {study.swept}", rows)
+
+
+def _mean_times(seeds: list[Times]) -> list[str]:
+    columns = zip(*((times.p50_s, times.p99_s, times.last_s) for times in seeds), strict=True)
+    return [show_duration(fmean(column)) for column in columns]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

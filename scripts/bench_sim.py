@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""The simulator's published figures. Times are simulated; CPU and memory are this process's."""
+
+import argparse
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from statistics import fmean
+
+from pulse_p2p.sim.results import Outcome
+from pulse_p2p.sim.scenario import load, presets
+from pulse_p2p.units import show_bytes, show_duration
+
+LAB = [name for name in presets() if name.startswith("lab-")]
+SMALL_CROWD = {"nodes": 100, "patch": "10 MB"}
+CASES = {
+    "lab": [(name, {"tcp": tcp}) for name in LAB for tcp in ("bbr", "reno")],
+    "flash": [("flash-crowd-1000", {})],
+    "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
+    "launch": [("launch-day", {})],
+    "lying": [
+        ("flash-crowd-1000", SMALL_CROWD | faults)
+        for faults in (
+            {},
+            {"lying": "50%"},
+            {"stalling": "50%"},
+            {"lying": "25%", "stalling": "25%"},
+        )
+    ],
+    "scale": [("flash-crowd-1000", {"nodes": n, "patch": "1 MB"}) for n in (100, 1000, 10_000)],
+    "scale-30mb": [("flash-crowd-1000", {"nodes": n}) for n in (100, 1000)],
+}
+
+
+def measure(name: str, overrides: dict[str, object], seed: int) -> None:
+    scenario = load(name, overrides)
+    before_bytes, began = _peak_bytes(), time.process_time()
+    outcome = Outcome(scenario, seed)
+    cpu_s, result = time.process_time() - began, outcome.result
+
+    def timed(time_s: float, bound_s: float = result.bound_s) -> str:
+        return f"{show_duration(time_s)} ({time_s / bound_s:.2f} T)"
+
+    sent = [node.sent_bytes / scenario.versions for node in outcome.nodes]
+    received_bytes = fmean(node.received_bytes for node in outcome.nodes) / scenario.versions
+    messages = fmean(node.tally.messages for node in outcome.nodes) / scenario.versions
+    memory_bytes = (_peak_bytes() - before_bytes) / scenario.nodes
+    lines = [
+        f"{name} {overrides} seed {seed}: {cpu_s:.0f} CPU seconds, {result.stranded} stranded",
+        f"T {show_duration(result.bound_s)}, given the NATs {timed(result.nat_bound_s)}",
+        f"p50 {timed(result.p50_s)}, p99 {timed(result.p99_s)}, last {timed(result.last_s)}",
+        f"duplicates {result.duplicate_ratio:.2%}, control {result.control_ratio:.2%}",
+        f"a node, per version: up {show_bytes(fmean(sent))} (most {show_bytes(max(sent))}), "
+        f"down {show_bytes(received_bytes)}, {messages:.0f} messages",
+        f"publisher, per version: up {show_bytes(outcome.publisher.sent_bytes / scenario.versions)}",
+        f"memory, with the link model: {show_bytes(memory_bytes)} a node",
+        *(f"{way.name}: last {show_duration(way.times.last_s)}" for way in result.deliveries),
+    ]
+    if scenario.versions > 1:
+        lines.append("last, by version: " + " ".join(f"{t:.1f}" for t in result.last_by_version_s))
+    if join := result.join:
+        lines.append(
+            f"base: T {show_duration(join.bound_s)}, "
+            f"given the NATs {timed(join.nat_bound_s, join.bound_s)}, "
+            f"p50 {timed(join.times.p50_s, join.bound_s)}, "
+            f"last {timed(join.times.last_s, join.bound_s)}"
+        )
+    print(*lines, sep="\n    ", flush=True)
+
+
+def _peak_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # as Linux counts it
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
+    arguments = parser.parse_args()
+    for name, overrides in (case for group in arguments.cases for case in CASES[group]):
+        for seed in arguments.seed:
+            with ProcessPoolExecutor(1) as fresh:  # so that each has its own peak of memory
+                fresh.submit(measure, name, overrides, seed).result()
+
+
+if __name__ == "__main__":
+    main()
