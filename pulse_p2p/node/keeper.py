@@ -33,7 +33,7 @@ from pulse_p2p.weights.snapshot import hash_blocks
 
 log = logging.getLogger(__name__)
 
-_NEXT_PATCH, _PATCH, _BASE, _HISTORY = range(4)  # priorities
+_URGENT, _PATCH, _BASE, _HISTORY = range(4)  # priorities
 
 _POLL_S, _PUBLISHER_POLL_S = 0.25, 0.02  # for other processes' writes
 _REVIEW_S = 1.0  # for what changes without a write: disk space, the month, a stalled chain
@@ -68,7 +68,7 @@ class Keeper:
         self._have = Checkpoint(settings.have) if settings.have else None
         self._have_id: bytes | None = None
         self._derived: tuple[Shared, Source, bytes] | None = None
-        self._pruned_for: object = None
+        self._pruned_for: object = ()  # None while pruning is put off
         self._obstacle: str | None = None
         self._paused_until = 0.0
 
@@ -96,7 +96,8 @@ class Keeper:
                 while records := self._unsaved[:]:
                     await in_thread(partial(self.home.index.add, records))
                     del self._unsaved[: len(records)]
-                if self.home.refresh() or rung or trio.current_time() >= review_at:
+                is_waiting = self._is_waiting()
+                if self.home.refresh() or rung or (is_waiting and trio.current_time() >= review_at):
                     review_at = trio.current_time() + _REVIEW_S
                     self._review()
                     await self._announce()
@@ -106,6 +107,11 @@ class Keeper:
             rung = await self._bell.wait_at_most(
                 _PUBLISHER_POLL_S if self._shelves.origin else _POLL_S
             )
+
+    def _is_waiting(self) -> bool:
+        """An idle node reviews nothing, however long its history is."""
+        troubles = self._obstacle, self.swarm.write_error, self._traffic.budget_is_spent
+        return bool(self.plan.route or any(troubles) or self._pruned_for is None)
 
     def _keep(self, record: Record) -> None:
         self._unsaved.append(record)
@@ -144,14 +150,15 @@ class Keeper:
 
     def _stock(self, plan: Plan) -> None:
         home, line = self.home, self.home.ledger.line
-        wanted = {manifest.version: _PATCH for manifest in plan.patches}
-        wanted |= {m.version: _NEXT_PATCH for m in (*plan.patches[:1], home.ledger.head) if m}
+        wanted = {manifest.version for manifest in plan.patches}
+        urgent = {min(wanted, default=None), max(line, default=None)}  # the next, and the newest
         archive = bool(home.index.get("keep_all")) and not plan.route
         first_base = next((manifest for manifest in line.values() if manifest.is_base), None)
         for version, manifest in line.items():
             if manifest.patch:
-                fetch = archive or (version in wanted and manifest in plan.patches)
-                priority = wanted.get(version, _PATCH if home.has_patch(manifest) else _HISTORY)
+                is_current = version in wanted or home.has_patch(manifest)
+                priority = _URGENT if version in urgent else _PATCH if is_current else _HISTORY
+                fetch = archive or version in wanted
                 self._shelves.stock_blob(manifest, manifest.patch, priority, fetch)
             if manifest.base_index:
                 is_history = archive and manifest is first_base
@@ -188,8 +195,8 @@ class Keeper:
 
     async def _derive(self, shared: Shared, route: Route) -> None:
         await derive(self.home.path, self.swarm, shared, route, self._have)
-        old = route.start.blocks_item
-        if route.source is Source.PARTIAL_BASE and old not in (shared.item.id, *self.home.damaged):
+        old, in_use = route.start.blocks_item, self.home.complete | self.home.damaged
+        if route.source is Source.PARTIAL_BASE and old not in (shared.item.id, *in_use):
             self.swarm.forget(old)
             self.home.item_path(old).unlink(missing_ok=True)  # all that it had is rolled forward
         self.is_deriving = False

@@ -13,6 +13,7 @@ from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.net.addresses import parse_address
 from pulse_p2p.net.host import Host, open_host
 from pulse_p2p.node import status
+from pulse_p2p.node.contacts import Contacts
 from pulse_p2p.node.discovery import Discovery
 from pulse_p2p.node.fleet import Fleet
 from pulse_p2p.node.keeper import Keeper
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _STATUS_S = 0.5
 _REMEMBER_S = 30.0
+_ENOUGH_REMEMBERED = 8
 
 Emit = Callable[..., None]
 """Takes an event's name, and its facts as keywords. Called on the node's thread."""
@@ -53,15 +55,9 @@ class Node:
         self.home = Home(path) if Home.has_run(path) else None
         self.peers: dict[str, Peer] = {}
         self.traffic = Traffic(settings, msgspec.convert(index.get("usage", {}), Usage))
-        self.reach = Reach(host, _port_of(host))
-        self.discovery = Discovery(
-            host,
-            self.reach,
-            self.peers,
-            self.home.run if self.home else None,
-            index.get("bootstrap", []),
-            index.get("peers", []),
-        )
+        self.reach = Reach(host, next(iter(_ports(host)), None))
+        contacts = Contacts(host.peer_id, index.get("bootstrap", []), index.get("peers", []))
+        self.discovery = Discovery(host, self.peers, self.home.run if self.home else None, contacts)
         self.keeper: Keeper | None = None
         self.fleet: Fleet | None = None
         self.mirrors: Mirrors | None = None
@@ -106,7 +102,7 @@ class Node:
         """Store what the next start should know."""
         state: dict[str, object] = {
             "addresses": self.reach.addresses,
-            "peers": self.discovery.remembered(),
+            "peers": self.discovery.contacts.remembered(),
             "usage": self.traffic.usage(),
         }
         if state != self._remembered:
@@ -142,20 +138,19 @@ class Node:
         return live
 
     async def _write_status(self) -> None:
-        remember_at, fleet = trio.current_time() + 2, None
+        remember_at, fleet, news = 0.0, None, None
         while True:
             await trio.sleep(_STATUS_S)
             status.write(self.path / status.LIVE, self.live())
             if self.fleet and self.fleet.revision != fleet:
                 fleet = self.fleet.revision
                 status.write(self.path / status.FLEET, self.fleet.entries())
-            moved = self.reach.addresses != self._remembered.get("addresses")
-            met_first = bool(self.peers) and not self._remembered.get("peers")
+            # New peers are worth a write at once while there are few, as a kill may come soon.
+            peer_count = min(len(self.discovery.contacts.remembered()), _ENOUGH_REMEMBERED)
             if (
-                moved
-                or trio.current_time() >= remember_at
-                or (met_first and self.discovery.remembered())
-            ):
+                now := (self.reach.addresses, peer_count)
+            ) != news or trio.current_time() >= remember_at:
+                news = now
                 remember_at = trio.current_time() + _REMEMBER_S
                 await self.remember()
 
@@ -215,10 +210,10 @@ async def _listen(
         host = await start(f"/ip4/0.0.0.0/tcp/{index.get('port', 0)}")
     except Unavailable as error:
         raise Unavailable(f"{error} (this home's usual port; --listen names another)") from None
-    index.set(port=_port_of(host))
+    index.set(port=_ports(host)[-1])
     return host
 
 
-def _port_of(host: Host) -> int | None:
-    direct = [a for a in map(parse_address, host.addresses) if not a.relay]
-    return direct[0].port if direct else None
+def _ports(host: Host) -> list[int]:
+    """Announced ones, then those that we listen on."""
+    return [address.port for address in map(parse_address, host.addresses) if not address.relay]

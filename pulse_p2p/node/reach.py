@@ -11,7 +11,7 @@ from dataclasses import replace
 import trio
 
 from pulse_p2p.errors import BadInput, Unavailable, describe
-from pulse_p2p.net.addresses import Address, is_private, parse_address
+from pulse_p2p.net.addresses import Address, Scope, is_private, parse_address, trust_of
 from pulse_p2p.net.host import Host
 from pulse_p2p.node.peer import Peer
 from pulse_p2p.protocols.invite import MAX_ADDRESSES
@@ -19,7 +19,7 @@ from pulse_p2p.protocols.messages import DialBack, DialedBack
 
 log = logging.getLogger(__name__)
 
-_ASK_EVERY_S = 600.0
+_ASK_EVERY_S, _ASK_AGAIN_S = 600.0, 30.0  # after an answer, and after none
 _PROBE_COST = 100  # of a peer's message allowance: a probe is a whole handshake
 _MAX_PROBES = 16
 _RELAY_AFTER_S = 3.0  # with no verdict by then, assume the worst
@@ -32,14 +32,11 @@ class Reach:
         self.verdict: DialedBack | None = None
         self._host = host
         self._asked: str | None = None
+        self._reached_from: Scope | None = None
         self._ask_at = 0.0
         self._judged = trio.Event()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
         self._relays = trio.CapacityLimiter(_MAX_RELAYS)
-
-    @property
-    def is_reachable(self) -> bool:
-        return bool(self.verdict and self.verdict.reached)
 
     @property
     def addresses(self) -> tuple[str, ...]:
@@ -54,13 +51,14 @@ class Reach:
     def maybe_ask(self, peer: Peer) -> None:
         link, now = peer.link, trio.current_time()
         if self.port and link.dialled and not link.relayed and now >= self._ask_at:
-            self._asked, self._ask_at = peer.id, now + _RELAY_AFTER_S * 10
+            self._asked, self._ask_at = peer.id, now + _ASK_AGAIN_S
             peer.send(DialBack(self.port))
 
     def answered(self, peer: Peer, verdict: DialedBack) -> None:
         if peer.id == self._asked:
             self._asked, self._ask_at = None, trio.current_time() + _ASK_EVERY_S
             self.verdict = verdict
+            self._reached_from = trust_of(peer.link.ip) if verdict.reached else None
             self._judged.set()
 
     def asked(self, peer: Peer, request: DialBack, nursery: trio.Nursery) -> None:
@@ -72,7 +70,8 @@ class Reach:
         """Reserve a place on a bootstrap node, if we need one, until cancelled."""
         with trio.move_on_after(_RELAY_AFTER_S if self.port else 0):
             await self._judged.wait()
-        if not self.is_reachable:
+        # That a neighbour on our own network got through says nothing of the relay's other peers.
+        if self._reached_from is None or self._reached_from > trust_of(peer.link.ip):
             async with self._relays:
                 try:
                     await self._host.reserve(address)

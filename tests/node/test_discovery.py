@@ -2,7 +2,7 @@ import pytest
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.net.addresses import peer_id_from_seed
-from pulse_p2p.node import discovery, fleet, status
+from pulse_p2p.node import contacts, discovery, fleet, status
 from pulse_p2p.node.doctor import examine
 from pulse_p2p.protocols.messages import Peers
 from pulse_p2p.store.home import Home
@@ -132,7 +132,7 @@ async def test_what_a_peer_tells_us_is_bounded_and_dialled_only_on_its_word(tmp_
         finder.introduced(peer, Peers([(f"/ip4/127.0.0.1/tcp/1/p2p/{i}",) for i in ids]))
     await until(lambda: len(dialled) > 20)
     assert set(dialled) == {"127.0.0.1"}
-    assert len(finder._known) <= discovery.MAX_KNOWN
+    assert len(finder.contacts.known) <= contacts.MAX_CONTACTS
     assert finder.named_address(publisher.node.host.peer_id)
 
 
@@ -173,3 +173,40 @@ async def test_the_doctor_reports_a_dial_back(tmp_path, start):
     findings = {f.check: f for f in examine(Home(node.path), node.summary())}
     assert f"127.0.0.1, TCP port {node.node.reach.port}" in findings["reach"].detail
     assert [findings[check].verdict for check in ("link", "disk", "memory")] == ["ok"] * 3
+
+
+async def test_a_crowded_bootstrap_node_makes_room_for_newcomers(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(discovery, "_MAX_GUESTS", 2)
+    bootstrap = await start("bootstrap", bootstrap=True)
+    run = Run(tmp_path, bootstrap=[bootstrap.address])
+    await publish(run)
+    await start("publisher")
+    for name in "abc":
+        await (await start(name, Home(run.path).invite([]))).holds(0)
+        await until(lambda: len(bootstrap.node.peers) <= 2)
+
+
+async def test_a_node_with_enough_peers_still_looks_for_new_ones(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(discovery, "TARGET_PEERS", 1)
+    monkeypatch.setattr(discovery, "_EXPLORE_S", 0.5)
+    run = Run(tmp_path)
+    await publish(run)
+    publisher = await start("publisher")
+    invite, listen = publisher.invite, same_port(publisher)
+    await publisher.stop()
+    cut_off = await start("a", invite)
+    await start("b", cut_off.invite)
+    await until(lambda: mates(cut_off))
+    await start("publisher", listen=listen)
+    await cut_off.holds(0)
+
+
+def test_callers_and_hearsay_never_displace_peers_that_answered():
+    def address(number):
+        return f"/ip4/127.0.0.1/tcp/1/p2p/{peer_id_from_seed(number.to_bytes(32))}"
+
+    book = contacts.Contacts("me", [], [([address(0)], "127.0.0.1", contacts.Standing.ANSWERED)])
+    for number in range(1, 600):
+        book.learn([address(number)], "127.0.0.1", contacts.Standing(number % 2))
+    assert book.remembered()[0][0] == [address(0)]
+    assert len(book.known) == contacts.MAX_CONTACTS
