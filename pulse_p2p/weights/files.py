@@ -25,6 +25,7 @@ _DATA_SUFFIXES = {
     *(".model", ".spm", ".tiktoken", ".vocab", ".bpe", ".codes"),  # tokenizers
 }
 _DATA_NAMES = {"LICENSE", "NOTICE", ".gitattributes"}
+_PICKLES = b"\x80", b"PK\x03\x04"  # how pickle.dump and torch.save start a file
 
 
 def is_data(path: str) -> bool:
@@ -35,7 +36,8 @@ def is_data(path: str) -> bool:
 
 
 def refuse_code(files: Files) -> None:
-    if risky := [path for path in files if not is_data(path)]:
+    disguised = [path for path in files if files[path].startswith(_PICKLES) and not is_shard(path)]
+    if risky := [path for path in files if not is_data(path)] + disguised:
         raise BadInput(
             f"this version includes {risky[0]!r}, which may be code; "
             "pass --allow-code if you trust its publisher to run programs here"
