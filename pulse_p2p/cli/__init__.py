@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import resource
 import signal
 import sys
@@ -44,6 +45,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a peer's name must not fail in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     with suppress(ValueError, OSError):  # a long chain and a large swarm both hold many files open
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

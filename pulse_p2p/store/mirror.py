@@ -91,19 +91,20 @@ class MirrorWriter:
     def _write_version(self, manifest: Manifest) -> None:
         try:
             for what, item in complete_items(self._home, manifest):
-                groups = bundles(item)
-                for number, chunks in enumerate(groups):
-                    if not (self._folder / (path := bundle_path(item, number))).exists():
-                        self._write(path, BUNDLE.dump([item.read(index) for index in chunks]))
-                        job = f"the {what} of version {manifest.version}"
-                        progress.get()(
-                            job, (number + 1) * _BUNDLE_BYTES, len(groups) * _BUNDLE_BYTES
-                        )
+                self._write_item(item, f"mirroring the {what} of version {manifest.version}")
         except Damaged:
             find_damage(self._home, [manifest])
             raise
         if not (self._folder / record_path(manifest.digest)).exists():
             self._write(record_path(manifest.digest), manifest.raw)
+
+    def _write_item(self, item: Item, job: str) -> None:
+        done_bytes, total_bytes = 0, sum(map(item.size_bytes, range(item.chunk_count)))
+        for number, chunks in enumerate(bundles(item)):
+            if not (self._folder / (path := bundle_path(item, number))).exists():
+                self._write(path, BUNDLE.dump([item.read(index) for index in chunks]))
+            done_bytes += sum(map(item.size_bytes, chunks))
+            progress.get()(job, done_bytes, total_bytes)
 
     def _write_head(self, newest: Manifest | None) -> None:
         epoch, fork = self._home.ledger.epoch, self._home.ledger.fork
