@@ -1,6 +1,5 @@
 """Turns a CHECKPOINT argument into a snapshot."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.output import note
@@ -12,9 +11,11 @@ _MOST_NAMED = 20
 
 
 def open_checkpoint(name: str, include: list[str] | None = None) -> "Checkpoint":
+    """A folder, a safetensors file, or a Hugging Face model id."""
+    from pulse_p2p.integrations.hub import locate
     from pulse_p2p.weights.checkpoint import Checkpoint
 
-    return Checkpoint(Path(name).expanduser(), include or ())
+    return Checkpoint(locate(name, include or ()), include or ())
 
 
 def note_skipped(checkpoint: "Checkpoint") -> None:

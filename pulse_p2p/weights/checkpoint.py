@@ -23,9 +23,13 @@ from pulse_p2p.weights.table import Block, BlockRef, Layout
 
 _SINGLE = f"model{shard.SUFFIX}"
 _ADAPTER = f"adapter_model{shard.SUFFIX}"
+_ADAPTER_CONFIG = "adapter_config.json"
+_TRAINER_STATE = "trainer_state.json"
 _TEMPLATES = "additional_chat_templates"  # the one subfolder that transformers saves
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})\.safetensors")
 _LFS_POINTER = b"version "
+_PICKLES = (b"PK\x03\x04", b"\x80\x02")  # how torch.save starts a file, now and formerly
+_CONVERT = "load it with from_pretrained() and call save_pretrained(), which writes safetensors"
 
 
 class Checkpoint(Snapshot):
@@ -41,9 +45,14 @@ class Checkpoint(Snapshot):
         self.is_file = not path.is_dir()
         self.skipped: list[str] = []
         if self.is_file:
+            if _is_special(path):
+                raise BadInput(f"{path} is neither a file nor a folder")
             sources = {path.name if is_shard(path.name) and is_data(path.name) else _SINGLE: path}
         else:
-            sources, self.skipped = _choose_files(path, include)
+            names = _list(path)
+            files = [name for name in names if not _is_special(path / name)]
+            sources = {name: path / name for name in choose_files(path, files, include)}
+            self.skipped = [name for name in names if name not in sources]
         self._stamps = {source: _stamp(source) for source in sources.values()}
         if gone := [source for source, stamp in self._stamps.items() if stamp is None]:
             raise Incomplete(f"{gone[0]} is missing")
@@ -56,6 +65,7 @@ class Checkpoint(Snapshot):
         self._places = place_tensors(self.files)
         self.layout = Layout(self._places)
         self._check_sizes()
+        self._check_index()
 
     def read(self, block: BlockRef) -> Block:
         name, offset = self._places[block.tensor]
@@ -76,6 +86,20 @@ class Checkpoint(Snapshot):
                 raise Incomplete(f"{file.path} is cut short: {found}")
             if file.size_bytes > sizes[name]:
                 raise Damaged(f"{file.path} is too long: {found}")
+
+    def _check_index(self) -> None:
+        """Shards of two different saves can have the same names, and leave tensors out."""
+        held = {tensor.name for tensor in self.layout.tensors}
+        for name, content in self.files.items():
+            if name.endswith(INDEX_SUFFIX) and (
+                missing := json_object(content, name)["weight_map"].keys() - held
+            ):
+                raise Incomplete(f"{self.path / name} lists {min(missing)!r}, which no shard holds")
+
+
+def _is_special(path: Path) -> bool:
+    """A folder, pipe or device. A broken link is not: it is a file that is missing."""
+    return path.exists() and not path.is_file()
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
@@ -102,7 +126,8 @@ def _read_header(file: Handle) -> bytes:
             raise _lfs_pointer(file.path)
         length = int.from_bytes(start, "little")
         if length > shard.MAX_HEADER_BYTES:
-            raise BadInput(f"{file.path} is not a safetensors file")
+            hint = f"; it looks like a pickle, so {_CONVERT}" if start.startswith(_PICKLES) else ""
+            raise BadInput(f"{file.path} is not a safetensors file{hint}")
         if file.size_bytes >= shard.LENGTH_BYTES + length:
             return start + file.read(shard.LENGTH_BYTES, length)
     raise Incomplete(f"{file.path} is cut short within its header")
@@ -112,24 +137,35 @@ def _lfs_pointer(path: Path) -> Incomplete:
     return Incomplete(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
-def _choose_files(folder: Path, include: Sequence[str]) -> tuple[dict[str, Path], list[str]]:
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """A folder's config, tokenizer and the like, whether or not it has weights."""
+    names = [name for name in _list(folder) if is_companion(name) and (folder / name).is_file()]
+    return {name: _read_small(folder / name) for name in names}
+
+
+def is_companion(name: str, include: Sequence[str] = ()) -> bool:
+    """Whether a file goes with a model, whichever of the folder's weights are taken."""
+    if is_shard(name) or name.endswith(".index.json") or name == _ADAPTER_CONFIG:
+        return False
+    if name.rpartition("/")[0] not in ("", _TEMPLATES):
+        return False
+    wanted = is_data(name) and name != _TRAINER_STATE
+    return wanted or any(fnmatch(name, pattern) for pattern in include)
+
+
+def choose_files(folder: Path, names: list[str], include: Sequence[str] = ()) -> list[str]:
+    """Which of `names` make the checkpoint. Only the config and shard index are read."""
+    top = [name for name in names if "/" not in name]
+    weights = _choose_weights(folder, [name for name in top if is_data(name)], top)
+    if _ADAPTER in weights:  # beside whole weights, it would send transformers looking for these
+        weights.append(_ADAPTER_CONFIG)
+    taken = set(weights)
+    return [name for name in names if name in taken or is_companion(name, include)]
+
+
+def _list(folder: Path) -> list[str]:
     paths = [*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")]
-    names = sorted(path.relative_to(folder).as_posix() for path in paths)
-    names = [name for name in names if name != _TEMPLATES]
-    weights = _choose_weights(folder, [name for name in names if is_data(name)], names)
-
-    def belongs(name: str) -> bool:
-        if is_shard(name) or name.endswith(".index.json"):
-            return name in weights
-        if (folder / name).exists() and not (folder / name).is_file():
-            return False
-        if name == "adapter_config.json":  # it would send transformers looking for an adapter
-            return _ADAPTER in weights
-        wanted = is_data(name) and name != "trainer_state.json"
-        return wanted or any(fnmatch(name, pattern) for pattern in include)
-
-    chosen = {name: folder / name for name in names if belongs(name)}
-    return chosen, [name for name in names if name not in chosen]
+    return sorted({path.relative_to(folder).as_posix() for path in paths} - {_TEMPLATES})
 
 
 def _choose_weights(folder: Path, names: list[str], everything: list[str]) -> list[str]:
@@ -147,10 +183,7 @@ def _choose_weights(folder: Path, names: list[str], everything: list[str]) -> li
         return shards
     for name in everything:
         if re.fullmatch(r"(pytorch_model|adapter_model).*\.bin|model.*\.pth?", name):
-            raise BadInput(
-                f"{folder} has its weights only as a pickle ({name}); load it with "
-                "from_pretrained() and call save_pretrained(), which writes safetensors"
-            )
+            raise BadInput(f"{folder} has its weights only as a pickle ({name}); {_CONVERT}")
     raise Incomplete(f"{folder} holds no {shard.SUFFIX} file")
 
 

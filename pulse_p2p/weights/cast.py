@@ -1,0 +1,112 @@
+"""Cast master weights to BF16 on their way out, without torch.
+
+Nearly every FP32 master changes at each step, and about 1% of their BF16 casts do.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+import numpy.typing as npt
+
+from pulse_p2p.weights.dtypes import DTYPES
+from pulse_p2p.weights.files import INDEX_SUFFIX, Files, is_shard
+from pulse_p2p.weights.shard import make_header, parse_header
+from pulse_p2p.weights.snapshot import Snapshot
+from pulse_p2p.weights.table import BLOCK_BYTES, Block, BlockRef, Layout, Tensor
+
+# Quantisation scales, and what engines hold in FP32 even in a BF16 model: the biases that route
+# tokens to experts, the decay rates of state-space layers, and rotary frequencies.
+_PRECISE = re.compile(
+    r"(scale[^.]*|absmax|amax|quant_map|SCB|zero_point"
+    r"|e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq)$"
+)
+_CONFIG_DTYPE = re.compile(rb'("(?:torch_)?dtype"\s*:\s*")b?float(?:16|32|64)"')
+_CONFIG_NAMES = {"BF16": b"bfloat16", "F16": b"float16", "F32": b"float32", "F64": b"float64"}
+_TOTAL_SIZE = re.compile(rb'("total_size"\s*:\s*)\d+')
+_NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_QUIET_NAN = 0x7FC0
+
+
+def needs_precision(name: str, keep: Sequence[str] = ()) -> bool:
+    """Whether a cast must leave this tensor alone. `keep` adds shell-style patterns."""
+    return bool(_PRECISE.search(name)) or any(fnmatchcase(name, pattern) for pattern in keep)
+
+
+def main_float(layout: Layout) -> str | None:
+    """The type of most of the weights that are not quantised."""
+    elements: Counter[str] = Counter()
+    for tensor in layout.tensors:
+        if tensor.dtype in _CONFIG_NAMES and not needs_precision(tensor.name):
+            elements[tensor.dtype] += tensor.size_bytes // DTYPES[tensor.dtype].word_bytes
+    return max(elements, key=elements.__getitem__, default=None)
+
+
+def with_config_dtype(files: Files, layout: Layout) -> dict[str, bytes]:
+    """`files` with a config that names the type of the weights, in which engines load them."""
+    if "config.json" not in files or not (dtype := main_float(layout)):
+        return dict(files)
+    config = _CONFIG_DTYPE.sub(rb'\1%s"' % _CONFIG_NAMES[dtype], files["config.json"])
+    return {**files, "config.json": config}
+
+
+def to_bf16(values: npt.NDArray[np.float32]) -> npt.NDArray[np.uint16]:
+    """Round to the nearest, and ties to even, as torch does."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    result = rounded.astype(np.uint16)
+    result[np.isnan(values)] = _QUIET_NAN  # rounding could carry a NaN's payload into its sign
+    return result
+
+
+class AsBf16(Snapshot):
+    """`source` with its FP16, FP32 and FP64 weights in BF16."""
+
+    def __init__(self, source: Snapshot, keep: Sequence[str] = ()) -> None:
+        self._source = source
+        self._originals = {_cast(tensor, keep): tensor for tensor in source.layout.tensors}
+        self.layout = Layout(self._originals)
+        unchanged = self.layout.tensors == source.layout.tensors
+        self.files = source.files if unchanged else _recast_files(self.layout, source)
+
+    def read(self, block: BlockRef) -> Block:
+        original = self._originals[block.tensor]
+        if original == block.tensor:
+            return self._source.read(block)
+        result = np.empty(block.size_bytes // 2, np.uint16)
+        width = DTYPES[original.dtype].word_bytes
+        start, end = block.offset // 2 * width, (block.offset + block.size_bytes) // 2 * width
+        for offset in range(start, end, BLOCK_BYTES):
+            part = BlockRef(original, offset, min(BLOCK_BYTES, original.size_bytes - offset))
+            values = self._source.read(part).view(_NUMPY_TYPES[original.dtype])
+            with np.errstate(over="ignore", invalid="ignore"):
+                cast = to_bf16(values.astype(np.float32, copy=False))
+            result[(offset - start) // width :][: cast.size] = cast
+        return result.view(np.uint8)
+
+    def check_unchanged(self) -> None:
+        self._source.check_unchanged()
+
+
+def _cast(tensor: Tensor, keep: Sequence[str]) -> Tensor:
+    if tensor.dtype in _NUMPY_TYPES and not needs_precision(tensor.name, keep):
+        return Tensor(tensor.name, "BF16", tensor.shape)
+    return tensor
+
+
+def _recast_files(layout: Layout, source: Snapshot) -> Files:
+    """Each tensor stays in its shard, whose name a loader may depend on."""
+    cast = {tensor.name: tensor for tensor in layout.tensors}
+    files = with_config_dtype(source.files, layout)
+    for path in filter(is_shard, files):
+        files[path] = make_header(cast[tensor.name] for tensor in parse_header(files[path], path))
+    for path in files:
+        if path.endswith(INDEX_SUFFIX):
+            files[path] = _TOTAL_SIZE.sub(rb"\g<1>%d" % layout.size_bytes, files[path])
+    return files
