@@ -16,9 +16,10 @@ from pulse_p2p.weights.dtypes import DTYPES, Dtype
 BLOCK_BYTES = 1 << 20  # fits a core's cache, and outweighs the cost of a Python call
 MAX_BLOCKS = 1 << 23  # a trillion FP32 parameters make 3.8 million
 MAX_TENSORS = 1 << 20  # trillion-parameter mixtures of experts have about 140,000
+MAX_NAME_CHARS = 1024
 
 Block = npt.NDArray[np.uint8]
-Name = Annotated[str, msgspec.Meta(max_length=1024)]
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
 
 
