@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pulse_p2p.disk import locked, sync
+from pulse_p2p.disk import locked, make_folder, sync
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import Home
@@ -70,6 +70,7 @@ class Folders:
             return path
         if path.exists():
             shutil.rmtree(path)
+        self.root.mkdir(parents=True, exist_ok=True)
         self._prune()
         if not at_hand and (linked := self.linked()) and (previous := self.open(linked)):
             at_hand = previous, linked.weights_id
@@ -109,6 +110,6 @@ class Folders:
 @contextmanager
 def claimed(root: Path) -> Iterator[None]:
     """Be the one writer of a folder of versions, making it if need be."""
-    root.mkdir(parents=True, exist_ok=True)
+    make_folder(root)
     with locked(root, f"{root} is in use by another node; name another folder"):
         yield
