@@ -108,13 +108,15 @@ def checkout(
 
 def verify(home: HomeOption = DEFAULT_HOME) -> None:
     """Check every signature and chunk, and rebuild the newest version."""
+    from pulse_p2p.disk import locked
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.rebuild import open_version
     from pulse_p2p.store.verify import check_records, find_damage
     from pulse_p2p.weights.snapshot import hash_blocks
 
     store = Home(home)
-    with showing_progress():
+    with locked(store.items, shared=True), showing_progress():  # what is pruned would look damaged
+        store.refresh()
         if found := check_records(store) + find_damage(store, list(store.ledger.line.values())):
             more = f", and {len(found) - 1} more" if found[1:] else ""
             raise Damaged(f"{found[0]}{more}; a running node repairs that from its peers")
