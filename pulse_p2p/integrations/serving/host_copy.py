@@ -108,7 +108,7 @@ class HostCopy:
             span = slice(block.offset, block.offset + block.size_bytes)
             values = elements(data, tensor)
             if tensor in added:
-                added[tensor][span], where = data, np.empty(0, np.int32)
+                added[tensor][span], where = data, np.empty(0, np.intp)
             else:
                 where = np.flatnonzero(values != elements(old[tensor][span], tensor))
             return digest_of(data.data), where.astype(np.int32), values[where]

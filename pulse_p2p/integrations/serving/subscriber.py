@@ -79,7 +79,7 @@ class Subscriber:
     @property
     def current(self) -> Version | None:
         """The version that the model holds."""
-        return self._served and _version(self._served)
+        return _version(self._served) if self._served else None
 
     def wait(self, version: int = 0, *, timeout_s: float | None = None) -> Version | None:
         """The newest version, once the model lacks it and it is `version` or later.

@@ -136,7 +136,7 @@ class ServedModel:
         state = {t.name: as_torch(changes.new(t), t) for t in changes.table.layout.tensors}
         if self._device.type == "cpu":  # or the model would be the host copy
             state = {name: tensor.clone() for name, tensor in state.items()}
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if kind.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
         model = kind.from_pretrained(
@@ -198,7 +198,7 @@ def _read_texts(files: Files) -> _Texts:
         raise BadInput("it has no tokenizer; publish the tokenizer's files with the weights")
     generation = json_object(files.get("generation_config.json", b"{}"), "generation_config.json")
     stated = generation.get("eos_token_id"), getattr(config.get_text_config(), "eos_token_id", None)
-    ends = next((each for each in (*stated, tokenizer.eos_token_id) if each is not None), [])
+    ends: Any = next((each for each in (*stated, tokenizer.eos_token_id) if each is not None), [])
     return _Texts(config, tokenizer, frozenset(ends if isinstance(ends, list) else [ends]))
 
 

@@ -1,0 +1,284 @@
+"""Stand-ins for vLLM 0.35.0 and SGLang 1.0.1, which follow the rules in their source.
+
+They load real files with the safetensors library, and refuse unknown routes and fields. What a real
+engine would suffer in silence, such as an update under a running request, goes into `faults`.
+"""
+
+import inspect
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+import safetensors
+
+
+def read_tensors(path):
+    return {
+        name: (info["dtype"], list(info["shape"]), bytes(info["data"]))
+        for name, info in safetensors.deserialize(path.read_bytes())
+    }
+
+
+def read_weights(folder):
+    shards = list(Path(folder).glob("*.safetensors"))
+    if not shards:
+        raise Refused(f"no weights in {folder}")
+    return {name: t for shard in shards for name, t in read_tensors(shard).items()}
+
+
+class Refused(Exception):
+    def __init__(self, message, status=500):
+        self.message, self.status = message, status
+
+
+class StandIn:
+    """A method `get_x` or `post_x` is the route /x, and its parameters are the route's fields."""
+
+    def __init__(self, folder, key=None):
+        self.original, self.key = folder, key
+        self.faults, self.calls = [], []
+        self.rejects = lambda weights: False  # such a load fails halfway
+        self.broken_routes = set()
+        self.idle = threading.Event()  # cleared while a request is in flight
+        self.aborts = 0
+        self.restart()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def restart(self, folder=None):
+        self.path = folder or self.original
+        self.weights, self.label = read_weights(self.path), "default"
+        self.paused, self.cached = False, None
+        self.idle.set()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def generate(self):
+        """The weights behind an answer. A prefix cache remembers those that filled it."""
+        assert not self.paused
+        self.cached = self.cached or self.weights
+        return self.cached
+
+    def abort(self):
+        self.aborts += not self.idle.is_set()
+        self.idle.set()
+
+    def load(self, weights):
+        if not self.idle.is_set():
+            self.faults.append("weights changed under a running request")
+        if self.rejects(weights):
+            self.weights = {**self.weights, min(weights): weights[min(weights)], "half": "loaded"}
+            raise Refused("CUDA out of memory")
+        self.weights = dict(weights)
+
+    def call(self, method, target, body, authorization):
+        url = urlsplit(target)
+        route = getattr(self, f"{method}_{url.path[1:]}", None)
+        if self.key and authorization != f"Bearer {self.key}":
+            raise Refused("Unauthorized", 401)
+        if not route or url.path in self.broken_routes:
+            raise Refused("Not Found", 404)
+        self.calls.append(url.path)
+        fields = json.loads(body) if body else {}
+        in_query = getattr(route, "takes_query", False)
+        lacks_body = self.needs_body and method == "post" and not body
+        if lacks_body or (fields if in_query else url.query):
+            raise Refused("fields in the wrong place", 422)
+        fields = dict(parse_qsl(url.query)) if in_query else fields
+        try:
+            inspect.signature(route).bind(**fields)
+        except TypeError as error:
+            self.faults.append(f"{url.path}: {error}")
+            raise Refused(str(error), 422) from None
+        return route(**fields)
+
+    def _handler(self):
+        engine = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def answer(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+                key = self.headers.get("Authorization")
+                try:
+                    status, reply = 200, engine.call(self.command.lower(), self.path, body, key)
+                except Refused as refusal:
+                    status, reply = refusal.status, {"success": False, "message": refusal.message}
+                try:
+                    self.send_response(status)
+                    self.end_headers()
+                    self.wfile.write(json.dumps(reply).encode())
+                except ConnectionError:
+                    pass
+
+            do_GET = do_POST = answer
+
+            def log_message(self, *_):
+                pass
+
+        return Handler
+
+
+def query(route):
+    route.takes_query = True
+    return route
+
+
+class FakeVllm(StandIn):
+    needs_body = False
+
+    def __init__(self, folder, sparse=False):
+        self.sparse, self.plannable, self.cache_refusals = sparse, True, 0
+        super().__init__(folder)
+
+    def restart(self, folder=None):
+        super().restart(folder)
+        self.init = self.copy = None
+        self.copy_version = self.loaded_version = 0
+        self.updating = False
+
+    def load(self, weights):
+        if not self.paused:
+            self.faults.append("weights changed while not paused")
+        super().load(weights)
+
+    @query
+    def get_server_info(self, config_format):
+        assert config_format == "json"
+        transfer = {"backend": "sparse_disk"} if self.sparse else None
+        return {"vllm_config": {"weight_transfer_config": transfer}}
+
+    def get_weight_info(self):
+        return {"weight_version": self.label}
+
+    def get_is_paused(self):
+        return {"is_paused": self.paused}
+
+    @query
+    def post_pause(self, mode):
+        self.paused = True
+        {"abort": self.abort, "wait": self.idle.wait}[mode]()
+        return {"status": "paused"}
+
+    def post_resume(self):
+        if "half" in self.weights or self.updating:
+            self.faults.append("resumed on broken weights")
+        self.paused = False
+        return {"status": "resumed"}
+
+    def post_update_weight_version(self, new_version):
+        self.label = new_version
+        return {"success": True, "new_version": new_version}
+
+    @query
+    def post_reset_prefix_cache(self, reset_running_requests, reset_external):
+        if self.cache_refusals:
+            self.cache_refusals -= 1
+            return {"success": False}
+        self.cached = None
+        return {"success": True}
+
+    def post_collective_rpc(self, method, kwargs):
+        assert (method, list(kwargs)) == ("reload_weights", ["weights_path"])
+        self.path = kwargs["weights_path"]
+        self.load(read_weights(self.path))
+        return {"results": [None]}
+
+    def post_init_weight_transfer_engine(self, init_info):
+        if not self.sparse:
+            self.faults.append("weight transfer is not configured")
+        assert set(init_info) == {"patch_dir", "base_version"}
+        if self.init is None:
+            self.loaded_version = init_info["base_version"]
+        elif init_info["base_version"] != self.init["base_version"]:
+            raise Refused("this server started from another version")
+        if not self.plannable:
+            raise Refused("sparse_disk needs the default loader")
+        self.init, self.copy = init_info, None
+        return {"message": "Weight transfer initialized"}
+
+    def post_start_weight_update(self):
+        if self.updating:
+            raise Refused("a weight update is already active")
+        self.updating = True
+        return {"message": "Weight update started"}
+
+    def post_update_weights(self, update_info):
+        was_updating, self.updating = self.updating, False  # a failure ends the session
+        (version,) = update_info.values()
+        if not (was_updating and self.init and "version" in update_info):
+            raise Refused("not started, or not initialized")
+        if version < max(self.loaded_version, self.copy_version if self.copy else 0):
+            raise Refused("versions only move forward")
+        if not self.copy:
+            self.copy, self.copy_version = read_weights(self.path), self.init["base_version"]
+        while self.copy_version < version:
+            self.copy_version += 1
+            self._apply(Path(self.init["patch_dir"], f"patch-{self.copy_version:012d}.safetensors"))
+        self.load(self.copy)
+        self.loaded_version, self.updating = version, True
+        return {"message": "Weights updated"}
+
+    def post_finish_weight_update(self):
+        if not self.updating:
+            raise Refused("finish_weight_update without a matching start_weight_update")
+        self.updating = False
+        return {"message": "Weight update finished"}
+
+    def _apply(self, path):
+        if not path.exists():
+            raise Refused(f"{path} is missing")
+        raw, tensors = path.read_bytes(), read_tensors(path)
+        metadata = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
+        assert metadata["format"] == "sparse_disk/1"
+        used = {}
+        for entry in json.loads(metadata["patches"]):
+            group, count = entry["group"], entry["count"]
+            dtype, shape, data = self.copy[entry["name"]]
+            index_type, length, indices = tensors[f"{group}.indices"]
+            assert (index_type, entry["shape"]) == ("I32", shape)
+            assert tensors[f"{group}.values"][:2] == (dtype, length)
+            words = np.frombuffer(data, f"<u{len(data) // int(np.prod(shape))}").copy()
+            part = slice(start := used.get(group, 0), start + count)
+            where, used[group] = np.frombuffer(indices, "<i4")[part], start + count
+            assert len(where) == count and where[0] >= 0 and (np.diff(where) > 0).all()
+            words[where] = np.frombuffer(tensors[f"{group}.values"][2], words.dtype)[part]
+            self.copy[entry["name"]] = dtype, shape, words.tobytes()
+        assert all(tensors[f"{group}.indices"][1] == [count] for group, count in used.items())
+
+
+class FakeSglang(StandIn):
+    needs_body = True
+
+    def get_model_info(self):
+        return {"model_path": str(self.path), "weight_version": self.label}
+
+    def post_pause_generation(self, mode):
+        if mode != "abort":
+            self.faults.append("this pause lets a request span two versions")
+        self.paused = True
+        self.abort()
+        return {"status": "ok"}
+
+    def post_continue_generation(self):
+        if "half" in self.weights:
+            self.faults.append("resumed on broken weights")
+        self.paused = False
+        return {"status": "ok"}
+
+    def post_update_weights_from_disk(self, model_path, weight_version=None, flush_cache=True):
+        if not self.paused:
+            self.idle.wait()  # its writer lock
+        try:
+            self.load(read_weights(model_path))
+        except Refused as refusal:
+            self.load(read_weights(self.path))
+            raise Refused(f"{refusal.message}. Rolled back to original weights.", 400) from None
+        self.path, self.label = model_path, weight_version or self.label
+        self.cached = None if flush_cache else self.cached
+        return {"success": True, "message": "Succeeded", "num_paused_requests": 0}
