@@ -1,72 +1,90 @@
-"""Fuzz every parser of ours, a group at a time, with bounds checks in the patch decoder.
+"""Fuzz every parser of ours, with bounds checks in the patch decoder, in 2 GiB of memory.
 
     python scripts/fuzz.py [--seconds 300] [--seed 0] [GROUP...]
 
-Each group gets that much CPU time in a process of its own, capped at 2 GiB of memory, and its
-parsers share the time evenly. A failure names its case and seed, and ends the script.
-The cases are in tests/protocols/fuzzing/targets.py.
+Each group gets that much CPU time, which its parsers share evenly. They take turns, so Ctrl-C gives
+a fair report. A failure names its case and seed. Cases are in tests/protocols/fuzzing/targets.py.
 """
 
 import argparse
 import os
 import resource
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-from collections import Counter
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 MEMORY_BYTES = 2 << 30
+TURN_S = 0.1
+
+# numba does not key its cache on bounds checking, so this needs a cache of its own.
+os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(ROOT / "build" / "bounds-checked"))
+sys.path.insert(0, str(ROOT))
+
+from tests.protocols.fuzzing.targets import TARGETS, run_case  # noqa: E402
 
 
-def fuzz(group: str, seconds: float, seed: int, tmp: Path) -> None:
-    from tests.protocols.fuzzing.targets import TARGETS, run_case
+@dataclass
+class Tally:
+    group: str
+    case: Callable[..., None]
+    spent_s: float = 0
+    slowest_s: float = 0
+    inputs: int = 0
+    accepted: int = 0
+    failures: int = 0
 
-    cases = TARGETS[group]
-    for case in cases:  # compiling and importing are not fuzzing
-        for number in range(seed, seed + 30):
-            run_case(case, number, tmp)
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    spent_s, slowest_s = dict.fromkeys(cases, 0.0), dict.fromkeys(cases, 0.0)
-    tried: Counter[object] = Counter()
-    accepted: Counter[object] = Counter()
-    while sum(spent_s.values()) < seconds:
-        case = min(cases, key=spent_s.__getitem__)
-        began = time.process_time()
-        accepted[case] += run_case(case, seed + tried[case], tmp)
-        took_s = time.process_time() - began
-        tried[case] += 1
-        spent_s[case] += took_s
-        slowest_s[case] = max(slowest_s[case], took_s)
-    for case in cases:
-        print(
-            f"{group:12}{case.__name__:18}{spent_s[case]:5.0f} s{tried[case]:11,} inputs"
-            f"{accepted[case]:11,} accepted   slowest {1000 * slowest_s[case]:.0f} ms"
+    @property
+    def group_s(self) -> float:
+        return self.spent_s * len(TARGETS[self.group])
+
+    def take_turn(self, seed: int, tmp: Path) -> None:
+        until_s = self.spent_s + TURN_S
+        while self.spent_s < until_s:
+            began = time.process_time()
+            try:
+                self.accepted += run_case(self.case, seed + self.inputs, tmp)
+            except Exception:
+                self.failures += 1
+                if self.failures <= 3:
+                    traceback.print_exc()
+            took_s = time.process_time() - began
+            self.spent_s, self.slowest_s = self.spent_s + took_s, max(self.slowest_s, took_s)
+            self.inputs += 1
+
+    def __str__(self) -> str:
+        return (
+            f"{self.group:12}{self.case.__name__:18}{self.spent_s:5.0f} s{self.inputs:11,} inputs"
+            f"{self.accepted:11,} accepted{self.failures:4} failed"
+            f"   slowest {1000 * self.slowest_s:.0f} ms"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help="all of them by default")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(TARGETS))
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--seed", type=int, default=0, help="of the first input")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as tmp:
-        # numba does not key its cache on bounds checking, so this needs a cache of its own.
-        os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=tmp)
-        sys.path.insert(0, str(Path(__file__).parents[1]))
-        from tests.protocols.fuzzing.targets import TARGETS
-
-        if unknown := set(options.groups) - TARGETS.keys():
-            parser.error(f"{min(unknown)!r} is not one of {', '.join(TARGETS)}")
-        if len(options.groups) == 1:
-            fuzz(options.groups[0], options.seconds, options.seed, Path(tmp))
-            return
-    for group in options.groups or TARGETS:
-        flags = [f"--seconds={options.seconds}", f"--seed={options.seed}"]
-        if status := subprocess.call([sys.executable, __file__, group, *flags]):
-            sys.exit(status)
+    if unknown := set(options.groups) - TARGETS.keys():
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(TARGETS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    tallies = [Tally(group, case) for group in options.groups or TARGETS for case in TARGETS[group]]
+    with tempfile.TemporaryDirectory() as tmp, suppress(KeyboardInterrupt):
+        for tally in tallies:  # compiling and importing are not fuzzing
+            for number in range(20):
+                run_case(tally.case, number, Path(tmp))
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        while (behind := min(tallies, key=lambda tally: tally.group_s)).group_s < options.seconds:
+            behind.take_turn(options.seed, Path(tmp))
+    print(*tallies, sep="\n")
+    sys.exit(any(tally.failures for tally in tallies))
 
 
 if __name__ == "__main__":

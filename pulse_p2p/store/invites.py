@@ -10,7 +10,8 @@ from pulse_p2p.protocols.invite import MAX_INVITE_CHARS, PREFIX, Invite
 def read_invite(text: str) -> Invite:
     if PREFIX in text.lower():
         return Invite.decode(text)
-    if not os.path.exists(path := Path(text).expanduser()):  # noqa: PTH110 (allows any length)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (allows an unknown user)
+    if not os.path.exists(path):  # noqa: PTH110 (allows any length)
         if os.sep in text[:64]:
             raise BadInput(f"the invite file {text[:200]!r} does not exist")
         return Invite.decode(text)

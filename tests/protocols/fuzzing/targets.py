@@ -83,7 +83,7 @@ def signed_nonsense(rng, tmp):
             is_proof = rng.random() < 0.15
             kept += ledger.offer_fork(record.raw, raw) if is_proof else [ledger.offer(raw)]
         assert ledger.head is next(reversed(ledger.line.values()), None)
-        assert not ledger.gap or ledger.gap.digest not in {m.digest for m in ledger.line.values()}
+        assert ledger.gap not in {(m.version, m.digest) for m in ledger.line.values()}
     restarted = Ledger(signers.RUN)
     for record in filter(None, kept):
         restarted.admit(parse(record.raw))
