@@ -79,6 +79,8 @@ def libtorrent(model: Path, folder: Path) -> Round:
         )
         began = receiver.wait_for("dialled", PATIENCE_S)["time"]
         seconds = receiver.wait_for("held", PATIENCE_S)["time"] - began
+        receiver.order(do="flush")
+        receiver.wait_for("flushed", PATIENCE_S)
         return seconds, sender.cpu_s - sender_cpu_s, receiver.cpu_s - receiver_cpu_s
 
 

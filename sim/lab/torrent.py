@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import combinations, count
 from pathlib import Path
+from typing import Any
 
 from pulse_p2p.cli.output import note
 from pulse_p2p.errors import Damaged
@@ -55,7 +56,7 @@ def write_torrent(source: Path, target: Path, piece_bytes: int, name: str) -> No
         pieces = [
             hashlib.sha1(piece).digest() for piece in iter(lambda: file.read(piece_bytes), b"")
         ]
-    info = {
+    info: Any = {
         "name": name,
         "length": source.stat().st_size,
         "piece length": piece_bytes,
@@ -98,6 +99,8 @@ class _Swarm:
             started_at = min(event["time"] for event in first_dials if event)
         delivery = stopwatch.stop(started_at, [held[node]["time"] for node in setup.nodes])
         note(f"version {version}, {'warm' if warm else 'cold'}: {max(delivery.held_s):.2f} s")
+        self._order_all("flush")
+        self._all("flushed")
         digest = digest_of_file(patch)
         for copy in copies:
             if digest_of_file(copy) != digest:

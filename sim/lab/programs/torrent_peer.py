@@ -1,12 +1,14 @@
-"""torrent_peer.py IP:PORT: a tuned libtorrent session that takes orders on stdin, as JSON lines.
+"""torrent_peer.py IP:PORT [default]: a libtorrent session that takes orders on stdin, in JSON.
 
-    {"do": "add", "torrent": FILE, "folder": FOLDER, "seed": BOOL, "hold": BOOL}
-    {"do": "dial", "peers": [[IP, PORT], ...]}
-    {"do": "release"}    start to download a torrent that was added with "hold"
-    {"do": "remove"}
+    order                                   answer
+    add (torrent, folder, hold)             added
+    dial (peers, as pairs of IP and port)   dialled, for each attempt
+    count (turn)                            counted (links, turn)
+    release                                 none: a torrent that was on hold starts to download
+    flush                                   flushed, once the file has all that `held` spoke of
+    remove
 
-Its events are `ready`, `added`, `dialled`, `linked` and `held`. Each names its `round`, which
-counts the torrents added so far.
+It also says `ready` and `held`. Each event names its `round`: how many torrents were added so far.
 """
 
 import json
@@ -67,6 +69,8 @@ class Peer:
                 self._say("counted", links=self._torrent.status().num_peers, turn=order["turn"])
             case "release":
                 self._torrent.unset_flags(lt.torrent_flags.upload_mode)
+            case "flush":
+                self._torrent.flush_cache()
             case "remove":
                 self.session.remove_torrent(self._torrent)
 
@@ -81,6 +85,8 @@ class Peer:
                     self._say("dialled")
                 case lt.torrent_finished_alert():
                     self._say("held")
+                case lt.cache_flushed_alert():
+                    self._say("flushed")
                 case lt.torrent_error_alert() | lt.listen_failed_alert():
                     sys.exit(alert.message())
 
