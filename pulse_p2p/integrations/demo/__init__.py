@@ -1,0 +1,10 @@
+"""Real RL at toy scale, for `pulse-p2p demo` and the scripts. None of it is a public interface.
+
+task        arithmetic questions, and the reward for an answer
+grpo        sampling groups of answers, and learning from them
+models      a tiny model that needs no download, or one from Hugging Face
+warm        compiling the codec ahead of its use
+trainer     the demo's publisher, as a process
+processes   starting processes, hearing from them, and ending them
+show        the demo itself, which only directs the others and needs no torch
+"""

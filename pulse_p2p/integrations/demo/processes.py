@@ -1,0 +1,73 @@
+"""Python processes that print JSON events, and that all end together."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pulse_p2p.errors import Unavailable
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+
+class Process:
+    def __init__(self, name: str, popen: subprocess.Popen[bytes], log: Path) -> None:
+        self._name, self._popen, self._log = name, popen, log
+
+    def tell(self, line: str) -> None:
+        assert self._popen.stdin
+        with suppress(BrokenPipeError):  # `wait_for` says why it stopped
+            os.write(self._popen.stdin.fileno(), f"{line}\n".encode())
+
+    def wait_for(self, event: str, **facts: object) -> dict[str, Any]:
+        """The next such event."""
+        assert self._popen.stdout
+        for line in self._popen.stdout:
+            found: dict[str, Any] = json.loads(line)
+            if {"event": event, **facts}.items() <= found.items():
+                return found
+        if (status := self._popen.wait()) < 0:
+            raise Unavailable(f"the {self._name} was ended by signal {-status}")
+        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise Unavailable(f"the {self._name} stopped: {last_words}")
+
+
+class Crew:
+    """Their logs and temporary files go to `folder`, which is thrown away after them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._started: list[subprocess.Popen[bytes]] = []
+        # Those variables are meant for the user's own node: its mirror, its metrics port.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PULSE_P2P_")}
+        self._environment = inherited | {"TMPDIR": str(folder)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for popen in self._started:
+            with popen:
+                popen.kill()
+
+    def start(self, name: str, module: str, *arguments: str) -> Process:
+        log = self.folder / f"{name}.log"
+
+        def spawn() -> None:
+            with log.open("wb") as file:
+                popen = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, *arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=file,
+                    env=self._environment,
+                )
+            self._started.append(popen)
+
+        with ThreadPoolExecutor(1) as pool:  # where Ctrl-C cannot come between the two steps
+            pool.submit(spawn).result()
+        return Process(name, self._started[-1], log)

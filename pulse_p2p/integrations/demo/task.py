@@ -1,0 +1,30 @@
+"""Arithmetic questions, and the reward for an answer."""
+
+import random
+import re
+from typing import NamedTuple
+
+_COST_PER_CHARACTER = 0.002  # so that a group of wrong answers still teaches something
+
+
+class Question(NamedTuple):
+    text: str
+    truth: int
+
+
+def ask(rng: random.Random) -> Question:
+    x, y = rng.randint(10, 60), rng.randint(2, 39)
+    left, right = x % 9 + 2, y % 9 + 2
+    questions = [
+        Question(f"What is {x} + {y}?", x + y),
+        Question(f"What is {x + y} - {y}?", x),
+        Question(f"A box holds {x} pens and I add {y}. How many pens are there?", x + y),
+        Question(f"What is {left} times {right}?", left * right),
+    ]
+    return rng.choice(questions)
+
+
+def grade(answer: str, truth: int) -> float:
+    """1 if the last number in the answer is right, less a little for its length."""
+    last_number = [int(digits) for digits in re.findall(r"\d+", answer)][-1:]
+    return (last_number == [truth]) - _COST_PER_CHARACTER * len(answer)
