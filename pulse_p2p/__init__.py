@@ -10,16 +10,18 @@ from pulse_p2p.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_p2p.integrations.serving.subscriber import Subscriber
+    from pulse_p2p.integrations.sparsity.measure import sparsity
     from pulse_p2p.integrations.training.callback import PublishCallback
     from pulse_p2p.integrations.training.publisher import Publication, Publisher
 
-__all__ = ["Publication", "PublishCallback", "Publisher", "PulseError", "Subscriber"]
+__all__ = ["Publication", "PublishCallback", "Publisher", "PulseError", "Subscriber", "sparsity"]
 
 _MODULES = {
     "Publication": "training.publisher",
     "PublishCallback": "training.callback",
     "Publisher": "training.publisher",
     "Subscriber": "serving.subscriber",
+    "sparsity": "sparsity.measure",
 }
 
 if not TYPE_CHECKING:  # to a type checker, it would make every name seem to exist

@@ -8,7 +8,19 @@ from contextlib import suppress
 
 import typer
 
-from pulse_p2p.cli import demo, inspect, mirror, node, patches, publish, runs, serve, sim, status
+from pulse_p2p.cli import (
+    demo,
+    inspect,
+    mirror,
+    node,
+    patches,
+    publish,
+    runs,
+    serve,
+    sim,
+    sparsity,
+    status,
+)
 from pulse_p2p.errors import PulseError, describe
 
 app = typer.Typer(
@@ -40,6 +52,7 @@ for command in (
     node.bootstrap,
     mirror.mirror,
     sim.sim,
+    sparsity.sparsity,
 ):
     app.command()(command)
 
