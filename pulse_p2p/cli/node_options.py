@@ -32,7 +32,7 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from None
     options = {p.opts[0].lstrip("-"): p for p in context.command.params if p.name != "config"}
     context.default_map = {}

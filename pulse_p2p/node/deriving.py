@@ -38,7 +38,8 @@ async def derive(
 
 async def _adopt(swarm: Swarm, shared: Shared, open_source: Callable[[], Snapshot]) -> None:
     blocks, missing = shared.item, sorted(shared.missing)
-    assert isinstance(blocks, Blocks)
+    if not isinstance(blocks, Blocks):  # a manifest can give a blob's id as its weights id
+        return
     try:
         taken = await in_thread(lambda: adopt(blocks, open_source(), missing))
     except (PulseError, OSError) as error:
