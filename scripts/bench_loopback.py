@@ -112,7 +112,8 @@ def main() -> None:
         rates.append(1000 * gigabytes / seconds)
         print(
             f"{name:10}  {rates[-1]:4.0f} MB/s  "
-            f"CPU-s/GB {sender_s / gigabytes:.1f} to send, {receiver_s / gigabytes:.1f} to receive  "
+            f"CPU-s/GB {sender_s / gigabytes:.1f} to send, "
+            f"{receiver_s / gigabytes:.1f} to receive  "
             f"seconds {' '.join(f'{each[0]:.2f}' for each in measured)}"
         )
     print(f"ratio {rates[0] / rates[1]:.2f}")

@@ -29,7 +29,7 @@ class Lane:
         flags = IFF_TUN | IFF_NO_PI | IFF_VNET_HDR
         fcntl.ioctl(self._device, TUNSETIFF, struct.pack("16sH22x", name.encode(), flags))
         fcntl.ioctl(self._device, TUNSETOFFLOAD, TUN_F_CSUM | TUN_F_TSO4)
-        self._delay_ticks = max(delay_s / TICK_S - 0.5, 0)  # waiting to be read took half a tick
+        self._delay_ticks = int(delay_s / TICK_S)  # down, since a packet also waits to be read
         self._jitter_ticks = jitter_s / TICK_S
         self._due: defaultdict[int, list[bytes]] = defaultdict(list)
         self._last_due: defaultdict[bytes, int] = defaultdict(int)
@@ -38,11 +38,11 @@ class Lane:
         with suppress(BlockingIOError):
             while True:
                 packet = os.read(self._device, HEADER_BYTES + 0xFFFF)
-                due = tick + int(self._delay_ticks + random.random())
+                due = tick + self._delay_ticks
                 if self._jitter_ticks:
                     due += round(self._jitter_ticks * random.random())
-                hosts = packet[ADDRESSES]
-                due = self._last_due[hosts] = max(due, self._last_due[hosts])
+                    hosts = packet[ADDRESSES]
+                    due = self._last_due[hosts] = max(due, self._last_due[hosts])
                 self._due[due].append(packet)
 
     def give(self, ticks: range) -> None:
