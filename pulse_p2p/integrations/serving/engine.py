@@ -76,11 +76,13 @@ class Engine(ABC):
         self._good = self._good or self._folders.linked()
         folder = self._write(manifest)
         old, new = self._folders.open(self._folders.linked()), self._folders.open(manifest)
-        if self._is_ours and old and new and (what := needs_restart(old, new)):
-            raise BadInput(
-                f"it changes {what}, which a running {self.NAME} cannot take; "
-                f"restart {self.NAME} on {folder}"
-            )
+        if old and new and (what := needs_restart(old, new)):
+            if self._is_ours:
+                raise BadInput(
+                    f"it changes {what}, which a running {self.NAME} cannot take; "
+                    f"restart {self.NAME} on {folder}"
+                )
+            self._good = None  # it was restarted, and the old version no longer fits it
         with self._updating(manifest):
             self._reload(folder, manifest)
         self._folders.link(manifest)

@@ -282,7 +282,8 @@ def test_a_tensor_past_2_to_the_31_elements_gets_wide_indices(tmp_path):
 def test_200_versions_leave_memory_threads_and_file_handles_flat(rig):
     def follow(count):
         for _ in range(count):
-            manifest = publish(publisher, Checkpoint(rig.run.next_checkpoint()), base_every=10)
+            checkpoint = Checkpoint(rig.run.next_checkpoint())
+            manifest = publish(publisher, checkpoint, base_every=10, cache=False)
             assert rig.node.step() == manifest.version
         rig.engine.calls.clear()
         gc.collect()
@@ -316,7 +317,9 @@ def test_vllm_without_its_rl_routes_is_named(rig):
     assert rig.node.step() is None and "VLLM_SERVER_DEV_MODE=1" in rig.node.error
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://", "ftp://127.0.0.1", "http://127.0.0.1:x"])
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:8000", "http://", "ftp://127.0.0.1", "http://127.0.0.1:x"]
+)
 def test_a_bad_engine_url_is_refused(url):
     with pytest.raises(BadInput, match="not an engine's URL"):
         EngineSettings(url)

@@ -1,3 +1,4 @@
+import copy
 import json
 import socket
 import threading
@@ -18,6 +19,8 @@ from pulse_p2p.store.home import Home
 from tests.integrations.serving.following import Stepped
 from tests.integrations.serving.models import END, Training, byte_tokenizer, load, tiny
 from tests.processes import PATIENCE_S, eventually, refusal
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
 
 HELLO = [{"role": "user", "content": "héllo"}]
 IDS = {"return_token_ids": True}
@@ -52,13 +55,18 @@ class Server:
     def expected(self, version, prompt, count=8):
         """transformers' own greedy tokens and their logprobs."""
         ids = torch.tensor([prompt], device=self.device)
-        made = (load(self.training.folders[version]).to(self.device)).generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=count,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
+        # Copied out of the mapped file: in float32, a kernel's rounding depends on alignment.
+        made = (
+            copy.deepcopy(load(self.training.folders[version]))
+            .to(self.device)
+            .generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                do_sample=False,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
         )
         tokens = made.sequences[0, len(prompt) :].tolist()
         steps = zip(made.logits, tokens, strict=True)
@@ -284,6 +292,19 @@ def test_a_new_template_config_or_architecture_is_followed(start, device):
     for _ in range(2):
         server.advance()
         server.assert_exact(server.complete())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("gpt2", {}), ("mistral", {"sliding_window": 6}), ("mamba", {"state_size": 4})],
+)
+def test_other_kinds_of_cache_and_position_are_exact_and_batch(start, kind, settings):
+    server = start(model=tiny(kind, **settings))
+    for _ in range(2):
+        server.advance()
+    server.assert_exact(greedy := server.complete())
+    batch = server.complete(n=3, temperature=1, top_p=1e-9, max_tokens=3)
+    assert [choice.token_ids for choice in batch.choices] == [greedy.choices[0].token_ids[:3]] * 3
 
 
 def test_a_failed_update_leaves_the_last_good_version_serving(start, monkeypatch):

@@ -105,11 +105,11 @@ class ServedModel:
     def _update(self, new: _Loaded, changes: Changes) -> None:
         update = new.binding.prepare(changes)
         with self._gate.switch():
-            old, self._loaded = self._loaded, None
             try:
                 new.binding.commit(update)
             except BaseException:
-                self._loaded = old if new.binding.is_current else None
+                if not new.binding.is_current:
+                    self._loaded = None
                 raise
             self._loaded = new
 

@@ -23,7 +23,9 @@ class Decoder:
 
     def __init__(self, model: Any, tokenizer: Any, job: Job) -> None:
         self._model, self._tokenizer, self._job = model, tokenizer, job
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        takes = inspect.signature(model.forward).parameters
+        self._trims_logits = "logits_to_keep" in takes
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # until renamed
         self._random = torch.Generator(model.device)
         self._random.manual_seed(self._random.seed() if job.seed is None else job.seed)
 
@@ -70,17 +72,13 @@ class Decoder:
             rows, ids = [rows[at] for at in kept], torch.cat([ids, picked[:, None]], 1)
 
     def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
-        """The next token's logits. A model without a key-value cache reads everything again."""
+        """The next token's logits. A model without a usual cache reads everything again."""
         options = {"logits_to_keep": 1} if self._trims_logits else {}
         if cache is not None:
-            options["past_key_values"] = cache
-        output = self._model(
-            input_ids=ids if cache is None else ids[:, -1:],
-            attention_mask=torch.ones_like(ids),
-            use_cache=True,
-            **options,
-        )
-        return output.logits[:, -1].float(), getattr(output, "past_key_values", None)
+            ids, options[self._cache_name] = ids[:, -1:], cache
+        output = self._model(input_ids=ids, use_cache=True, return_dict=True, **options)
+        cache = output.get(self._cache_name)
+        return output.logits[:, -1].float(), cache if hasattr(cache, "reorder_cache") else None
 
     def _pick(self, logits: torch.Tensor, made: torch.Tensor) -> torch.Tensor:
         job, scores = self._job, logits.clone()
@@ -95,7 +93,7 @@ class Decoder:
             scores.masked_fill_(scores < scores.topk(job.top_k).values[:, -1:], -math.inf)
         chances = (scores / job.temperature).softmax(-1)
         if job.top_p < 1:
-            ranked, order = chances.sort(descending=True)
+            ranked, order = chances.sort(descending=True, stable=True)
             is_out = ranked.cumsum(-1) - ranked > job.top_p
             chances.scatter_(1, order, ranked.masked_fill(is_out, 0))
         return chances.multinomial(1, generator=self._random)[:, 0]
