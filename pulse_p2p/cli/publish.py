@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pulse_p2p.protocols.records import Manifest
     from pulse_p2p.weights.checkpoint import Checkpoint
 
-_POLL_S = 0.25
+_POLL_S, _LONGEST_POLL_S = 0.25, 10.0
 
 
 class Cast(StrEnum):
@@ -100,10 +100,11 @@ def _watch(watcher: "Watcher", home: Path, json: bool) -> None:
         if not is_running(home):
             note(f"no node is seeding this home; start `pulse-p2p node --home {home}`")
         while True:
-            if manifest := watcher.poll(time.monotonic()):
+            if manifest := watcher.poll(started_s := time.monotonic()):
                 _report(manifest, json, event="published")
             else:
-                time.sleep(_POLL_S)
+                # Thousands of checkpoints on a network disk take a while to list.
+                time.sleep(min(_POLL_S + 4 * (time.monotonic() - started_s), _LONGEST_POLL_S))
 
 
 def _report(manifest: "Manifest", json: bool, **event: str) -> None:

@@ -198,7 +198,8 @@ def _shards_in_index(index: Path, names: list[str]) -> list[str]:
     metadata = json_object(content, str(index)).get("metadata")
     if isinstance(metadata, dict) and "delta_encoding" in metadata:
         raise BadInput(f"{index.parent} holds a delta, not whole weights; save full checkpoints")
-    shards = indexed_shards(content, str(index))
+    if not (shards := indexed_shards(content, str(index))):
+        raise Incomplete(f"{index} names no shards")
     if missing := set(shards) - set(names):
         raise Incomplete(f"{index} names {min(missing)!r}, which is missing")
     return shards

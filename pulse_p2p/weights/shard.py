@@ -32,7 +32,7 @@ def parse_header(header: bytes, source: str) -> dict[Tensor, int]:
     check_json_size(header, source)
     try:
         raw = msgspec.json.decode(header[LENGTH_BYTES:], type=dict[Name, msgspec.Raw])
-        raw.pop("__metadata__", None)
+        msgspec.json.decode(raw.pop("__metadata__", b"null"), type=dict[str, str] | None)
         if len(raw) > MAX_TENSORS:
             raise BadInput(f"it has over {MAX_TENSORS:,} tensors")
         entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}

@@ -44,19 +44,22 @@ def scan(folder: Path, marker: str | None) -> list[Saved]:
 
 def _numbered(folder: Path, marker: str | None) -> Iterator[Saved]:
     entries = list(folder.iterdir()) if folder.is_dir() else []
-    is_prime_rl = folder.name == "broadcasts" or any((e / _STABLE).exists() for e in entries)
-    for entry in entries:
-        if not (match := _NUMBERED.fullmatch(entry.name)) or "-of-" in entry.name:
-            continue
+    steps = {
+        entry: int(match[1])
+        for entry in entries
+        if (match := _NUMBERED.fullmatch(entry.name)) and "-of-" not in entry.name  # not a shard
+    }
+    is_prime_rl = folder.name == "broadcasts" or any((e / _STABLE).exists() for e in steps)
+    for entry, step in steps.items():
         with suppress(FileNotFoundError):  # trainers delete old ones at any time
             if entry.is_dir():
                 nested = entry / "actor" / "huggingface", entry / "huggingface"
                 path = next(filter(Path.is_dir, nested), entry)
                 usual = _usual_marker(entry, is_prime_rl)
                 chosen = usual if marker is None else None if marker == "none" else entry / marker
-                yield Saved(int(match[1]), path, chosen, _stamps(list(path.iterdir())))
+                yield Saved(step, path, chosen, _stamps(list(path.iterdir())))
             elif is_shard(entry.name):
-                yield Saved(int(match[1]), entry, None, _stamps([entry]))
+                yield Saved(step, entry, None, _stamps([entry]))
 
 
 def _usual_marker(entry: Path, is_prime_rl: bool) -> Path | None:
@@ -68,4 +71,5 @@ def _usual_marker(entry: Path, is_prime_rl: bool) -> Path | None:
 
 
 def _stamps(paths: list[Path]) -> dict[str, tuple[int, int]]:
-    return {path.name: (stat.st_size, stat.st_mtime_ns) for path in paths for stat in [path.stat()]}
+    stats = {path.name: path.stat() for path in paths if path.exists()}
+    return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}

@@ -223,10 +223,12 @@ def _strings(values: Sequence[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
 
 
-def _finish_at_exit() -> None:
+def _let_jobs_finish() -> None:
     futures.wait([publisher._job for publisher in _unclosed if publisher._job])
 
 
 _unclosed: weakref.WeakSet[Publisher] = weakref.WeakSet()
 # `atexit` is too late: by then thread pools refuse work, so the last version would be lost.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+threading._register_atexit(_let_jobs_finish)  # type: ignore[attr-defined]
+# A DataLoader's worker, forked in the middle of a job, would hold the home's locks for life.
+os.register_at_fork(before=_let_jobs_finish)

@@ -13,7 +13,7 @@ from pulse_p2p.integrations.tensors import as_torch, describe_tensor
 from pulse_p2p.weights.cast import with_config_dtype
 from pulse_p2p.weights.files import Files, make_shards
 from pulse_p2p.weights.snapshot import InMemory
-from pulse_p2p.weights.table import BLOCK_BYTES, Block, Layout, Tensor
+from pulse_p2p.weights.table import BLOCK_BYTES, MAX_NAME_CHARS, Block, Layout, Tensor
 
 _MIN_PINNED_BYTES = 1 << 16  # smaller copies gain nothing, and pinning takes whole pages
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
@@ -34,6 +34,8 @@ class Stage:
             for name, source, dtype in tensors:
                 if name in names:
                     raise BadInput(f"two tensors are named {name!r}")
+                if name == "__metadata__" or len(name) > MAX_NAME_CHARS:
+                    raise BadInput(f"{name[:80]!r} cannot be a tensor's name in safetensors")
                 names.add(name)
                 tensor = describe_tensor(name, dtype, source.shape)
                 if (array := spare.pop(tensor, None)) is None:

@@ -127,7 +127,7 @@ class Watcher:
     def _take(self, saved: Saved, checkpoint: Checkpoint, found: list[Saved]) -> Manifest | None:
         head, epoch = self._home.ledger.head, self._home.ledger.epoch
         version = head.version + 1 if head else epoch.first_version if epoch else 0
-        written_ns = max(saved.weights_ns)
+        written_ns = max(saved.weights_ns, default=0)
         entries = {p: e for p, e in self._entries.items() if Path(p).exists()}
         entries[str(saved.path)] = _Entry(written_ns, saved.step, version)
         self._home.index.set(watched=entries)
