@@ -94,9 +94,7 @@ class Peer:
     def _parts(self, item: bytes, index: int, envelope: bytes) -> Iterator[bytes]:
         rest = envelope
         while rest:
-            last = (
-                len(rest) <= self._part_bytes * 5 // 4
-            )  # an envelope's header is not worth a part
+            last = len(rest) <= self._part_bytes * 5 // 4  # a few bytes are not worth a part
             size_bytes = len(rest) if last else self._part_bytes
             yield encode_message(Part(item, index, last, rest[:size_bytes]))
             rest = rest[size_bytes:]

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _INLINE_BYTES = 256 << 10  # up to here, hashing and a cached write cost less than a thread does
+_REUSED_BYTES = 4 << 20  # the buffers that one block passes through
 
 
 @dataclass(eq=False)
@@ -55,6 +56,9 @@ class Swarm:
         )
         self._members: dict[str, _Member] = {}
         self._timer = trio.CancelScope()
+        # glibc keeps freed memory in proportion to the largest buffer that it has seen freed.
+        # Without this, each block is opened in fresh pages, which cost as much as the work.
+        bytes(_REUSED_BYTES)
 
     def share(self, shared: Shared, priority: int, *, fetch: bool, origin: bool) -> None:
         item = shared.item

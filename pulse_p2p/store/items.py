@@ -42,11 +42,14 @@ class Item(ABC):
     @abstractmethod
     def _save(self, index: int, envelope: bytes, raw: Block) -> None: ...
 
+    def _check(self, index: int, envelope: bytes) -> None:
+        self.open(index, envelope)
+
     def read(self, index: int) -> bytes:
         """A verified chunk in its envelope. Raises `Damaged` if it is missing or wrong."""
         try:
             envelope = self._load(index)
-            self.open(index, envelope)
+            self._check(index, envelope)
         except (FileNotFoundError, NewerFormat):  # we only store envelopes that we could open
             raise Damaged(f"chunk {index} of {self.path} is missing") from None
         return envelope
@@ -156,6 +159,7 @@ class Blocks(Item):
         super().__init__(item_id, path, table.digests, table.layout.block_count)
         self.table = table
         self.pack = PackFile(path, table.layout)
+        self._sound: dict[int, bytes] = {}  # the hash of each envelope that was found right
 
     def size_bytes(self, index: int) -> int:
         return self.table.layout.blocks[index].size_bytes
@@ -165,3 +169,10 @@ class Blocks(Item):
 
     def _save(self, index: int, envelope: bytes, raw: Block) -> None:
         self.pack.append(index, envelope)
+        self._sound[index] = digest_of(envelope)
+
+    def _check(self, index: int, envelope: bytes) -> None:
+        """Hashing an envelope is several times cheaper than opening it again for each peer."""
+        if self._sound.get(index) != (digest := digest_of(envelope)):
+            self.open(index, envelope)
+            self._sound[index] = digest
