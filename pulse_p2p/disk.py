@@ -46,7 +46,11 @@ class Handle:
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            done = os.pwrite(self._fd, rest, offset)
+            try:
+                done = os.pwrite(self._fd, rest, offset)
+            except OSError as error:
+                error.filename = str(self.path)  # which disk is full
+                raise
             offset, rest = offset + done, rest[done:]
 
     def _expect(self, got_bytes: int, size_bytes: int) -> None:

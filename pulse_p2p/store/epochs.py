@@ -41,7 +41,6 @@ def rotate_key(home: Home, owner_key: Path, after: str | None = None) -> Epoch:
         write_key(home.path / PUBLISHING_KEY, seed)
         home.index.add([epoch], signs=epoch.digest.hex())
         home.index.remove(lost, ())
-        home.damaged_records.clear()
         home.refresh()
         return epoch
 

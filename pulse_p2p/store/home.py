@@ -10,6 +10,7 @@ Any number of processes may read a home while one node and one publisher write t
 
 import stat
 import time
+from itertools import takewhile
 from pathlib import Path
 
 from nacl.signing import SigningKey
@@ -124,11 +125,18 @@ class Home:
                 self._stored.add(digest)
             else:
                 self.damaged_records.add(digest)
-        if pruned := self._stored - self.index.record_digests():
+        self.damaged_records &= (present := self.index.record_digests())
+        if pruned := self._stored - present:
             self.ledger.forget(pruned)
             self._stored -= pruned
         self.complete, self.damaged = self.index.items(intact=True), self.index.items(intact=False)
         return True
+
+    def damaged_before(self, kept: set[bytes]) -> set[bytes]:
+        """The damaged records that were stored before all of `kept`, and so are past needing."""
+        digests = (digest for _, digest, _ in self.index.records()) if self.damaged_records else ()
+        older = takewhile(lambda digest: digest not in kept, digests)
+        return self.damaged_records.intersection(older).difference(self.ledger.records)
 
     def has_patch(self, manifest: Manifest) -> bool:
         return bool(manifest.patch) and self.complete.issuperset(manifest.patch_items)

@@ -113,6 +113,8 @@ class Index:
         try:
             yield
         except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_IOERR_SHMSIZE:  # even reading takes room
+                raise Unavailable(f"cannot use {self._path}: its disk is full; free 1 MB") from None
             raise Unavailable(f"cannot use {self._path}: {error}") from None
         except sqlite3.DatabaseError as error:
             raise Damaged(f"{self._path} is damaged: {error}") from None

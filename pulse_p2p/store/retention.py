@@ -38,6 +38,7 @@ def prune(home: Home, *, wait: bool = True) -> int:
         ledger, (kept, items) = home.ledger, keep
         digests = {record.digest for record in (*kept, *(ledger.fork or ()))}
         manifests = {d for d, record in ledger.records.items() if isinstance(record, Manifest)}
+        manifests |= home.damaged_before(digests)
         home.index.remove(manifests - digests, (home.complete | home.damaged) - items)
         freed_bytes = 0
         for name in files.keys() - {item.hex() for item in items}:

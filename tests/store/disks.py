@@ -147,8 +147,8 @@ class FullDisk:
         self.room -= 1
         self.refused += self.room < 0
         if self.room < 0 and name == "transaction":
-            with arguments[0]._explained():
-                raise sqlite3.OperationalError("database or disk is full")
+            with arguments[0]._explained(), closing(sqlite3.connect(":memory:")) as db:
+                db.executescript("PRAGMA max_page_count = 1; CREATE TABLE too_large (x)")
         if self.room < 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         yield

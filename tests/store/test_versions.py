@@ -11,6 +11,7 @@ from pulse_p2p.errors import BadInput, Damaged, NewerFormat, PulseError, Unavail
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
+from pulse_p2p.store.retention import prune
 from pulse_p2p.store.verify import check_records, find_damage
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.checkpoints import CONFIG, contents, flip_bit, training, write_folder, write_shard
@@ -162,6 +163,16 @@ def test_a_publisher_with_a_damaged_manifest_signs_nothing(run):
     assert "is damaged" in check_records(Home(run.path))[0]
     with pytest.raises(Damaged, match="could be signed twice"):
         run.publish()
+
+
+def test_a_damaged_manifest_stops_mattering_once_its_version_is_pruned(run):
+    Home(run.path).index.set(keep_all=True)
+    run.publish(2, base_every=1)
+    damage_record(run.path, Home(run.path).require(1))
+    Home(run.path).index.set(keep_all=False)
+    prune(Home(run.path))
+    assert run.publish().version == 5
+    assert_sound(Home(run.path), run.folders)
 
 
 def test_a_home_that_is_ruined_or_newer_says_so(run):
