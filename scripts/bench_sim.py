@@ -18,6 +18,7 @@ CASES = {
     "flash": [("flash-crowd-1000", {})],
     "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
     "launch": [("launch-day", {})],
+    "launch-small": [("launch-day", {"weights": "700 MB", "versions": 2, "interval": "4 min"})],
     "lying": [
         ("flash-crowd-1000", SMALL_CROWD | faults)
         for faults in (
@@ -27,7 +28,7 @@ CASES = {
             {"lying": "25%", "stalling": "25%"},
         )
     ],
-    "scale": [("flash-crowd-1000", {"nodes": n, "patch": "1 MB"}) for n in (100, 1000, 10_000)],
+    "scale": [("flash-crowd-1000", {"nodes": n, "patch": "584 kB"}) for n in (100, 1000, 10_000)],
     "scale-30mb": [("flash-crowd-1000", {"nodes": n}) for n in (100, 1000)],
 }
 

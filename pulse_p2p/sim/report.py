@@ -36,7 +36,7 @@ main { display: grid; gap: 2rem 3rem; margin: 2rem 0;
        grid-template-columns: repeat(auto-fit, minmax(min(100%, 30rem), 1fr)) }
 section { overflow-x: auto } img, table { width: 100% } table { border-collapse: collapse }
 td, th { padding: .25rem .4rem; text-align: right; border-bottom: 1px solid #dde2e6 }
-td { white-space: nowrap } td:first-child, th:first-child { text-align: left }
+td + td { white-space: nowrap } td:first-child, th:first-child { text-align: left }
 th, .quiet { color: #5b6670; font-weight: normal }
 .warning { background: #fdf0ec; border-left: 4px solid #c2452d; padding: .5rem 1rem }
 """

@@ -1,9 +1,12 @@
 import itertools
+import random
 
 import pytest
 
+from pulse_p2p.protocols.scheduler import Scheduler, limits, masks
 from pulse_p2p.protocols.scheduler import events as ev
-from tests.protocols.scheduler.wire import ITEM, Wire, item_id, share
+from pulse_p2p.protocols.transfer import Offer, Take, Want, Withdraw
+from tests.protocols.scheduler.wire import ITEM, Wire, item_id, sent, share
 
 
 def mesh(*names):
@@ -66,3 +69,89 @@ def test_a_lost_chunk_is_fetched_again():
     wire.post("a", ev.ChunkLost(ITEM, 7))
     wire.run()
     assert wire.stored["a"] == [(ITEM, 7)]
+
+
+def test_the_publisher_hands_out_each_chunk_once_before_it_repeats_any():
+    wire = mesh("seed", *"abcdef")
+    for name in "abcdef":
+        wire.post(name, share(200))
+    wire.post("seed", share(200, full=True, origin=True))
+    wire.run(5)
+    takes = [m for receiver, m in wire.messages if receiver == "seed" and isinstance(m, Take)]
+    from_seed = [index for take in takes for index in masks.bits(masks.unpack(take.taken))]
+    assert sorted(from_seed[:200]) == list(range(200))
+
+
+def test_the_more_urgent_item_goes_first():
+    wire = Wire("seed", "a")
+    for name in wire.nodes:
+        wire.post(name, share(100, full=name == "seed", item=item_id(2), priority=1))
+        wire.post(name, share(100, full=name == "seed"))
+    wire.link("seed", "a")
+    wire.run(5)
+    assert {item for item, _ in wire.stored["a"][-80:]} == {item_id(2)}
+
+
+def test_a_download_only_node_fetches_and_never_offers():
+    wire = Wire("seed", "a", "b")
+    wire.nodes["a"] = Scheduler(random.Random(0), upload=False)
+    wire.link("seed", "a")
+    wire.link("a", "b")
+    for name in wire.nodes:
+        wire.post(name, share(10, full=name == "seed"))
+    wire.run(5)
+    assert (len(wire.stored["a"]), len(wire.stored["b"])) == (10, 0)
+
+
+def test_fetching_can_wait_and_resume():
+    wire = mesh("seed", "a")
+    wire.post("seed", share(10, full=True, origin=True))
+    wire.post("a", share(10, held=frozenset({0, 9}), fetch=False))
+    wire.run(5)
+    assert not wire.stored["a"]
+    wire.post("a", share(10))
+    wire.run(5)
+    assert sorted(index for _, index in wire.stored["a"]) == list(range(1, 9))
+
+
+def test_sources_are_the_peers_that_offered_what_is_lacking():
+    wire = mesh("full", "empty", "a")
+    wire.stalling = {"full"}
+    for name in wire.nodes:
+        wire.post(name, share(10, full=name == "full"))
+    wire.run()
+    assert [wire.nodes[name].sources(ITEM) for name in ("a", "full")] == [1, 0]
+
+
+def test_a_new_link_costs_the_same_however_much_is_held_or_lacking():
+    scheduler = Scheduler(random.Random(0))
+    for number in range(500):
+        scheduler.handle(share(300, full=True, item=item_id(number)), 0)
+    assert not scheduler.handle(ev.PeerUp("a", 0.01), 0)
+    scheduler.handle(share(2_000_000, item=item_id(999)), 0)
+    assert len(scheduler.handle(ev.PeerUp("b", 0.01), 0)) == limits.FOCUS_PAGES_PER_ITEM
+
+
+def test_a_chunk_that_cannot_be_read_is_withdrawn():
+    scheduler = Scheduler(random.Random(0))
+    for event in (
+        share(1, full=True),
+        ev.PeerUp("a", 0.01),
+        ev.Received("a", Want(ITEM, 0, b"\x01")),
+        ev.Received("a", Take(ITEM, 0, b"", b"\x01", 0)),
+        ev.ChunkLost(ITEM, 0),
+    ):
+        scheduler.handle(event, 0)
+    actions = scheduler.handle(ev.Uploaded("a", ITEM, 0, 0), 0)
+    assert sent(actions, Withdraw) == [Withdraw(ITEM, 0, b"\x01")]
+
+
+def test_a_capped_uplink_is_shared_by_few_peers_at_a_time():
+    def offers(**options):
+        scheduler = Scheduler(random.Random(0), **options)
+        for number in range(50):
+            scheduler.handle(ev.PeerUp(str(number), 0.01), 0)
+        actions = scheduler.handle(share(500, full=True, origin=True), 0)
+        return len(sent(actions, Offer))
+
+    assert offers(upload_bytes_per_s=100_000) == limits.MIN_BUSY_PEERS < offers()

@@ -1,7 +1,7 @@
 """Schedulers joined in memory by links with no delay."""
 
 import random
-from collections import Counter, deque
+from collections import deque
 
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as ev
@@ -27,8 +27,7 @@ class Wire:
         self.now = 0.0
         self.queue = deque()
         self.stored = {name: [] for name in names}
-        self.uploads = []
-        self.messages = Counter()
+        self.messages = []
         self.expelled = []
         self.stalling = set()
         self.lying = set()
@@ -57,7 +56,7 @@ class Wire:
     def _act(self, name, action):
         peer = action.peer
         if isinstance(action, ev.Send):
-            self.messages[type(action.message).__name__] += 1
+            self.messages.append((peer, action.message))
             self.post(peer, ev.Received(name, action.message))
         elif isinstance(action, ev.Disconnect):
             self.expelled.append((name, peer, action.reason))
@@ -65,7 +64,6 @@ class Wire:
             self.post(peer, ev.PeerDown(name))
         elif name not in self.stalling:
             chunk = (action.item, action.index)
-            self.uploads.append((name, peer, *chunk))
             self.post(name, ev.Uploaded(peer, *chunk, CHUNK_BYTES))
             self.post(peer, ev.PartArrived(name, *chunk, CHUNK_BYTES))
             if name in self.lying:
@@ -73,3 +71,7 @@ class Wire:
             else:
                 self.stored[peer].append(chunk)
                 self.post(peer, ev.ChunkStored(name, *chunk))
+
+
+def sent(actions, kind):
+    return [a.message for a in actions if isinstance(a, ev.Send) and isinstance(a.message, kind)]
