@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -156,6 +157,7 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoints", type=Path, nargs="+")
+    warnings.filterwarnings("ignore", "deprecated")  # openai, on /v1/completions
     folders = parser.parse_args().checkpoints
     with tempfile.TemporaryDirectory() as root:
         answers, failures, delays_s = serve_all(folders, Path(root))

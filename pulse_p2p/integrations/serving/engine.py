@@ -43,6 +43,8 @@ class EngineSettings:
     host_copy: Path | None = None
 
     def __post_init__(self) -> None:
+        if self.key and not re.fullmatch(r"[!-~]+", self.key):
+            raise BadInput("the engine's key must be printable ASCII, without spaces")
         with suppress(httpx.InvalidURL):
             if (url := httpx.URL(self.url)).scheme in ("http", "https") and url.host:
                 return

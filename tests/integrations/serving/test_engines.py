@@ -307,6 +307,8 @@ def test_200_versions_leave_memory_threads_and_file_handles_flat(rig):
 def test_a_missing_key_is_named(rig):
     rig.engine.key = "secret"
     assert rig.node.step() is None and "--engine-key" in rig.node.error
+    with pytest.raises(BadInput, match="ASCII"):
+        rig.start_node(key="secret\n")
     rig.start_node(key="secret")
     rig.assert_serves(0)
 

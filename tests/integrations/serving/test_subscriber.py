@@ -92,15 +92,16 @@ def test_a_live_model_equals_from_pretrained_in_place(tmp_path, kind, dtype, set
         assert subscriber.audit() == [] and addresses(model) == places
 
 
-def test_the_base_models_prefix_is_added_and_dropped(tmp_path, training, model):
+def test_a_base_models_prefix_and_compiled_wrappers_are_looked_through(tmp_path, training, model):
     with Subscriber(model.model, training.home) as subscriber:
         update(subscriber)
     assert bits(model) == bits(training.model)
     bare = rewrite(lambda tensors: {n.removeprefix("model."): t for n, t in tensors.items()})
     training.publish(bare)
-    with Subscriber(torch.nn.DataParallel(model), training.home) as subscriber:
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with Subscriber(torch.compile(model, backend="eager"), training.home) as subscriber:
         update(subscriber)
-    assert bits(model) == bits(training.model)
+    assert list(bits(model).values()) == list(bits(training.model).values())
 
 
 @pytest.mark.parametrize("device", DEVICES)
