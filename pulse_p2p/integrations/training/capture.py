@@ -53,11 +53,21 @@ class Capture:
         return Captured({**self._config_files, **files, **self._tokenizer[1]}, form.saved_ties)
 
     def _form_of(self, model: nn.Module) -> tuple[SavedForm, Files]:
-        outline = live.model_outline(model)
-        key = model, [(name, tensor.shape, tensor.dtype) for name, tensor in outline.items()]
+        key = (
+            model,
+            [
+                None if tensor is None else tensor.shape
+                for module in model.modules()
+                for tensor in (*module._parameters.values(), *module._buffers.values())
+            ],
+        )
         if not self._model or self._model[0] != key:
-            form = SavedForm(model, outline, self._dtype, self._keep)
-            self._model = key, form, model_files(model)
+            try:
+                form = SavedForm(model, live.model_outline(model), self._dtype, self._keep)
+                self._model = key, form, model_files(model)
+            except Exception:
+                take_part(model)
+                raise
         return self._model[1:]
 
 
@@ -77,12 +87,12 @@ def _drain(pairs: Iterable[Pair]) -> None:
 
 def _gathered(pairs: Iterable[Pair], ties: Mapping[str, str]) -> Iterator[Pair]:
     """Leaves out a tied tensor that plainly is its source, which saves a copy and a comparison."""
-    sources: dict[str, torch.Tensor] = {}
+    sources: dict[str, torch.Tensor | None] = dict.fromkeys(ties.values())
     for name, tensor in pairs:
         whole = live.whole(name, tensor)
-        if name in ties.values():
+        if name in sources:
             sources[name] = tensor
-        source = sources.get(ties.get(name, ""))
+        source = sources[ties[name]] if name in ties else None
         if source is None or _address(source) != _address(tensor):
             yield name, whole
 

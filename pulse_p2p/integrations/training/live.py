@@ -57,7 +57,7 @@ def named_tensors(weights: Mapping[str, torch.Tensor] | Iterable[Pair]) -> Itera
     for pair in weights.items() if isinstance(weights, Mapping) else weights:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise _not_weights(pair)
-        name = _PARALLEL_PREFIX.sub("", _WRAPPER_NAMES.sub("", pair[0]))
+        name = _PARALLEL_PREFIX.sub("", _plain(pair[0]))
         if ".base_layer." in name:
             raise BadInput(f"{name!r} has an adapter that is not merged; publish the model itself")
         yield name, pair[1]
@@ -98,14 +98,18 @@ def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def _walk(
     model: nn.Module, prefix: str, copy: Callable[[str, torch.Tensor], torch.Tensor], merge: bool
 ) -> Iterator[Pair]:
-    adapted = {_WRAPPER_NAMES.sub("", f"{p}."): layer for p, layer in adapted_layers(model).items()}
+    adapted = {_plain(f"{p}."): layer for p, layer in adapted_layers(model).items()}
     inside = tuple(adapted)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if not (name := _WRAPPER_NAMES.sub("", name)).startswith(inside):
+        if not (name := _plain(name)).startswith(inside):
             yield prefix + name, tensor
     for path, layer in adapted.items():
         plain = unloaded(layer, prefix + path, copy, merge=merge)
         yield from _walk(plain, prefix + path, lambda _, tensor: tensor, merge)
+
+
+def _plain(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name) if "_mod" in name else name
 
 
 def _not_weights(found: object) -> BadInput:

@@ -2,7 +2,8 @@
 
 transformers renames tensors as it loads them, fuses some (a layer's experts, say), and ties
 others. Undoing that on tensors without data shows once what each live tensor becomes. Most are
-only renamed. The others are converted a layer at a time, so the model never exists twice.
+only renamed or sliced, which costs no copy. Any others are converted a layer at a time, so the
+model never exists twice.
 """
 
 import copy
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.integrations.hub import locate
@@ -25,6 +27,15 @@ from pulse_p2p.weights.checkpoint import read_companions
 from pulse_p2p.weights.files import Files, json_object
 
 _LAYER = re.compile(r".*?\.\d+\.|")
+
+
+class _KeepViews(TorchFunctionMode):
+    """Makes `contiguous()` do nothing."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return args[0] if func is torch.Tensor.contiguous else func(*args, **kwargs or {})
 
 
 class SavedForm:
@@ -44,13 +55,16 @@ class SavedForm:
         if dtype == torch.float16:
             precise.update(getattr(model, "_keep_in_fp32_modules", None) or ())
         self._precise = [re.compile(pattern.replace("*", ".*")) for pattern in precise]
+        self._is_master: dict[str, bool] = {}
 
         saved = self._convert(dict(outline))
         self._saved_shapes = {name: tensor.shape for name, tensor in saved.items()}
         saved_names = {id(tensor): name for name, tensor in saved.items()}
         self._renamed = {n: saved_names[id(t)] for n, t in outline.items() if id(t) in saved_names}
+        converted = outline.keys() - self._renamed.keys()
+        self._slices = self._find_slices(outline) if converted else {}
         self._layers: dict[str, set[str]] = {}
-        for name in outline.keys() - self._renamed.keys():
+        for name in converted - self._slices.keys():
             self._layers.setdefault(_layer_of(name), set()).add(name)
         # Tensors that need not be saved if they equal the tensor named, by live and saved names.
         self.tied = {} if _adapters_untie(model) else _ties(model)
@@ -66,12 +80,18 @@ class SavedForm:
         for name, tensor in pairs:
             if name in self._ignored:
                 continue
-            dtype, layer = self._dtype_for(name, tensor), _layer_of(name)
+            dtype = self._dtype_for(name, tensor)
             if not self._is_live(name, tensor):
                 yield name, tensor, dtype
             elif name in self._renamed:
                 yield self._renamed[name], tensor, dtype
+            elif name in self._slices:
+                flat = tensor.contiguous().view(-1)
+                for saved_name, like in self._slices[name].items():
+                    part = flat[like.storage_offset() :].as_strided(like.shape, like.stride())
+                    yield saved_name, part, dtype
             else:
+                layer = _layer_of(name)
                 # A copy, since a stream may reuse its buffer for the next tensor.
                 waiting.setdefault(layer, {})[name] = tensor.to(dtype, copy=True)
                 if waiting[layer].keys() == self._layers[layer]:
@@ -90,10 +110,30 @@ class SavedForm:
         return tensor.shape == shape
 
     def _dtype_for(self, name: str, tensor: torch.Tensor) -> torch.dtype:
-        if tensor.dtype != torch.float32 or needs_precision(name, self._keep):
+        if self._dtype is None or tensor.dtype != torch.float32:
             return tensor.dtype
-        is_precise = any(pattern.search(name) for pattern in self._precise)
-        return tensor.dtype if is_precise else self._dtype or tensor.dtype
+        if name not in self._is_master:
+            is_precise = any(pattern.search(name) for pattern in self._precise)
+            self._is_master[name] = not is_precise and not needs_precision(name, self._keep)
+        return self._dtype if self._is_master[name] else tensor.dtype
+
+    @torch.inference_mode(False)  # where views do not know their base
+    def _find_slices(self, outline: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
+        """Where each saved tensor lies in a live one, if that is all there is to converting."""
+        blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in outline.items()}
+        owners = {id(blank): name for name, blank in blanks.items()}
+        try:
+            with _KeepViews():
+                saved = self._convert(dict(blanks))
+        except RuntimeError:  # some step needed its copy
+            return {}
+        slices: dict[str, dict[str, torch.Tensor]] = {}
+        for name, tensor in saved.items():
+            owner = owners.get(id(tensor if tensor._base is None else tensor._base))
+            if owner is None or tensor._version or tensor.dtype != blanks[owner].dtype:
+                return {}
+            slices.setdefault(owner, {})[name] = tensor
+        return slices
 
     def _converted(
         self, tensors: dict[str, torch.Tensor]

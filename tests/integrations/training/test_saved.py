@@ -112,8 +112,21 @@ def test_one_ranks_shard_is_not_taken_for_the_tensor(publish_once):
         publish_once(state, config=model.config)
 
 
-def test_half_of_what_is_converted_together_is_refused(publish_once):
-    model = mixture()
-    state = {n: t for n, t in model.state_dict().items() if "1.mlp.experts.down" not in n}
-    with pytest.raises(PulseError, match=r"came without 'model.layers.1.mlp.experts.down_proj'"):
-        publish_once(state, config=model.config)
+def test_tensors_that_are_joined_on_disk_wait_for_each_other(publish_once, tmp_path):
+    config = transformers.NomicBertConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    model = transformers.NomicBertModel(config)
+    own = saved(model, tmp_path / "own")
+    assert any("Wqkv" in name for name in bits(own))
+    assert bits(publish_once(model)) == bits(own)
+    buffer, state = torch.empty(100_000), model.state_dict()
+    stream = ((n, buffer[: t.numel()].view(t.shape).copy_(t)) for n, t in state.items())
+    assert bits(publish_once(stream, config=own)) == bits(own)
+    del state["layers.1.self_attn.k_proj.weight"]
+    with pytest.raises(PulseError, match=r"came without 'layers.1.self_attn.k_proj.weight'"):
+        publish_once(state, config=own)
