@@ -9,13 +9,14 @@ import transformers
 from pulse_p2p.errors import BadInput
 from pulse_p2p.integrations.hub import locate
 
+TINY = "tiny"
 _END = "<end>"
 
 
-def load_model(name: str | None, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
-    """A causal language model and its tokenizer, from a folder or model id, or else tiny."""
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer, from a folder, a model id or `TINY`."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    if name is None:
+    if name == TINY:
         model, tokenizer = tiny_model()
         return model.to(dtype), tokenizer
     folder = locate(name)

@@ -9,7 +9,7 @@ import torch
 
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.integrations.demo.grpo import Trainer, cast, sample, settle, share_changed
-from pulse_p2p.integrations.demo.models import load_model
+from pulse_p2p.integrations.demo.models import TINY, load_model
 from pulse_p2p.integrations.demo.processes import LOOPBACK
 from pulse_p2p.integrations.demo.task import ask
 from pulse_p2p.integrations.demo.warm import warm_codec
@@ -19,8 +19,8 @@ _LEARNING_RATE = 3e-6
 _QUESTIONS_PER_STEP = 2
 
 
-def main(home: str, model_name: str | None = None) -> None:
-    if model_name is None:
+def main(home: str, model_name: str = TINY) -> None:
+    if model_name == TINY:
         torch.set_num_threads(1)  # on so small a model, more would only wait for each other
     torch.manual_seed(0)
     rng = random.Random(0)
