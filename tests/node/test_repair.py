@@ -42,20 +42,21 @@ async def test_a_flipped_bit_is_repaired_by_fetching_only_its_chunk(tmp_path, st
     run.assert_exact(node.path)
 
 
-async def test_a_flipped_bit_is_found_on_upload_and_never_served(tmp_path, start, nursery):
+@pytest.mark.parametrize("what", ["patch", "base"])
+async def test_a_flipped_bit_is_found_on_upload_and_never_served(tmp_path, start, nursery, what):
     run = Run(tmp_path, weights=2000)
-    head = await publish(run, 2)
+    base, head = await publish(run), await publish(run)
     _, node = await follower_of(run, start, head)
-    blob = Home(node.path).blob(head.patch)
-    sound = blob.read(0)
-    flip_bit(blob.path, 20)
+    item = Home(node.path).blob(head.patch) if what == "patch" else Home(node.path).blocks(base)
+    sound = item.read(0)
+    flip_bit(item.path, item.path.read_bytes().index(sound[2:]) + 20)
     stranger, answers = await meet(nursery, node), []
     while not any(isinstance(answer, Part) for answer in answers):
-        await stranger.send(Want(blob.id, 0, b"\x01"))
+        await stranger.send(Want(item.id, 0, b"\x01"))
         await stranger.expect(Offer)
-        await stranger.send(Take(blob.id, 0, b"", b"\x01", 0))
+        await stranger.send(Take(item.id, 0, b"", b"\x01", 0))
         answers.append(await stranger.expect(Part | Withdraw))
-    assert answers == [Withdraw(blob.id, 0, b"\x01"), Part(blob.id, 0, True, sound)]
+    assert answers == [Withdraw(item.id, 0, b"\x01"), Part(item.id, 0, True, sound)]
 
 
 @pytest.mark.parametrize("which", ["epoch", "middle", "head"])
