@@ -18,7 +18,6 @@ CASES = {
     "flash": [("flash-crowd-1000", {})],
     "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
     "launch": [("launch-day", {})],
-    "launch-small": [("launch-day", {"weights": "700 MB", "versions": 2, "interval": "4 min"})],
     "lying": [
         ("flash-crowd-1000", SMALL_CROWD | faults)
         for faults in (
@@ -53,7 +52,7 @@ def measure(name: str, overrides: dict[str, object], seed: int) -> None:
         f"duplicates {result.duplicate_ratio:.2%}, control {result.control_ratio:.2%}",
         f"a node, per version: up {show_bytes(fmean(sent))} (most {show_bytes(max(sent))}), "
         f"down {show_bytes(received_bytes)}, {messages:.0f} messages",
-        f"publisher, per version: up {show_bytes(outcome.publisher.sent_bytes / scenario.versions)}",
+        f"publisher, likewise: up {show_bytes(outcome.publisher.sent_bytes / scenario.versions)}",
         f"memory, with the link model: {show_bytes(memory_bytes)} a node",
         *(f"{way.name}: last {show_duration(way.times.last_s)}" for way in result.deliveries),
     ]

@@ -86,7 +86,7 @@ def _comparison(point: Point) -> Table:
         sent = show_bytes(fmean(delivery.publisher_bytes_per_month for delivery in same))
         times = _mean_times([delivery.times for delivery in same])
         rows.append([same[0].name, show_bytes(same[0].size_bytes), *times, sent])
-    return Table("Other ways, on the same links", rows)
+    return Table("Other ways, on the same links but with no faults", rows)
 
 
 def _traffic(point: Point) -> Table:
