@@ -28,8 +28,8 @@ class Pipe(Protocol):
     async def flush(self) -> None:
         """Waits until the kernel has taken all that was pushed. Raises Closed."""
 
-    async def pull(self) -> bytes:
-        """Returns the next bytes, at least one. Raises Closed."""
+    async def pull(self, *, needed: int = 1) -> bytes:
+        """Returns the next bytes: at least one, though it may wait for `needed`. Raises Closed."""
 
     async def read(self, size: int) -> bytes:
         """Returns exactly `size` bytes. Raises Closed."""

@@ -57,12 +57,12 @@ class NoisePipe:
     async def flush(self) -> None:
         await self._raw.flush()
 
-    async def pull(self) -> bytes:
+    async def pull(self, *, needed: int = 1) -> bytes:
         if opened := self._opened:
             self._opened = b""
             return opened
         while True:
-            sealed, start = self._sealed, self._offset + 2
+            sealed, start, lacking = self._sealed, self._offset + 2, 1
             if start <= len(sealed):
                 end = start + (sealed[start - 2] << 8 | sealed[start - 1])
                 if end <= len(sealed):
@@ -70,8 +70,9 @@ class NoisePipe:
                     if opened := self._decrypt(sealed[start:end]):
                         return opened
                     continue
+                lacking = end - len(sealed)
             self._sealed, self._offset = sealed[self._offset :], 0
-            more = await self._raw.pull()
+            more = await self._raw.pull(needed=lacking)
             self._sealed += self._unmask(more) if self._unmask else more
 
     async def read(self, size: int) -> bytes:

@@ -6,8 +6,8 @@ small frame does, so these are plain non-blocking sockets that go to trio only t
 """
 
 import os
+import select
 import socket
-import sys
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 
@@ -24,9 +24,6 @@ RECEIVE_BYTES = 120 * 1024  # under malloc's mmap threshold: above it, each read
 MAX_IPS_PER_NAME = 4
 NEXT_IP_DELAY_S = 0.25  # RFC 8305's pause before racing a name's next IP
 
-# Linux checks UNSENT_BYTES only when it starts a buffer, and tops up the last one to 64 KiB
-# regardless, unless this flag has sealed it. Small writes are left to coalesce.
-_SEAL = socket.MSG_EOR if sys.platform == "linux" else 0
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 
 
@@ -37,6 +34,9 @@ class TcpPipe:
         self._socket = sock
         self._unsent = bytearray()
         self._closed = False
+        self._wake_bytes = 1
+        self._writable = select.poll()
+        self._writable.register(sock, select.POLLOUT)
         sock.setblocking(False)
 
     @property
@@ -44,7 +44,10 @@ class TcpPipe:
         return len(self._unsent)
 
     def push(self, data: bytes) -> None:
-        if self._unsent:
+        if self._closed:
+            return
+        # Linux's `send` heeds UNSENT_BYTES only when it starts a 64 KiB buffer; `poll` always does.
+        if self._unsent or (len(data) >= UNSENT_BYTES // 4 and not self._writable.poll(0)):
             self._unsent += data
         elif (sent := self._send(data)) < len(data):
             self._unsent += memoryview(data)[sent:]
@@ -61,15 +64,18 @@ class TcpPipe:
 
     def _send(self, data: bytes | bytearray) -> int:
         try:
-            return self._socket.send(data, _SEAL if len(data) >= UNSENT_BYTES // 4 else 0)
+            return self._socket.send(data)
         except BlockingIOError:
             return 0
         except OSError:
             return len(data)  # the reader meets the same fault, after what has already arrived
 
-    async def pull(self, at_most: int = RECEIVE_BYTES) -> bytes:
+    async def pull(self, at_most: int = RECEIVE_BYTES, *, needed: int = 1) -> bytes:
         while not self._closed:
             try:
+                if needed != self._wake_bytes:  # or each packet of a slow flow wakes us
+                    self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, needed)
+                    self._wake_bytes = needed
                 await trio.lowlevel.wait_readable(self._socket.fileno())
                 data = self._socket.recv(at_most)
             except BlockingIOError:

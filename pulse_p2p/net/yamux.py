@@ -78,7 +78,7 @@ class Stream:
         if self._broken:
             raise Closed("the stream was closed")
 
-    async def pull(self, at_most: int = INITIAL_WINDOW_BYTES) -> bytes:
+    async def pull(self, at_most: int = INITIAL_WINDOW_BYTES, *, needed: int = 1) -> bytes:
         await self.wait_for(1)
         return self.take(min(len(self._received), at_most))
 
