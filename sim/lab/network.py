@@ -83,11 +83,12 @@ class Network:
             "link set inner up",
             f"route add {ip} dev inner",
         )
-        # Packets that travel as one buffer cost less CPU, but would also be lost as one.
-        bundle = 1 if self._scenario.loss else _burst_bytes(member.up_bytes_per_s) // _FRAME_BYTES
-        inside.batch(
-            "ip", "link set lo up", f"link set eth0 gso_max_segs {bundle}", *_attach("eth0", ip)
-        )
+        inside.batch("ip", "link set lo up", *_attach("eth0", ip))
+        if self._scenario.loss:  # packets that travel as one buffer would be lost as one
+            router.batch("ip", "link set outer gso_max_segs 1")
+        else:  # they cost less CPU that way, and tbf splits only those that exceed its burst
+            bundle = min(_burst_bytes(member.up_bytes_per_s) // _FRAME_BYTES, 64)
+            inside.batch("ip", f"link set eth0 gso_max_segs {bundle}")
         router.batch(
             "tc",
             self._limit("outer", member.up_bytes_per_s),
