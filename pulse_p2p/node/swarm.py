@@ -118,7 +118,7 @@ class Swarm:
         sender, uploads = trio.open_memory_channel[events.Upload](math.inf)
         self._members[peer.id] = _Member(peer, sender)
         nursery.start_soon(self._upload_forever, peer, uploads)
-        self._tell(events.PeerUp(peer.id, peer.link.rtt_s))
+        self._tell(events.PeerUp(peer.id, peer.link.rtt_s, peer.link.relayed))
 
     def remove(self, peer: Peer) -> None:
         self._tell(events.PeerDown(peer.id))

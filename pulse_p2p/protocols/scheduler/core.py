@@ -53,6 +53,7 @@ class Scheduler:
         self._items = Items()
         self._fetched: set[ItemId] = set()
         self._peers: dict[PeerId, _Credit] = {}
+        self._relayed: set[PeerId] = set()
         self._early: dict[PeerId, tuple[float, Offer]] = {}  # of unknown items; held until when
         self._focus = Focus(self._out)
         self._fetching = Fetching(self._focus, rng, self._out)
@@ -144,6 +145,8 @@ class Scheduler:
         wanted, taken = b"", 0
         if page := self._items.page(offer.item, offer.page):
             offered, wants = masks.unpack(offer.offered), self._serving.wants(page.key)
+            if peer in self._relayed and now - page.item.supplied_at < limits.RELAY_AFTER_S:
+                offered &= self._serving.wanted_by_all(page, but=self._relayed)
             taken = self._fetching.order(peer, page, offered, offer.count, wants, now)
             wanted = self._focus.tell(peer, page)
         answer = Take(offer.item, offer.page, wanted, masks.pack(taken), round(1000 * came_at))
@@ -165,6 +168,8 @@ class Scheduler:
         page.ordered &= ~chunk
         self._fetching.stored(event.peer, page, event.index, now)
         self._focus.supplied(page)
+        if event.peer not in self._relayed:
+            page.item.supplied_at = now
         self._serving.gained(page, chunk)
         if event.peer in self._peers:
             self._peers[event.peer].messages += limits.MESSAGES_PER_CHUNK
@@ -187,7 +192,7 @@ class Scheduler:
     def _share(self, share: events.Share, now: float) -> None:
         item = self._items.get(share.item)
         if item is None:
-            item = self._items[share.item] = Item(share)
+            item = self._items[share.item] = Item(share, now)
             if share.origin and len(item.pages) == 1:
                 self._serving.presume_wanted(item.pages[0])
         item.priority = share.priority
@@ -218,6 +223,8 @@ class Scheduler:
     def _add_peer(self, event: events.PeerUp, now: float) -> None:
         self._remove_peer(event.peer)
         self._peers[event.peer] = _Credit(now)
+        if event.relayed:
+            self._relayed.add(event.peer)
         self._serving.add_peer(event.peer, event.rtt_s)
         self._fetching.add_peer(event.peer, event.rtt_s)
         self._focus.add_peer(event.peer)
@@ -225,6 +232,7 @@ class Scheduler:
     def _remove_peer(self, peer: PeerId) -> None:
         if self._peers.pop(peer, None):
             self._early.pop(peer, None)
+            self._relayed.discard(peer)
             self._focus.remove_peer(peer)
             self._serving.remove_peer(peer)
             self._fetching.remove_peer(peer)

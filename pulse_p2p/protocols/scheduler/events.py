@@ -15,10 +15,14 @@ ItemId = bytes
 
 @dataclass(frozen=True, slots=True)
 class PeerUp:
-    """A link is open. `rtt_s` is a first estimate of its round trip."""
+    """A link is open. `rtt_s` is a first estimate of its round trip.
+
+    A `relayed` link spends someone else's bandwidth, so it carries only what no direct one can.
+    """
 
     peer: PeerId
     rtt_s: float
+    relayed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -145,7 +145,7 @@ class Fetching:
                 item = order.page.item
                 if item not in ending:
                     ending[item] = self._focus.ending(item)
-                if source.stalled or (ending[item] and self._is_slow(order, now)):
+                if source.stalled or (ending[item] and self._is_slow(source, order, now)):
                     late.append(order)
         self._release(late)
         pause_s = limits.TICK_S if any(ending.values()) else 4 * limits.TICK_S
@@ -164,8 +164,10 @@ class Fetching:
         trusted = min(limits.MAX_ORDERS, max(2, int(source.trust_bytes / item.chunk_bytes)))
         return max(0, trusted - len(source.orders))
 
-    def _is_slow(self, order: _Order, now: float) -> bool:
+    def _is_slow(self, source: _Source, order: _Order, now: float) -> bool:
         """Whether a fresh order would probably finish before this one."""
+        if now - source.heard_at > limits.PAUSE_S + limits.PAUSE_RTTS * source.rtt_s:
+            return True
         age_s = now - order.at
         if age_s < limits.LATE_FACTOR * self._usual_s:
             return False

@@ -11,7 +11,7 @@ ChunkKey = tuple[ItemId, int]
 
 
 class Item:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, now: float) -> None:
         self.id = share.item
         self.priority = share.priority
         self.chunk_count = share.chunk_count
@@ -23,6 +23,7 @@ class Item:
         self.incomplete = {page.number: page for page in self.pages if page.missing}
         self.bulk = len(self.pages) > 1 or share.chunk_bytes > limits.MAX_PATCH_CHUNK_BYTES
         self.idle_turns = 0
+        self.supplied_at = now  # other than through a relay
 
     def observe(self, size_bytes: int) -> None:
         """Follow the chunks' real sizes, quickly upwards: too small a guess clogs a link."""

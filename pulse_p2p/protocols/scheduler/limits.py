@@ -20,6 +20,8 @@ MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms
 CAPPED_WINDOW_S = 0.4  # a rate cap builds no queue that we could measure
 GAIN = 0.4  # the window's growth in a round trip with no queue
 DELAY_SAMPLES = 2  # the least of these is our own queue; the rest is the peers'
+RECENT_SAMPLES = 32  # while one of these met no queue, a far longer delay is one flow's own
+SLOW_FLOWS_BYTES = 1 * MIB  # up to this window, which keeps 16 such flows busy
 OFFERS_PER_WINDOW = 10  # fewer would save messages, but spread a new chunk to fewer peers
 MIN_OFFER_BYTES = 64 * KIB  # an offer and its answer cost as much CPU as 32 KiB of data
 MIN_BUSY_PEERS = 2  # one sends while the other answers, however large a chunk is
@@ -42,6 +44,8 @@ STALL_S = 1.5  # silence after which others may send a peer's chunks: several TC
 DEAD_S = 60.0  # silence after which the peer is dropped; a tight rate cap is not that slow
 MAX_SHUN_S = 60.0  # each stall in a row doubles the time for which a peer's offers are declined
 LATE_FACTOR = 2.0  # at an item's end, a chunk this much slower than usual is ordered again
+PAUSE_S, PAUSE_RTTS = 0.3, 3  # so is one whose sender is silent for their sum: TCP has timed out
+RELAY_AFTER_S = 2.0  # with no chunk by a direct link for this long, a relay may bring any
 MAX_BULK_SOURCES = 16  # keeps a base from filling the downlink's queue ahead of patches
 MAX_ORDERS = 2 * MAX_OFFER_CHUNKS  # per peer: one offer in flight and one being answered
 MAX_CHUNK_BYTES = 2 * MIB  # a block is 1 MiB, and its envelope adds little
@@ -60,18 +64,20 @@ MESSAGES_PER_CHUNK = 4  # earned by moving one, so that no link is too fast for 
 
 MIN_PATCH_CHUNK_BYTES = 16 * KIB
 MAX_PATCH_CHUNK_BYTES = 256 * KIB
-CHUNK_COST_BYTES = 140  # tuned: 16 KiB chunks for a patch of 1 MB, 64 KiB for 30
+CHUNK_COST_BYTES = 140  # tuned: 16 KiB chunks for a patch of 1 MB, 32 KiB for 2
+AMPLE_CHUNK_BYTES = 32 * KIB  # larger ones save little CPU, and take a lossy flow over a second
 
 
 def chunk_bytes_for(size_bytes: int) -> int:
-    """The chunk size for a patch: a power of two near the square root of its size.
+    """The chunk size for a patch: a power of two, near the square root of a small one's size.
 
     A chunk is passed on only once it is whole, so each hop costs time in proportion to its size,
     while messages and hashes cost in proportion to their number. If it can be, that is few
     enough for the manifest to list the hashes.
     """
     chunk_bytes = MIN_PATCH_CHUNK_BYTES
-    least_bytes = max(math.sqrt(size_bytes * CHUNK_COST_BYTES), size_bytes / MAX_INLINE_CHUNKS)
+    best_bytes = min(math.sqrt(size_bytes * CHUNK_COST_BYTES), AMPLE_CHUNK_BYTES)
+    least_bytes = max(best_bytes, size_bytes / MAX_INLINE_CHUNKS)
     while chunk_bytes < min(least_bytes, MAX_PATCH_CHUNK_BYTES):
         chunk_bytes *= 2
     return chunk_bytes

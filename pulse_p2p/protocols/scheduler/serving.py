@@ -5,6 +5,9 @@ The first of them gets one whenever the window has room.
 """
 
 import math
+from collections.abc import Container
+from functools import reduce
+from operator import and_
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.scheduler import limits, masks
@@ -42,6 +45,10 @@ class Serving:
 
     def wants(self, key: PageKey) -> list[int]:
         return [mask for taker in self._takers.values() if (mask := taker.wants.get(key))]
+
+    def wanted_by_all(self, page: Page, but: Container[PeerId]) -> int:
+        wants = (t.wants.get(page.key, 0) for peer, t in self._takers.items() if peer not in but)
+        return reduce(and_, wants, page.all)
 
     def note_wants(self, peer: PeerId, key: PageKey, wanted: int) -> None:
         """Remember this even of an item that we have yet to hear of."""

@@ -37,13 +37,17 @@ class Window:
         self.size_bytes = min(self._max_bytes, limits.FIRST_WINDOW_BYTES)
         self._rtt_s = 0.0
         self._delays_s: deque[float] = deque(maxlen=limits.DELAY_SAMPLES)
+        self._recent_s: deque[float] = deque(maxlen=limits.RECENT_SAMPLES)
 
     def answered(self, taken_bytes: float, delay_s: float, rtt_s: float, *, in_use: bool) -> None:
         self._delays_s.append(delay_s)
+        self._recent_s.append(delay_s)
         self._rtt_s += 0.1 * (rtt_s - self._rtt_s)
-        slack = 1 - min(self._delays_s) / (
-            limits.QUEUE_TARGET_S + limits.QUEUE_TARGET_RTTS * self._rtt_s
-        )
+        target_s = limits.QUEUE_TARGET_S + limits.QUEUE_TARGET_RTTS * self._rtt_s
+        slack = 1 - min(self._delays_s) / target_s
+        is_small = self.size_bytes < limits.SLOW_FLOWS_BYTES
+        if slack < -1 and is_small and min(self._recent_s) < target_s / 2:
+            return  # the router would delay every offer; these waited in lossy flows' sockets
         if slack > 0 and not in_use:
             return  # a window that is not used proves nothing
         step = taken_bytes * max(-0.5, slack * limits.GAIN)

@@ -155,3 +155,28 @@ def test_a_capped_uplink_is_shared_by_few_peers_at_a_time():
         return len(sent(actions, Offer))
 
     assert offers(upload_bytes_per_s=100_000) == limits.MIN_BUSY_PEERS < offers()
+
+
+@pytest.mark.parametrize(("stalling", "relayed_count"), [(set(), 0), ({"near"}, 100)])
+def test_a_relay_carries_only_what_direct_links_do_not(stalling, relayed_count):
+    wire = Wire("far", "near", "taker")
+    wire.stalling = stalling
+    wire.link("far", "taker", relayed=True)
+    wire.link("near", "taker")
+    for name in wire.nodes:
+        wire.post(name, share(100, full=name != "taker"))
+    wire.run(10)
+    assert len(set(wire.stored["taker"])) == 100
+    assert wire.carried["far", "taker"] == relayed_count
+
+
+def test_neighbours_fetch_through_a_relay_at_once_and_only_once():
+    wire = Wire("seed", "a", "b")
+    wire.link("a", "b")
+    for name in ("a", "b"):
+        wire.link("seed", name, relayed=True)
+        wire.post(name, share(100))
+    wire.post("seed", share(100, full=True, origin=True))
+    wire.run(0.5)
+    assert [len(set(wire.stored[name])) for name in ("a", "b")] == [100, 100]
+    assert wire.carried["seed", "a"] + wire.carried["seed", "b"] < 120

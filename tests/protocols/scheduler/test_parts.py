@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pulse_p2p.protocols.messages import decode_message, encode_message
 from pulse_p2p.protocols.parcel import MAX_INLINE_CHUNKS
 from pulse_p2p.protocols.scheduler import limits, masks
-from pulse_p2p.protocols.scheduler.window import Path
+from pulse_p2p.protocols.scheduler.window import Path, Window
 from pulse_p2p.protocols.transfer import Offer, Take, Want
 
 MASKS = st.integers(0, 2**70)
@@ -51,3 +51,14 @@ def test_messages_match_the_vectors_of_the_specification():
     }.items():
         assert encode_message(message).hex() == vector
         assert decode_message(bytes.fromhex(vector)) == message
+
+
+@pytest.mark.parametrize(("delays_s", "shrinks"), [([0, 0.5, 0.5, 0.5], False), ([0.5], True)])
+def test_the_window_shrinks_for_a_queue_that_all_links_meet_but_not_for_slow_flows(
+    delays_s, shrinks
+):
+    window = Window(None)
+    before = window.size_bytes
+    for delay_s in delays_s * 20:
+        window.answered(65536, delay_s, 0.1, in_use=True)
+    assert (window.size_bytes < before) == shrinks

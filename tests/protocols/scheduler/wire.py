@@ -1,7 +1,7 @@
 """Schedulers joined in memory by links with no delay."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as ev
@@ -28,13 +28,14 @@ class Wire:
         self.queue = deque()
         self.stored = {name: [] for name in names}
         self.messages = []
+        self.carried = Counter()
         self.expelled = []
         self.stalling = set()
         self.lying = set()
 
-    def link(self, a, b):
-        self.post(a, ev.PeerUp(b, 0.01))
-        self.post(b, ev.PeerUp(a, 0.01))
+    def link(self, a, b, relayed=False):
+        self.post(a, ev.PeerUp(b, 0.01, relayed))
+        self.post(b, ev.PeerUp(a, 0.01, relayed))
 
     def post(self, name, event):
         self.queue.append((name, event))
@@ -64,6 +65,7 @@ class Wire:
             self.post(peer, ev.PeerDown(name))
         elif name not in self.stalling:
             chunk = (action.item, action.index)
+            self.carried[name, peer] += 1
             self.post(name, ev.Uploaded(peer, *chunk, CHUNK_BYTES))
             self.post(peer, ev.PartArrived(name, *chunk, CHUNK_BYTES))
             if name in self.lying:
