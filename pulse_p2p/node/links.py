@@ -18,6 +18,7 @@ from pulse_p2p.node.tasks import helpers
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.protocols import messages
 from pulse_p2p.protocols.messages import WIRE_VERSION, Hello, Here, Message, Part
+from pulse_p2p.protocols.places import makes_way
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
 from pulse_p2p.protocols.transfer import TransferMessage
 
@@ -84,8 +85,9 @@ class Links:
                 await peer.link.aclose()
 
     async def _greet(self, peer: Peer) -> bool:
-        offered = self._has_room(peer.link)
-        peer.send(Hello(WIRE_VERSION, self._run, offered, self._bootstrap, self._reach.addresses))
+        offered, addresses = self._has_room(peer.link), self._reach.addresses
+        link_count = len(self._keeper.peers) if self._keeper else 0
+        peer.send(Hello(WIRE_VERSION, self._run, offered, self._bootstrap, addresses, link_count))
         with trio.move_on_after(_HELLO_S):
             await peer.flush()
             hello = await peer.receive()
@@ -106,14 +108,20 @@ class Links:
         assert self._keeper
         return len(self._keeper.peers) >= MAX_PEERS - (0 if link.dialled else TARGET_PEERS // 2)
 
-    def _crowder(self, link: Link) -> Peer | None:
-        """Who must make way for `link`: the newest of a subnet that has more than its share."""
+    def _crowder(self, link: Link, its_link_count: int = 0) -> Peer | None:
+        """Who makes way for `link`: one of a crowded subnet, or else one with links to spare."""
         assert self._keeper
         subnets: defaultdict[str, list[Peer]] = defaultdict(list)
         for peer in self._keeper.peers.values():
             subnets[subnet_of(peer.link.ip)].append(peer)
         neighbours, crowd = subnets[subnet_of(link.ip)], max(subnets.values(), key=len)
-        return crowd[-1] if len(crowd) > len(neighbours) + 1 else None
+        if len(crowd) > len(neighbours) + 1:
+            return crowd[-1]
+        no_fewer = (p for peers in subnets.values() if len(peers) >= len(neighbours) for p in peers)
+        callers = {
+            peer: peer.head.links for peer in no_fewer if peer.head and not peer.link.dialled
+        }
+        return makes_way(callers, its_link_count)
 
     def _evict(self, peer: Peer) -> None:
         peer.drop()
@@ -123,8 +131,8 @@ class Links:
         if replaced := self._peers.get(peer.id):
             self._evict(replaced)
         if peer.in_swarm and self._is_full(peer.link):
-            if not (crowder := self._crowder(peer.link)):
-                return  # the place that we offered was taken while we waited for its hello
+            if not (crowder := self._crowder(peer.link, peer.hello.links)):
+                return  # the place that we offered is taken, or it has links enough
             self._evict(crowder)
         self._peers[peer.id] = peer
         if not (peer.in_swarm or peer.hello.bootstrap or self._bootstrap):

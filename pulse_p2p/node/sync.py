@@ -144,6 +144,7 @@ class Sync:
             head.digest if head else None,
             self._ledger.fork is not None,
             self.held,
+            len(self._peers),
         )
 
     def _catch_up(self, peer: Peer, theirs: Head) -> None:

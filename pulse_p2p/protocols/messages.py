@@ -33,6 +33,7 @@ class Hello(_Message, frozen=True, tag=0):
     swarm: bool
     bootstrap: bool  # introduces and relays for any run
     addresses: Addresses
+    links: Count = 0  # in the swarm, so far
 
 
 class Here(_Message, frozen=True, tag=1):
@@ -68,6 +69,7 @@ class Head(_Message, frozen=True, tag=8):
     digest: Digest | None
     forked: bool
     held: Count | None
+    links: Count = 0
 
 
 class GetManifests(_Message, frozen=True, tag=9):

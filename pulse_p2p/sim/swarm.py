@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import simpy
 
+from pulse_p2p.protocols.places import makes_way
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
 from pulse_p2p.sim import population
 from pulse_p2p.sim.link import Clock
@@ -176,6 +177,8 @@ class _Swarm:
         yield self._clock.timeout(DIAL_RTTS * path.rtt_s)
         self._dialling[node].remove(peer)
         if self._may_link(node, peer):
+            if len(peer.ends) >= MAX_ACCEPTED and (richer := self._makes_way(peer, node)):
+                peer.unlink(richer)
             self._link(node, peer)
 
     def _may_link(self, a: Node, b: Node) -> bool:
@@ -186,11 +189,15 @@ class _Swarm:
             and b.running
             and a.member.can_link(b.member)
             and len(a.ends) < MAX_PEERS
-            and len(b.ends) < MAX_ACCEPTED
+            and (len(b.ends) < MAX_ACCEPTED or self._makes_way(b, a) is not None)
             and b.name not in a.banned
             and a.name not in b.banned
             and not self._is_cut(a, b)
         )
+
+    def _makes_way(self, full: Node, newcomer: Node) -> Node | None:
+        callers = {end.peer: len(end.peer.ends) for end in full.ends.values() if not end.dialled}
+        return makes_way(callers, len(newcomer.ends))
 
     def _is_cut(self, a: Node, b: Node) -> bool:
         return any((a in cut) != (b in cut) for cut in self._cuts)

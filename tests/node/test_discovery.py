@@ -210,3 +210,18 @@ def test_callers_and_hearsay_never_displace_peers_that_answered():
         book.learn([address(number)], "127.0.0.1", contacts.Standing(number % 2))
     assert book.remembered()[0][0] == [address(0)]
     assert len(book.known) == contacts.MAX_CONTACTS
+
+
+async def test_a_full_node_makes_room_for_a_newcomer_with_fewer_links(tmp_path, start, monkeypatch):
+    await publish(Run(tmp_path))
+    publisher = await start("publisher")
+    monkeypatch.setattr("pulse_p2p.protocols.places._SAFE_LINKS", 1)
+    for name in "ab":
+        await (await start(name, publisher.invite)).holds(0)
+    callers = publisher.node.keeper.peers.values()
+    await until(lambda: [peer.head and peer.head.links for peer in callers] == [2, 2])
+    monkeypatch.setattr(
+        "pulse_p2p.node.links.Links._is_full",
+        lambda links, _: links._run and len(links._keeper.peers) >= 2,
+    )
+    await (await start("newcomer", publisher.invite, listen=())).holds(0)
