@@ -86,7 +86,7 @@ def install(source: Path, target: Path) -> None:
 @contextmanager
 def locked(path: Path, busy: str | None = None, *, shared: bool = False) -> Iterator[None]:
     """Lock a file or folder. Waits for its holder or, given `busy`, refuses with that message."""
-    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    kind, owner = fcntl.LOCK_SH if shared else fcntl.LOCK_EX, os.getpid()
     fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o600)
     try:
         try:
@@ -95,6 +95,8 @@ def locked(path: Path, busy: str | None = None, *, shared: bool = False) -> Iter
             raise Unavailable(busy) from None
         yield
     finally:
+        if os.getpid() == owner:  # closing would not do: a forked child may share the descriptor
+            fcntl.flock(fd, fcntl.LOCK_UN)
         os.close(fd)
 
 
