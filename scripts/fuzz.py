@@ -15,9 +15,9 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 
 ROOT = Path(__file__).parents[1]
 MEMORY_BYTES = 2 << 30
@@ -74,15 +74,19 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.groups) - TARGETS.keys():
         parser.error(f"{min(unknown)!r} is not one of {', '.join(TARGETS)}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopped = Event()  # a KeyboardInterrupt is lost if it lands in a finalizer
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: stopped.set())
     tallies = [Tally(group, case) for group in options.groups or TARGETS for case in TARGETS[group]]
-    with tempfile.TemporaryDirectory() as tmp, suppress(KeyboardInterrupt):
+    with tempfile.TemporaryDirectory() as tmp:
         for tally in tallies:  # compiling and importing are not fuzzing
             for number in range(20):
                 run_case(tally.case, number, Path(tmp))
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
         while (behind := min(tallies, key=lambda tally: tally.group_s)).group_s < options.seconds:
             behind.take_turn(options.seed, Path(tmp))
+            if stopped.is_set():
+                break
     print(*tallies, sep="\n")
     sys.exit(any(tally.failures for tally in tallies))
 
