@@ -100,8 +100,8 @@ class Mirrors:
                 _HEAD_WHILE_HEARING_S if hearing and self._keeper.peers else _HEAD_S
             ):
                 asked_at = now
-                for server in self._awake():
-                    await self._use(server, tree.HEAD_PATH, tree.MAX_HEAD_BYTES, take_head)
+                for each in self._awake():
+                    await self._use(each, tree.HEAD_PATH, tree.MAX_HEAD_BYTES, take_head)
             while (gap := ledger.gap) and (server := self._pick(tree.record_path(gap.digest))):
                 path = tree.record_path(gap.digest)
                 await self._use(server, path, MAX_RECORD_BYTES, lambda raw: sync.offer([raw]))

@@ -133,8 +133,10 @@ class Node:
             max_down_bytes_per_s=settings.max_down_bytes_per_s,
             uploads=settings.upload,
         )
-        for part in filter(None, (self.keeper, self.mirrors)):
-            part.fill_in(live)
+        if self.keeper:
+            self.keeper.fill_in(live)
+        if self.mirrors:
+            self.mirrors.fill_in(live)
         return live
 
     async def _write_status(self) -> None:
