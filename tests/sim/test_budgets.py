@@ -2,7 +2,7 @@
 
 import pytest
 
-from pulse_p2p.sim import chaos
+from pulse_p2p.sim import chaos, swarm
 from pulse_p2p.sim.results import Outcome
 from pulse_p2p.sim.scenario import load
 
@@ -91,3 +91,13 @@ def test_nodes_that_no_one_can_link_to_are_reported_as_stranded():
 @pytest.mark.parametrize("seed", range(25))
 def test_mixed_faults_heal(seed):
     assert chaos.failures(seed) == []
+
+
+def test_small_patches_stay_quick_as_the_run_goes_on():
+    scenario = load("lab-2mb", {"versions": 8})
+    _, *traces = swarm.run(scenario, 0)
+    first_s, last_s = (
+        max(trace.completed_at[version] for trace in traces) - (version - 1) * scenario.interval
+        for version in (1, 8)
+    )
+    assert last_s < 1.15 * first_s

@@ -142,10 +142,13 @@ class Serving:
         return not self._full
 
     def _offer(self, taker: Taker, page: Page, now: float) -> None:
-        shares = min(limits.OFFERS_PER_WINDOW, len(self._line.keys() | self._busy.keys()))
-        room_bytes = min(
-            max(limits.MIN_OFFER_BYTES, self._window.size_bytes / shares), taker.room_bytes
+        peers = len(self._line.keys() | self._busy.keys())
+        rounds = limits.ROUNDS_PER_PAGE if taker.path.rtt_s < limits.NEAR_S else 1
+        share_bytes = min(
+            self._window.size_bytes / min(limits.OFFERS_PER_WINDOW, peers),
+            page.size * page.item.chunk_bytes / (rounds * peers),
         )
+        room_bytes = min(max(limits.MIN_OFFER_BYTES, share_bytes), taker.room_bytes)
         count = max(1, min(round(room_bytes / page.item.chunk_bytes), limits.MAX_OFFER_CHUNKS))
         useful = page.held & taker.wants[page.key]
         scattered = masks.first(useful & page.unsent, count)
