@@ -4,7 +4,9 @@ Leaving a libp2p host wraps the body's error in exception groups and leaves its 
 Leaving this one does neither. protocols/transport.md says what goes on the wire.
 """
 
+import math
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -26,6 +28,8 @@ from pulse_p2p.net.relay import Relay, RelayLimits
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.switch import Switch
 
+RELIST_S = 5.0  # interfaces seldom change, and listing them costs more than a chunk does
+
 
 class Host:
     """Made by `open_host`.
@@ -41,6 +45,8 @@ class Host:
         self.links = switch.links  # every new link; it ends any earlier one to the same peer
         self._switch = switch
         self._listeners = listeners
+        self._listening: list[Address] = []
+        self._relist_at = -math.inf
         self._announced = announced
         self._gossip = Gossip(switch)
         self._circuits = Circuits(switch)
@@ -110,8 +116,10 @@ class Host:
         self._gossip.publish(topic, data)
 
     def _direct_addresses(self) -> list[Address]:
-        listening = (at for listener in self._listeners for at in tcp.reachable_at(listener))
-        return [*self._announced, *listening]
+        if (now := time.monotonic()) >= self._relist_at:
+            self._relist_at = now + RELIST_S
+            self._listening = [at for each in self._listeners for at in tcp.reachable_at(each)]
+        return [*self._announced, *self._listening]
 
     async def _link(self, target: Address, told_by_ip: str | None) -> Connection:
         assert target.peer is not None
