@@ -20,6 +20,7 @@ T = TypeVar("T")
 Event = dict[str, Any]
 
 _POLL_S = 0.1  # events carry their own times, so this costs no precision
+_PLAIN = "address 02:00:00:00:00:01 arp off"  # with one address for all, no link needs ARP
 
 
 def program(name: str) -> list[str]:
@@ -59,9 +60,14 @@ class Namespace:
         """Run several commands of `ip` or `tc`."""
         self.run(tool, "-batch", "-", stdin="\n".join(lines))
 
-    def set(self, **ipv4_settings: object) -> None:
+    def set(self, ipv4_settings: Mapping[str, object]) -> None:
         writes = (f"echo {v} > /proc/sys/net/ipv4/{k}" for k, v in ipv4_settings.items())
         self.run("sh", "-ec", "\n".join(writes))
+
+    def cable(self, device: str, far: "Namespace", far_device: str) -> None:
+        peer = f"peer name {far_device} {_PLAIN} netns {far.path}"
+        self.batch("ip", f"link add {device} {_PLAIN} type veth {peer}", f"link set {device} up")
+        far.batch("ip", f"link set {far_device} up")
 
     def start(
         self, cleanup: ExitStack, logs: Path, command: Sequence[object], **variables: str

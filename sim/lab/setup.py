@@ -20,6 +20,7 @@ MAX_VERSIONS = 500  # so that none is a base
 MAX_PATCH_BYTES = 10**9  # versions are made in memory
 SERVER_BYTES_PER_S = 1e9 / 8
 
+_INTERNET = 11  # nodes treat private ranges differently, so this is public; it exists only inside
 _SIMULATOR_ONLY = ("apply", "newcomers", "restarting", "lying", "stalling", "partitions")
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "nft": "nftables"}
 _PACKAGES |= dict.fromkeys(("unshare", "nsenter", "setpriv"), "util-linux")
@@ -34,8 +35,7 @@ class Host:
 
     @property
     def subnet(self) -> str:
-        """Nodes trust peers of private ranges more, so these are public, and exist only inside."""
-        return f"11.{self.member.region}.{self.number}"
+        return f"{_INTERNET}.{self.member.region}.{self.number}"
 
     @property
     def ip(self) -> str:
@@ -84,6 +84,10 @@ class Setup:
     def patience_s(self, version: int | None = None) -> float:
         """How long a delivery, or else a start, may take before the lab calls it a failure."""
         return 120 + 5 * len(self.nodes) + (50 * self.bound_s(version) if version else 0)
+
+
+def region_range(region: int) -> str:
+    return f"{_INTERNET}.{region}.0.0/16"
 
 
 def check_scenario(scenario: Scenario) -> None:
