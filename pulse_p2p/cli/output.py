@@ -51,7 +51,7 @@ def showing_progress() -> Iterator[None]:
 
     def show(job: str, done_bytes: int, total_bytes: int) -> None:
         nonlocal show_at
-        if time.monotonic() >= show_at:
+        if time.monotonic() >= show_at and done_bytes < total_bytes:
             show_at = time.monotonic() + (0.1 if is_terminal else _LINE_EVERY_S)
             line = f"{job}: {done_bytes / total_bytes:.0%} of {show_bytes(total_bytes)}"
             sys.stderr.write(f"\x1b[K{line}\r" if is_terminal else f"{line}\n")

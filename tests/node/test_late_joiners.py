@@ -106,9 +106,18 @@ async def test_a_chain_that_nobody_supplies_gives_way_to_the_base(tmp_path, star
     run.assert_exact(node.path)
 
 
-async def test_a_join_that_training_outruns_rolls_its_blocks_forward(tmp_path, start):
+async def test_a_join_that_training_outruns_rolls_its_blocks_forward(tmp_path, start, monkeypatch):
     run = Run(tmp_path, weights=2 * LARGE)
     first = await publish(run)
+    should_download = keeper.Keeper._should_download
+
+    def not_all_of_the_first(self, plan):
+        got_bytes = size_of(self.home.item_path(first.blocks_item))
+        is_outrun = plan.base == first and got_bytes > 0.4 * first.base_bytes
+        return not is_outrun and should_download(self, plan)
+
+    monkeypatch.setattr(keeper.Keeper, "_should_download", not_all_of_the_first)
+    monkeypatch.setattr(keeper, "_REVIEW_S", 0)
     publisher = await start("publisher")
     joiner = await start("joiner", publisher.invite, max_down_bytes_per_s=4e6)
     await until(lambda: pack_bytes(joiner, first) > 0.4 * first.base_bytes)

@@ -205,6 +205,7 @@ def test_an_audit_names_and_repairs_what_changed_behind_its_back(
     training, model, subscriber, device
 ):
     model.to(device).model.norm.weight.data[3] += 1
+    subscriber._settled.result()  # the host copy follows a commit in the background
     next(iter(subscriber._host.weights.arrays.values()))[0] ^= 1
     assert subscriber.audit(repair=False) == ["model.norm.weight"]
     assert subscriber.audit() == ["model.norm.weight"]
