@@ -109,10 +109,11 @@ class Discovery:
         return [peer for peer in self._peers.values() if peer.in_swarm]
 
     def _shortfall(self) -> int:
-        """Some links must be of our own choosing, so that strangers cannot surround us."""
+        """Some links must be direct and of our own choosing, so strangers cannot surround us."""
         mates = self._mates()
-        dialled_count = sum(peer.link.dialled for peer in mates)
-        return max(TARGET_PEERS - len(mates), TARGET_PEERS // 3 - dialled_count)
+        dialled_count = sum(peer.link.dialled and not peer.link.relayed for peer in mates)
+        shortfall = max(TARGET_PEERS - len(mates), TARGET_PEERS // 3 - dialled_count)
+        return min(shortfall, 2 * TARGET_PEERS - sum(peer.link.dialled for peer in mates))
 
     def _make_room(self) -> None:
         dialled = [peer for peer in self._mates() if peer.link.dialled]
