@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.integrations.hub import locate
 
 TINY = "tiny"
 _END = "<end>"
@@ -19,12 +18,11 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]
     if name == TINY:
         model, tokenizer = tiny_model()
         return model.to(dtype), tokenizer
-    folder = locate(name)
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False
+            name, dtype=dtype, trust_remote_code=False
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise BadInput(f"cannot load {name!r} as a language model: {cause}") from None
@@ -40,7 +38,9 @@ def tiny_model(width: int = 256, layers: int = 6) -> tuple[Any, Any]:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     characters = Tokenizer(models.BPE(vocabulary, merges=numbers))
     characters.decoder = decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=_END)
+    tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=characters, eos_token=_END
+    )
     config = transformers.LlamaConfig(
         vocab_size=len(vocabulary),
         hidden_size=width,
@@ -51,4 +51,4 @@ def tiny_model(width: int = 256, layers: int = 6) -> tuple[Any, Any]:
         bos_token_id=None,
         eos_token_id=vocabulary[_END],
     )
-    return transformers.LlamaForCausalLM(config).eval(), tokenizer
+    return transformers.LlamaForCausalLM(config).train(False), tokenizer

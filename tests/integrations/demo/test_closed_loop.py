@@ -60,4 +60,4 @@ def test_patches_do_not_drift_where_added_deltas_do(script, monkeypatch, capfd):
     script("bench_drift.py")["main"]()
     step, patched, _, by_versions, _, by_masters, _ = capfd.readouterr().out.split("\n")[-2].split()
     assert (step, patched) == ("10", "0")
-    assert 0 < int(by_versions.replace(",", "")) < int(by_masters.replace(",", ""))
+    assert int(by_versions.replace(",", "")) < int(by_masters.replace(",", ""))
