@@ -35,7 +35,16 @@ from pulse_p2p.weights.table import BLOCK_BYTES, MAX_BLOCKS, MAX_TENSORS, Layout
 
 MEMORY_BYTES, CPU_S = 4 << 30, 120
 ROOT = Path(__file__).parents[1]
-PEER_TESTS = ["net/test_threats", "net/test_gossip", "net/test_relay", "node/test_hostile_peers"]
+TESTS = [  # of the limits that only a running program has
+    "net/test_threats.py",
+    "net/test_gossip.py",
+    "net/test_relay.py",
+    "node/test_hostile_peers.py",
+    "node/test_mirror.py::test_errors_and_cut_bodies_are_retried",
+    "cli/test_node.py::test_a_bad_setting_is_refused_by_name",
+    "sim/test_scenario.py::test_a_mistake_is_refused_by_name",
+    "integrations/serving/test_server.py -k cause or queue",
+]
 
 Job = Callable[[], object]
 pack = msgspec.msgpack.encode
@@ -122,12 +131,12 @@ def message(frame: bytes) -> Job:
     return partial(messages.decode_message, frame)
 
 
-def peer_tests(name: str) -> Job:
+def run_tests(name: str) -> Job:
     import pytest
 
     def job() -> None:
         os.chdir(ROOT)
-        assert pytest.main([f"tests/{name}.py", "-p", "no:terminal"]) == 0
+        assert pytest.main([*f"tests/{name}".split(" ", 2), "-p", "no:terminal"]) == 0
 
     return job
 
@@ -146,7 +155,7 @@ FITS: dict[str, Callable[[], Job]] = {
         zstandard.compress(patch_index(pack([]), 0, bytes(MAX_INDEX_BYTES - 200)), 1)
     ),
     "patch and base index sizes": lambda: manifest(MAX_CHUNKS << 18, records.MAX_BASE_INDEX_BYTES),
-    **{f"peers: tests/{name}.py": partial(peer_tests, name) for name in PEER_TESTS},
+    **{f"tests/{name.partition('.py')[0]}": partial(run_tests, name) for name in TESTS},
 }
 REFUSED: dict[str, Callable[[], Job]] = {
     "tensors": lambda: tensors(MAX_TENSORS + 1),

@@ -42,6 +42,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, start_process):
         ("max-up = 10", "max-up: '10' is not a rate"),
         ("max-up = 10 Mb/s", "line 1"),
         ('[node]\nname = "x"', "unknown setting 'node'"),
+        ('max-up = "99 kb/s"', "100 kb/s or more"),
+        (f'name = "{"n" * 65}"', "at most 64"),
+        pytest.param("#" * 2_000_000, "too large", id="huge"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(tmp_path, text, cause):

@@ -34,6 +34,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (TEXT.replace("100 ms", "200-20 ms"), "low to high"),
         (TEXT.replace("nodes = 16", ""), "missing key `nodes`"),
         (TEXT.replace("nodes = 16", "nodes = 0"), "nodes"),
+        (TEXT.replace("nodes = 16", "nodes = 100001"), "nodes"),
         (TEXT.replace("[{", '[{ share = "60%",'), "add up to 100%"),
         (TEXT + 'newcomers = "10%"', "need `weights` or `base`"),
         (TEXT + 'lying = "100%"', "no honest node"),
