@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from tests.processes import NodeProcess
+
+# A shell starts a background job with Ctrl-C ignored, and our subprocesses would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
