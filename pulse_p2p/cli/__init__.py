@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
@@ -55,6 +56,23 @@ for command in (
     sparsity.sparsity,
 ):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pulse-p2p {version('pulse-p2p')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the release.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

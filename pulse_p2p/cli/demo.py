@@ -27,7 +27,7 @@ def demo(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to train.")] = 12,
 ) -> None:
-    """Train a small model by RL, and deliver each step to three nodes on this machine."""
+    """Train a small model, and deliver each step to three nodes. All run on this machine."""
     from pulse_p2p.integrations.demo.processes import Crew
 
     if not (find_spec("torch") and find_spec("transformers")):

@@ -29,7 +29,7 @@ def inspect(
     every: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show which tensors a patch file or a version changes, how much, and at what cost."""
+    """Show what a patch or a version changes, and at what cost."""
     from pulse_p2p.codec.explain import explain
     from pulse_p2p.codec.patch import Patch
     from pulse_p2p.store.explain import explain_version

@@ -21,7 +21,7 @@ def mirror(
         typer.Option("--private-destination", help="Only a private run's members can read it."),
     ] = False,
 ) -> None:
-    """Write the run as a folder that any static web server can serve."""
+    """Write the run as a folder for a static web server."""
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.mirror import MirrorWriter
 
@@ -33,9 +33,8 @@ def mirror(
         nonlocal said
         with showing_progress():
             newest = writer.update()
-        if (
-            line := f"mirrored version {newest.version}" if newest else "nothing is held yet"
-        ) != said:
+        line = f"mirrored version {newest.version}" if newest else "nothing is held yet"
+        if line != said:
             print(said := line, flush=True)
 
     update()

@@ -5,9 +5,17 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli import serve
+from pulse_p2p.cli.following import USUAL_URLS, EngineName, follow_with_folders
 from pulse_p2p.cli.node_options import NodeOptions, with_node_options
-from pulse_p2p.cli.options import DEFAULT_HOME, AllowCodeOption, HomeOption
+from pulse_p2p.cli.options import (
+    DEFAULT_HOME,
+    AllowCodeOption,
+    DrainOption,
+    HomeOption,
+    HostCopyOption,
+    MinIntervalOption,
+    folder_option,
+)
 from pulse_p2p.cli.output import note
 from pulse_p2p.errors import BadInput
 from pulse_p2p.units import parse_duration
@@ -17,15 +25,15 @@ from pulse_p2p.units import parse_duration
 def node(
     options: NodeOptions,
     out: Annotated[
-        Path | None, serve.folder_option("Keep DIR/current at the newest version's folder.")
+        Path | None, folder_option("Keep DIR/current at the newest version's folder.")
     ] = None,
     on_update: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Run by the shell after each switch.")
     ] = None,
-    min_interval: serve.MinIntervalOption = "0",
+    min_interval: MinIntervalOption = "0",
     allow_code: AllowCodeOption = False,
     engine: Annotated[
-        serve.EngineName | None, typer.Option(help="Keep this engine at the newest version.")
+        EngineName | None, typer.Option(help="Keep this engine at the newest version.")
     ] = None,
     engine_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Default: its usual port on 127.0.0.1.")
@@ -35,10 +43,10 @@ def node(
     ] = None,
     engine_dir: Annotated[
         Path | None,
-        serve.folder_option("Where it reads weights, without --out. Default: H/engine."),
+        folder_option("Where it reads weights, without --out. Default: H/engine."),
     ] = None,
-    drain: serve.DrainOption = "30s",
-    host_copy: serve.HostCopyOption = None,
+    drain: DrainOption = "30s",
+    host_copy: HostCopyOption = None,
 ) -> None:
     """Follow and seed a run, until Ctrl-C or SIGTERM. Can keep a folder or an engine up to date."""
     from pulse_p2p.cli.running import running
@@ -53,12 +61,12 @@ def node(
     if engine:
         from pulse_p2p.integrations.serving.engine import EngineSettings
 
-        url = engine_url or serve.USUAL_URLS[engine]
+        url = engine_url or USUAL_URLS[engine]
         driven = engine, EngineSettings(url, engine_key, drain_s, out is not None, host_copy)
     with running(options) as handle:
         if not (out or engine):
             handle.wait_forever()
-        serve.follow_with_folders(
+        follow_with_folders(
             handle,
             out or engine_dir or options.home / "engine",
             driven,

@@ -63,9 +63,7 @@ class NodeOptions:
     announce: Annotated[
         list[str] | None, _option("MULTIADDR", "An outside address that leads here.")
     ] = None
-    mirror: Annotated[list[str] | None, _option("URL", "Used when peers are slow or absent.")] = (
-        None
-    )
+    mirror: Annotated[list[str] | None, _option("URL", "For when peers are slow or gone.")] = None
     have: Annotated[str | None, _option("CHECKPOINT", "Weights that need not be fetched.")] = None
     max_up: Annotated[str | None, _option("RATE", "Cap uploads, such as 10Mb/s.")] = None
     max_down: Annotated[str | None, _option("RATE", "Cap downloads.")] = None

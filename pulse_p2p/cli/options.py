@@ -34,6 +34,25 @@ AllowCodeOption = Annotated[
 ]
 
 
+def folder_option(help_text: str) -> object:
+    return typer.Option(metavar="DIR", help=help_text, callback=_expanded)
+
+
+def _expanded(path: Path | None) -> Path | None:
+    return path and path.expanduser()
+
+
+DrainOption = Annotated[
+    str, typer.Option(metavar="DURATION", help="How long requests in flight have before a switch.")
+]
+MinIntervalOption = Annotated[
+    str, typer.Option(metavar="DURATION", help="Switch at most this often, such as 10min.")
+]
+HostCopyOption = Annotated[
+    Path | None, folder_option("Keep the host copy of the weights in a file here, not in memory.")
+]
+
+
 def parse_option(name: str, text: str | None, parse: Callable[[str], T]) -> T | None:
     """A limit with a unit. The word `none` lifts one that a file or a variable has set."""
     try:

@@ -53,7 +53,7 @@ def publish(
     include: IncludeOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Append a checkpoint to the run, whether or not a node is running on the home."""
+    """Append a checkpoint to the run. A node may be running on the home, or not."""
     from pulse_p2p.integrations.training.watch import Watcher
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.publish import publish

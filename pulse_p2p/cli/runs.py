@@ -107,7 +107,7 @@ def checkout(
 
 
 def verify(home: HomeOption = DEFAULT_HOME) -> None:
-    """Check every signature and chunk, and rebuild the newest version."""
+    """Check every signature and chunk. Also rebuilds the newest version, as a test."""
     from pulse_p2p.disk import locked
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.rebuild import open_version
@@ -149,7 +149,7 @@ def rotate_key(
         ),
     ] = None,
 ) -> None:
-    """Start a new epoch with a new publishing key, and revoke the old one."""
+    """Replace the publishing key. This starts a new epoch, and revokes the old key."""
     from pulse_p2p.store import epochs
     from pulse_p2p.store.home import OWNER_KEY, Home
 

@@ -34,7 +34,7 @@ def sparsity(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Measure how a run's weights change, its patches, and the bandwidth that it would need."""
+    """Measure a run's changes, patches and bandwidth."""
     from pulse_p2p.integrations.sparsity import measure, plots
 
     if plot:

@@ -43,7 +43,7 @@ def status(
 
 
 def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
-    """List the whole fleet, on the publisher; elsewhere, this node's neighbours."""
+    """List this node's neighbours. On the publisher, list the whole fleet."""
     from pulse_p2p.node import status
     from pulse_p2p.store.home import Home
 
@@ -80,7 +80,7 @@ def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
 
 
 def doctor(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
-    """Say whether this node is reachable, and whether its link, disk and memory can keep up."""
+    """Check this node's reachability, link, disk and memory."""
     from pulse_p2p.node.doctor import examine
     from pulse_p2p.node.summary import summarise
     from pulse_p2p.store.home import Home
