@@ -1,5 +1,7 @@
 """Torch tensors as the flat bytes and safetensors dtypes that the rest of the package knows."""
 
+import sys
+
 import torch
 
 from pulse_p2p.errors import BadInput
@@ -53,7 +55,16 @@ def as_torch(data: Block, tensor: Tensor) -> torch.Tensor:
     """A torch tensor that shares `data`, which must be writable and aligned for its dtype."""
     if tensor.dtype not in TORCH_DTYPES:
         raise BadInput(f"tensor {tensor.name!r} is {tensor.dtype}, which this torch cannot hold")
-    shape = (*tensor.shape[:-1], tensor.shape[-1] // 2) if tensor.dtype == "F4" else tensor.shape
     if not data.size:
-        return torch.empty(shape, dtype=TORCH_DTYPES[tensor.dtype])
-    return torch.from_numpy(data).view(TORCH_DTYPES[tensor.dtype]).view(shape)
+        return torch.empty(torch_shape(tensor), dtype=TORCH_DTYPES[tensor.dtype])
+    return torch.from_numpy(data).view(TORCH_DTYPES[tensor.dtype]).view(torch_shape(tensor))
+
+
+def torch_shape(tensor: Tensor) -> tuple[int, ...]:
+    return (*tensor.shape[:-1], tensor.shape[-1] // 2) if tensor.dtype == "F4" else tensor.shape
+
+
+def is_pretrained(model: object) -> bool:
+    """Whether it is a transformers model. A plain module must not cost that import."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)

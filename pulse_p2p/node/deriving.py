@@ -56,10 +56,10 @@ def _follow(home_path: Path, route: Route, have: Checkpoint | None) -> Snapshot:
         start: Snapshot
         if route.source is Source.HELD:
             start = open_version(home, route.start)
+        elif have and route.source is Source.CHECKPOINT:
+            start = have
         else:
-            start = (
-                have if have and route.source is Source.CHECKPOINT else open_base(home, route.start)
-            )
+            start = open_base(home, route.start)
         return Chain(start, open_patches(home, route.steps))
     except (PulseError, FileNotFoundError):
         find_damage(home, home.ledger.line.values())

@@ -231,9 +231,7 @@ class Keeper:
         if not head or not (plan.patches or plan.route):
             return None
         max_disk = self.home.index.get("max_disk")
-        least_bytes = (
-            2 * head.base_bytes + head.chain_bytes
-        )  # the next base is made beside the last
+        least_bytes = 2 * head.base_bytes + head.chain_bytes  # a base is made beside the last
         if max_disk is not None and least_bytes > max_disk:
             return f"this run needs at least {show_bytes(least_bytes)}; raise --max-disk"
         try:

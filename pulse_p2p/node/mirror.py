@@ -96,9 +96,8 @@ class Mirrors:
         while True:
             now = trio.current_time()
             hearing = sync.heartbeat_at is not None and now - sync.heartbeat_at < 2 * HEARTBEAT_S
-            if now - asked_at >= (
-                _HEAD_WHILE_HEARING_S if hearing and self._keeper.peers else _HEAD_S
-            ):
+            every_s = _HEAD_WHILE_HEARING_S if hearing and self._keeper.peers else _HEAD_S
+            if now - asked_at >= every_s:
                 asked_at = now
                 for each in self._awake():
                     await self._use(each, tree.HEAD_PATH, tree.MAX_HEAD_BYTES, take_head)
@@ -135,16 +134,14 @@ class Mirrors:
     async def _fetch_bundle(
         self, server: _Server, path: str, shared: Shared, chunks: range
     ) -> None:
+        swarm = self._keeper.swarm
         envelopes = await self._use(server, path, tree.MAX_BUNDLE_BYTES, tree.BUNDLE.load)
         try:
             if envelopes is not None and len(envelopes) != len(chunks):
                 raise Damaged(f"{path} has the wrong number of chunks")
             for index, envelope in zip(chunks, envelopes or (), strict=False):
-                if (
-                    index in shared.missing
-                    and self._keeper.swarm.shared.get(shared.item.id) is shared
-                ):
-                    await self._keeper.swarm.store(shared, index, envelope, None)
+                if index in shared.missing and swarm.shared.get(shared.item.id) is shared:
+                    await swarm.store(shared, index, envelope, None)
         except PulseError as error:
             self._failed(server, path, error)
         self._not_before[path] = trio.current_time() + _HEAD_S
@@ -178,12 +175,10 @@ class Mirrors:
         headers = {"Accept-Encoding": "identity"}
         if path == tree.HEAD_PATH or self._failure:
             headers["Cache-Control"] = "no-cache"
-        content = bytearray()
+        url, content = server.url.join(path), bytearray()
         try:
             with trio.fail_after(_REQUEST_S):
-                async with self._client.stream(
-                    "GET", server.url.join(path), headers=headers
-                ) as reply:
+                async with self._client.stream("GET", url, headers=headers) as reply:
                     _check_status(server, reply)
                     async for piece in reply.aiter_raw():
                         self._meter.count(len(piece))
@@ -223,12 +218,8 @@ def _check_status(server: _Server, reply: httpx.Response) -> None:
 def _parse_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text.strip().rstrip("/") + "/")
-        if (
-            url.scheme in ("http", "https")
-            and url.host
-            and not url.query
-            and (url.port or 0) < 65536
-        ):
+        is_http = url.scheme in ("http", "https") and (url.port or 0) < 65536
+        if is_http and url.host and not url.query:
             return url
     except httpx.InvalidURL:
         pass

@@ -140,7 +140,7 @@ class Node:
         return live
 
     async def _write_status(self) -> None:
-        remember_at, fleet, news = 0.0, None, None
+        remember_at, fleet, saved = 0.0, None, None
         while True:
             await trio.sleep(_STATUS_S)
             status.write(self.path / status.LIVE, self.live())
@@ -149,11 +149,9 @@ class Node:
                 status.write(self.path / status.FLEET, self.fleet.entries())
             # New peers are worth a write at once while there are few, as a kill may come soon.
             peer_count = min(len(self.discovery.contacts.remembered()), _ENOUGH_REMEMBERED)
-            if (
-                now := (self.reach.addresses, peer_count)
-            ) != news or trio.current_time() >= remember_at:
-                news = now
-                remember_at = trio.current_time() + _REMEMBER_S
+            news, now = (self.reach.addresses, peer_count), trio.current_time()
+            if news != saved or now >= remember_at:
+                saved, remember_at = news, now + _REMEMBER_S
                 await self.remember()
 
     def _held(self, manifest: Manifest) -> None:

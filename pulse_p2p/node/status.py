@@ -90,7 +90,6 @@ def write(path: Path, value: object) -> None:
 def read(path: Path, kind: type[T]) -> T | None:
     """None unless a node is running on the home, and has written this file."""
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        return (
-            msgspec.json.decode(path.read_bytes(), type=kind) if is_running(path.parent) else None
-        )
+        if is_running(path.parent):
+            return msgspec.json.decode(path.read_bytes(), type=kind)
     return None

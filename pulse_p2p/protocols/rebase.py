@@ -5,7 +5,7 @@ from pulse_p2p.protocols.records import Manifest
 _LINK_BYTES_PER_S = 50e6 / 8  # a home downlink
 _APPLY_BYTES_PER_S = 4e9  # each patch scans the model
 _MIN_CHAIN = 32  # dense patches must not make every node rewrite the model at each step
-_MAX_CHAIN = 512  # a checkout keeps each patch of its chain open
+MAX_CHAIN = 512  # a checkout keeps each patch of its chain open
 
 
 def base_is_due(head: Manifest, every: int | None = None) -> bool:
@@ -15,4 +15,4 @@ def base_is_due(head: Manifest, every: int | None = None) -> bool:
         return length >= every
     chain_s = head.chain_bytes / _LINK_BYTES_PER_S + length * head.model_bytes / _APPLY_BYTES_PER_S
     base_s = head.base_bytes / _LINK_BYTES_PER_S
-    return length >= _MAX_CHAIN or (length >= _MIN_CHAIN and chain_s >= base_s)
+    return length >= MAX_CHAIN or (length >= _MIN_CHAIN and chain_s >= base_s)

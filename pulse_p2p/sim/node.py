@@ -163,9 +163,8 @@ class Node:
     def heartbeat(self) -> None:
         """Fill the gossip mesh, and stand in for the hints that help whoever it missed."""
         lacking = GOSSIP_DEGREE - self._gossip_degree()
-        for end in (
-            self._rng.sample(list(self.ends.values()), len(self.ends)) if lacking > 0 else ()
-        ):
+        ends = self._rng.sample(list(self.ends.values()), len(self.ends)) if lacking > 0 else []
+        for end in ends:
             if lacking and not end.gossips and end.peer._gossip_degree() < MAX_GOSSIP_DEGREE:
                 end.gossips = end.peer.ends[self.name].gossips = True
                 lacking -= 1

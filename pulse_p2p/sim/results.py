@@ -109,10 +109,8 @@ class Outcome:
     def by_role(self) -> dict[str, list[Trace]]:
         roles = {"publisher": [self.publisher]}
         for node in sorted(self.nodes, key=lambda node: node.member.up_bytes_per_s):
-            rate = show_rate(node.member.up_bytes_per_s)
-            roles.setdefault(f"{rate} up" if node.member.uploads else "download only", []).append(
-                node
-            )
+            uplink = f"{show_rate(node.member.up_bytes_per_s)} up"
+            roles.setdefault(uplink if node.member.uploads else "download only", []).append(node)
         return roles
 
     def _sum_up(self) -> Result:

@@ -181,10 +181,8 @@ class Home:
     def base_index(self, manifest: Manifest) -> BaseIndex:
         assert manifest.base_index
         index = BaseIndex.decode(self.blob(manifest.base_index).content())
-        if (index.table.weights_id, files_id(index.files)) != (
-            manifest.weights_id,
-            manifest.files_id,
-        ):
+        found = index.table.weights_id, files_id(index.files)
+        if found != (manifest.weights_id, manifest.files_id):
             raise Damaged(f"the base at version {manifest.version} does not match its manifest")
         return index
 

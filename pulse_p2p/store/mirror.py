@@ -122,10 +122,8 @@ class MirrorWriter:
 
     def _keep_only(self, name: str, ids: set[bytes]) -> None:
         for path in (self._folder / name).glob("*"):
-            if (
-                re.fullmatch("([0-9a-f]{32}){1,2}", path.name)
-                and bytes.fromhex(path.name) not in ids
-            ):
+            is_ours = re.fullmatch("([0-9a-f]{32}){1,2}", path.name)
+            if is_ours and bytes.fromhex(path.name) not in ids:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _check_folder(self) -> None:

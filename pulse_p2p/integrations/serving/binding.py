@@ -13,8 +13,8 @@ import torch
 
 from pulse_p2p.errors import BadInput, describe
 from pulse_p2p.integrations.serving.host_copy import SPARSE_SHARE, Changes
-from pulse_p2p.integrations.serving.routes import Plain, Pretrained, Route, is_pretrained
-from pulse_p2p.integrations.tensors import TORCH_DTYPES, as_torch
+from pulse_p2p.integrations.serving.routes import Plain, Pretrained, Route
+from pulse_p2p.integrations.tensors import TORCH_DTYPES, as_torch, is_pretrained, torch_shape
 from pulse_p2p.weights.snapshot import InMemory
 from pulse_p2p.weights.table import Block, Table, Tensor, blocks_of
 
@@ -208,9 +208,7 @@ class Binding:
             theirs = TORCH_DTYPES.get(source.dtype)
             if theirs != dtype and not {theirs, dtype} <= _FLOATS:
                 raise BadInput(f"the tensor {source.name!r} is {source.dtype}, not {dtype} as here")
-            is_packed = source.dtype == "F4"
-            shape = (*source.shape[:-1], source.shape[-1] // 2) if is_packed else source.shape
-            blanks.append(torch.empty(shape, dtype=dtype, device="meta"))
+            blanks.append(torch.empty(torch_shape(source), dtype=dtype, device="meta"))
         try:
             return _convert(route, blanks)
         except (RuntimeError, ValueError) as error:

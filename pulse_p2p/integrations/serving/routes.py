@@ -6,7 +6,6 @@ while it loads them, so for its models the routes come from its own rules.
 
 import copy
 import re
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -102,8 +101,3 @@ class Pretrained(Plain):
             return {name: v[0] if isinstance(v, list) else v for name, v in made.items()}
 
         return convert
-
-
-def is_pretrained(model: torch.nn.Module) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")  # a plain module needs no transformers
-    return module is not None and isinstance(model, module.PreTrainedModel)

@@ -15,7 +15,7 @@ from pulse_p2p.integrations.serving.binding import Binding, Update
 from pulse_p2p.integrations.serving.differences import CONFIG, changed_setting
 from pulse_p2p.integrations.serving.follow import POLL_S, due, record
 from pulse_p2p.integrations.serving.host_copy import Changes, HostCopy
-from pulse_p2p.integrations.serving.routes import is_pretrained
+from pulse_p2p.integrations.tensors import is_pretrained
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite

@@ -23,14 +23,13 @@ from pulse_p2p.integrations.training.capture import Capture, Captured, take_part
 from pulse_p2p.integrations.training.live import Weights
 from pulse_p2p.integrations.training.seeding import Seeder
 from pulse_p2p.integrations.training.staging import Stage
+from pulse_p2p.protocols.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import check_step, publish
 from pulse_p2p.weights.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-
-_MAX_BASE_EVERY = 512  # a checkout keeps each patch of its chain open
 
 
 class Publication:
@@ -100,8 +99,8 @@ class Publisher:
             raise BadInput(f"dtype must be torch.bfloat16, torch.float16 or None, not {dtype!r}")
         if when_busy not in ("wait", "skip"):
             raise BadInput(f"when_busy must be 'wait' or 'skip', not {when_busy!r}")
-        if base_every is not None and not 1 <= base_every <= _MAX_BASE_EVERY:
-            raise BadInput(f"base_every must be between 1 and {_MAX_BASE_EVERY}, not {base_every}")
+        if base_every is not None and not 1 <= base_every <= MAX_CHAIN:
+            raise BadInput(f"base_every must be between 1 and {MAX_CHAIN}, not {base_every}")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise BadInput("tokenizer must be a tokenizer or processor; give a folder as `config`")
         self.tokenizer = tokenizer

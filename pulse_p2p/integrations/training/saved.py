@@ -9,7 +9,6 @@ model never exists twice.
 import copy
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.integrations.hub import locate
+from pulse_p2p.integrations.tensors import is_pretrained
 from pulse_p2p.integrations.training.adapters import adapted_layers
 from pulse_p2p.integrations.training.live import Pair
 from pulse_p2p.weights.cast import needs_precision
@@ -147,21 +147,16 @@ class SavedForm:
             yield name, tensor, tensor.dtype
 
     def _convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        if not is_transformers(self._model):
+        if not is_pretrained(self._model):
             return tensors
         from transformers.core_model_loading import revert_weight_conversion
 
         return dict(revert_weight_conversion(self._model, tensors))
 
 
-def is_transformers(model: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
-
-
 def model_files(model: Any) -> Files:
     """A model's config and generation config."""
-    if not is_transformers(model):
+    if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.dtype = str(model.dtype).removeprefix("torch.")
@@ -205,7 +200,7 @@ def _empty_model(settings: dict[str, Any]) -> Any:
 
 
 def _ties(model: Any) -> dict[str, str]:
-    return model.get_expanded_tied_weights_keys(True) if is_transformers(model) else {}
+    return model.get_expanded_tied_weights_keys(True) if is_pretrained(model) else {}
 
 
 def _adapters_untie(model: Any) -> bool:

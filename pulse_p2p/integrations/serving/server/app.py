@@ -27,7 +27,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from pulse_p2p.errors import BadInput, Unavailable, describe
-from pulse_p2p.integrations.serving.server.replies import Event, Json, Reply, Start, version_fields
+from pulse_p2p.integrations.serving.server.replies import (
+    NO_MODEL,
+    Event,
+    Json,
+    Reply,
+    Start,
+    version_fields,
+)
 from pulse_p2p.integrations.serving.server.requests import Chat, Completion, Job, parse
 from pulse_p2p.node.tasks import helpers
 
@@ -38,7 +45,6 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 << 20  # half a million token ids
 _CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take one part of a reply
-_NO_MODEL = "no version is loaded yet; `pulse-p2p status` says why"
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -91,7 +97,7 @@ class Api:
         with events:
             try:
                 if not self.model:
-                    raise Unavailable(_NO_MODEL)
+                    raise Unavailable(NO_MODEL)
                 async with self._turn:
                     await trio.to_thread.run_sync(self.model.work, job, send)
             except (BadInput, Unavailable) as error:
@@ -133,7 +139,7 @@ class Api:
 
     async def _health(self, _: Request) -> Response:
         if not (self.model and self.model.served()):
-            raise HTTPException(503, _NO_MODEL)
+            raise HTTPException(503, NO_MODEL)
         return _json({"status": "ok"})
 
     async def _models(self, request: Request) -> Response:
@@ -144,7 +150,7 @@ class Api:
         if not request.path_params:
             return _json({"object": "list", "data": cards})
         if not cards:
-            raise HTTPException(503, _NO_MODEL)
+            raise HTTPException(503, NO_MODEL)
         return _json(cards[0])
 
     def _check_key(self, request: Request) -> None:

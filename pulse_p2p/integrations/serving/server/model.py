@@ -22,7 +22,7 @@ from pulse_p2p.integrations.serving.binding import Binding
 from pulse_p2p.integrations.serving.differences import CONFIG, changed_file
 from pulse_p2p.integrations.serving.host_copy import Changes, HostCopy
 from pulse_p2p.integrations.serving.server.gate import Gate
-from pulse_p2p.integrations.serving.server.replies import Event, Start
+from pulse_p2p.integrations.serving.server.replies import NO_MODEL, Event, Start
 from pulse_p2p.integrations.serving.server.requests import Chat, Completion, Job
 from pulse_p2p.integrations.serving.server.sampling import Decoder
 from pulse_p2p.integrations.serving.server.text import Choice, Piece
@@ -91,7 +91,7 @@ class ServedModel:
 
         with self._gate.request(), torch.inference_mode():
             if not (loaded := self._loaded):
-                raise Unavailable("no version is loaded yet; `pulse-p2p status` says why")
+                raise Unavailable(NO_MODEL)
             prompts = _encode(job, loaded.texts.tokenizer)
             limits = [_token_limit(job, prompt, loaded.texts.config) for prompt in prompts]
             send(Start(loaded.manifest, prompts))

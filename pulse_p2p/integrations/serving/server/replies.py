@@ -10,6 +10,7 @@ from pulse_p2p.integrations.serving.server.text import UNFINISHED, Piece, Token
 from pulse_p2p.protocols.records import Manifest
 
 Json = dict[str, Any]
+NO_MODEL = "no version is loaded yet; `pulse-p2p status` says why"
 
 
 class Start(NamedTuple):
