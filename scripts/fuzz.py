@@ -2,8 +2,8 @@
 
     python scripts/fuzz.py [--seconds 300] [--seed 0] [GROUP...]
 
-Each group gets that much CPU time, which its parsers share evenly. They take turns, so Ctrl-C gives
-a fair report. A failure names its case and seed. Cases are in tests/protocols/fuzzing/targets.py.
+Each case gets that much CPU time. They take turns, so Ctrl-C gives a fair report. A failure names
+its case and seed. The cases and their groups are in tests/protocols/fuzzing/targets.py.
 """
 
 import argparse
@@ -39,10 +39,6 @@ class Tally:
     inputs: int = 0
     accepted: int = 0
     failures: int = 0
-
-    @property
-    def group_s(self) -> float:
-        return self.spent_s * len(TARGETS[self.group])
 
     def take_turn(self, seed: int, tmp: Path) -> None:
         until_s = self.spent_s + TURN_S
@@ -83,7 +79,7 @@ def main() -> None:
             for number in range(20):
                 run_case(tally.case, number, Path(tmp))
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-        while (behind := min(tallies, key=lambda tally: tally.group_s)).group_s < options.seconds:
+        while (behind := min(tallies, key=lambda tally: tally.spent_s)).spent_s < options.seconds:
             behind.take_turn(options.seed, Path(tmp))
             if stopped.is_set():
                 break
