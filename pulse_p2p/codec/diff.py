@@ -27,7 +27,8 @@ def write_patch(
         if before is not None and old_id is None:
             old_digests[block] = digest_of(before.data)
         after = new.read(block)
-        return digest_of(after.data), encode_block(before, after, block.dtype)
+        record = encode_block(before, after, block.dtype)  # first: it loads both blocks at once
+        return digest_of(after.data), record
 
     def old_digest(block: BlockRef) -> bytes:
         return old_digests.get(block) or digest_of(old.read(block).data)

@@ -140,7 +140,7 @@ def _read_exponents(work: Work, block: Bytes) -> None:
     size, whole = work.word_bytes, work.words & -TILE
     shift, mask = 8 * size - 1 - work.exponent_bits, (1 << work.exponent_bits) - 1
     for first in range(0, whole, TILE):
-        lanes.prefetch(block, first * size + 4096)
+        lanes.prefetch(block, first * size + 8192)
         lanes.copy_field(work.exponents, block, first, size, shift, mask)
     for position in range(whole, work.words):
         work.exponents[position] = lanes.load_word(block, position, size) >> shift & mask
