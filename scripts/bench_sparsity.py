@@ -35,7 +35,7 @@ class Run(NamedTuple):
     model: str = "distilbert/distilgpt2"
     lr: float = 3e-6
     delay: int = 0  # steps between sampling a group and learning from it
-    masters: str = "settled"  # or "fresh", at their BF16 values, or "none", for pure BF16
+    masters: str = "settled"  # or "fresh", as they were loaded, or "none", for pure BF16
 
 
 RUNS = {
@@ -48,10 +48,10 @@ RUNS = {
     "pure-bf16-lr-1e-6": Run(masters="none", lr=1e-6),
     "pure-bf16-lr-2e-5": Run(masters="none", lr=2e-5),
     "smollm2-pure-bf16": Run(model=SMOLLM2, masters="none"),
-    "fresh-masters": Run(masters="fresh"),
+    "smollm2-fresh": Run(model=SMOLLM2, masters="fresh"),  # distilgpt2 comes as FP32
     "delay-32": Run(delay=32),
 }
-AUTHORS = {  # percent at k = 1, 8 and 32; docs/benchmarks/paper.md says where from
+AUTHORS = {  # percent at k = 1, 8 and 32; docs/benchmarks.md says where from
     "authors: 7B, 3e-6": (0.86, 1.40, 1.96),
     "authors: 1.5B, 1e-6": (0.27, 0.37, 0.47),
     "authors: 1.5B, 3e-6": (0.57, 0.90, 1.23),
@@ -118,14 +118,15 @@ def print_results(results: dict[str, Any]) -> None:
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9.5, 3.8), layout="constrained")
     per_step, over_k = figure.subplots(1, 2, sharey=True)
-    for name, found in results.items():
+    for (name, found), color in zip(results.items(), colormaps["tab20"].colors, strict=False):
         style = "--" if RUNS[name].masters == "none" else "-"
         for axes, shares in ((per_step, found["per_step"]), (over_k, found["over_k"])):
-            axes.plot(range(1, len(shares) + 1), shares, style, label=name)
+            axes.plot(range(1, len(shares) + 1), shares, style, color=color, label=name)
     for marker, (name, percents) in zip("ovs^", AUTHORS.items(), strict=True):
         shares = [percent / 100 for percent in percents]
         over_k.plot((1, 8, 32), shares, marker, color="black", fillstyle="none", label=name)
