@@ -1,6 +1,5 @@
 """The inspect command."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,6 +8,7 @@ from pulse_p2p.cli.checkpoints import open_checkpoint
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.errors import BadInput, printable
+from pulse_p2p.paths import expanded
 from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def inspect(
                 raise BadInput("--old goes with a patch file, not with a version")
             store = Home(home)
             found = explain_version(store, store.require(int(target) if target else None))
-        elif (path := Path(target).expanduser()).is_file():
+        elif (path := expanded(target)).is_file():
             found = explain(Patch(path), open_checkpoint(old) if old else None)
         else:
             raise BadInput(f"{target} is neither a patch file nor a version number")

@@ -8,10 +8,16 @@ import platformdirs
 import typer
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.paths import expanded
 
 T = TypeVar("T")
 
 DEFAULT_HOME = platformdirs.user_data_path("pulse-p2p")
+
+
+def _expanded(path: Path | None) -> Path | None:
+    return path and expanded(path)
+
 
 HomeOption = Annotated[
     Path,
@@ -20,7 +26,7 @@ HomeOption = Annotated[
         metavar="H",
         envvar="PULSE_P2P_HOME",
         help="The folder that holds the run.",
-        callback=Path.expanduser,
+        callback=_expanded,
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -36,10 +42,6 @@ AllowCodeOption = Annotated[
 
 def folder_option(help_text: str) -> object:
     return typer.Option(metavar="DIR", help=help_text, callback=_expanded)
-
-
-def _expanded(path: Path | None) -> Path | None:
-    return path and path.expanduser()
 
 
 DrainOption = Annotated[

@@ -13,6 +13,7 @@ from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonO
 from pulse_p2p.cli.output import note, print_json, showing_progress
 from pulse_p2p.cli.runs import manifest_facts
 from pulse_p2p.errors import BadInput
+from pulse_p2p.paths import expanded
 from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def publish(
         return manifest
 
     if watch:
-        watcher = Watcher(store, watch.expanduser(), append, note, include=include, marker=marker)
+        watcher = Watcher(store, expanded(watch), append, note, include=include, marker=marker)
         _watch(watcher, home, json)
     else:
         _report(append(open_checkpoint(checkpoint or "", include), step), json)

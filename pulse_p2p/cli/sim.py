@@ -9,6 +9,7 @@ import typer
 from pulse_p2p.cli.options import JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.errors import BadInput, Unavailable, printable
+from pulse_p2p.paths import expanded
 
 
 def sim(
@@ -53,7 +54,7 @@ def sim(
         raise BadInput(f"there is no folder {report.parent} for the report")
     flags = {"nodes": nodes, "patch": patch, "loss": loss, "rtt": rtt, "tcp": tcp}
     flags |= {"up": up, "down": down}
-    overrides = study.sizes_from_home(home.expanduser()) if home else {}
+    overrides = study.sizes_from_home(expanded(home)) if home else {}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     overrides |= dict(map(study.assignment, settings or ()))
     with showing_progress():

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_p2p.errors import BadInput, Incomplete, Unavailable
+from pulse_p2p.paths import expanded
 from pulse_p2p.weights.checkpoint import choose_files, is_companion
 from pulse_p2p.weights.files import INDEX_SUFFIX, is_shard
 
@@ -22,7 +23,7 @@ def locate(name: str, include: Sequence[str] = (), *, weights: bool = True) -> P
     """
     if not name:
         raise BadInput("the checkpoint's name is empty")
-    if (path := Path(name).expanduser()).exists():
+    if (path := expanded(name)).exists():
         return path
     model = _MODEL_ID.fullmatch(name)
     if not model or is_shard(name) or Path(path.parts[0]).exists():

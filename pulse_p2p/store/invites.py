@@ -1,16 +1,16 @@
 """An invite as a user gives it: pasted, or in a file, which keeps a secret out of `ps`."""
 
 import os
-from pathlib import Path
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.paths import expanded
 from pulse_p2p.protocols.invite import MAX_INVITE_CHARS, PREFIX, Invite
 
 
 def read_invite(text: str) -> Invite:
     if PREFIX in text.lower():
         return Invite.decode(text)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (allows an unknown user)
+    path = expanded(text)
     if not os.path.exists(path):  # noqa: PTH110 (allows any length)
         if os.sep in text[:64]:
             raise BadInput(f"the invite file {text[:200]!r} does not exist")

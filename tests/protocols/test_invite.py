@@ -38,8 +38,9 @@ def test_a_missing_or_unreadable_file_is_named(tmp_path):
     for name, cause in ((tmp_path / "gone", "not exist"), (tmp_path / "wide", "UTF-8")):
         with pytest.raises(BadInput, match=cause):
             read_invite(str(name))
-    with pytest.raises(BadInput, match="not exist"):
-        read_invite("~nobody-of-this-name/invite")
+    for name in ("~nobody-of-this-name/invite", "~no\0body"):
+        with pytest.raises(BadInput, match="not exist"):
+            read_invite(name)
 
 
 def test_the_longest_invite_can_be_read():

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,6 +15,7 @@ from pulse_p2p.integrations.serving.differences import CONFIG, changed_setting
 from pulse_p2p.integrations.serving.follow import POLL_S, due, record
 from pulse_p2p.integrations.serving.host_copy import Changes, HostCopy
 from pulse_p2p.integrations.tensors import is_pretrained
+from pulse_p2p.paths import expanded
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite
@@ -55,12 +55,12 @@ class Subscriber:
         strict: bool = True,
     ) -> None:
         self._binding = Binding(model, strict=strict)
-        self._host = HostCopy(Path(host_copy).expanduser() if host_copy else None)
+        self._host = HostCopy(expanded(host_copy) if host_copy else None)
         self._served: Manifest | None = None
         self._prepared: Update | None = None
         self._chores = ThreadPoolExecutor(1, "pulse-p2p subscriber")
         self._settled: Future[None] = self._chores.submit(lambda: None)
-        self._node, path = None, Path(home).expanduser()
+        self._node, path = None, expanded(home)
         if join is not None:
             from pulse_p2p.node.background import BackgroundNode
             from pulse_p2p.node.settings import Settings

@@ -23,6 +23,7 @@ from pulse_p2p.integrations.training.capture import Capture, Captured, take_part
 from pulse_p2p.integrations.training.live import Weights
 from pulse_p2p.integrations.training.seeding import Seeder
 from pulse_p2p.integrations.training.staging import Stage
+from pulse_p2p.paths import expanded
 from pulse_p2p.protocols.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store.home import Home
@@ -116,7 +117,7 @@ class Publisher:
         self._home: Home | None = None  # the worker's
         if _is_rank(rank):
             self._capture = Capture(config, dtype, _strings(keep_fp32))
-            self._seeder = Seeder(Path(home).expanduser(), _strings(bootstrap), private=private)
+            self._seeder = Seeder(expanded(home), _strings(bootstrap), private=private)
             if seed:
                 self._seeder.start(None if listen is None else _strings(listen), _strings(announce))
         _unclosed.add(self)
