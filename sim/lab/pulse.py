@@ -96,21 +96,25 @@ class _Swarm:
         }
 
     def settle(self) -> None:
-        """Wait until each node has the direct links that it can have, or stops gaining any."""
+        """Wait until each node has the links that it can have, or stops gaining any."""
         note("waiting for the mesh")
         swarm = self._setup.swarm
         possible = {
             a.name: min(TARGET_PEERS, sum(a.member.can_link(b.member) for b in swarm if b != a))
             for a in swarm
         }
+        with_relayed = min(TARGET_PEERS, len(swarm) - 1)
         most, gained_at = 0, time.monotonic()
 
         def is_settled() -> bool:
             nonlocal most, gained_at
-            direct = {name: len(links.direct) for name, links in self.links().items()}
+            links = self.links()
+            direct = {name: len(each.direct) for name, each in links.items()}
             if sum(direct.values()) > most:
                 most, gained_at = sum(direct.values()), time.monotonic()
-            is_full = all(direct.get(name, 0) >= count for name, count in possible.items())
+            is_full = all(direct.get(name, 0) >= count for name, count in possible.items()) and all(
+                len(each.direct + each.relayed) >= with_relayed for each in links.values()
+            )
             return time.monotonic() - gained_at > (self._setup.rest_s if is_full else _SETTLED_S)
 
         wait_until(is_settled, self._setup.patience_s(), "the mesh to settle")
