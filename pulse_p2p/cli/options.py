@@ -40,8 +40,8 @@ AllowCodeOption = Annotated[
 ]
 
 
-def folder_option(help_text: str) -> object:
-    return typer.Option(metavar="DIR", help=help_text, callback=_expanded)
+def folder_option(help_text: str, metavar: str = "DIR") -> object:
+    return typer.Option(metavar=metavar, help=help_text, callback=_expanded)
 
 
 DrainOption = Annotated[

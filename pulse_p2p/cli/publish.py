@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pulse_p2p.cli.checkpoints import note_skipped, open_checkpoint
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption, folder_option
 from pulse_p2p.cli.output import note, print_json, showing_progress
 from pulse_p2p.cli.runs import manifest_facts
 from pulse_p2p.errors import BadInput
-from pulse_p2p.paths import expanded
 from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
@@ -35,8 +34,7 @@ def publish(
     home: HomeOption = DEFAULT_HOME,
     step: Annotated[int | None, typer.Option(min=0, help="The trainer's step, as a label.")] = None,
     watch: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Publish each numbered checkpoint that appears in DIR."),
+        Path | None, folder_option("Publish each numbered checkpoint that appears in DIR.")
     ] = None,
     marker: Annotated[
         str | None,
@@ -83,7 +81,7 @@ def publish(
         return manifest
 
     if watch:
-        watcher = Watcher(store, expanded(watch), append, note, include=include, marker=marker)
+        watcher = Watcher(store, watch, append, note, include=include, marker=marker)
         _watch(watcher, home, json)
     else:
         _report(append(open_checkpoint(checkpoint or "", include), step), json)

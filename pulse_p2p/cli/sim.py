@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli.options import JsonOption
+from pulse_p2p.cli.options import JsonOption, folder_option
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.errors import BadInput, Unavailable, printable
-from pulse_p2p.paths import expanded
 
 
 def sim(
@@ -28,8 +27,7 @@ def sim(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace any other key.")
     ] = None,
     home: Annotated[
-        Path | None,
-        typer.Option(metavar="H", help="Take the sizes from this run's newest patches."),
+        Path | None, folder_option("Take the sizes from this run's newest patches.", metavar="H")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")] = 0,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many to run, from --seed.")] = 1,
@@ -54,7 +52,7 @@ def sim(
         raise BadInput(f"there is no folder {report.parent} for the report")
     flags = {"nodes": nodes, "patch": patch, "loss": loss, "rtt": rtt, "tcp": tcp}
     flags |= {"up": up, "down": down}
-    overrides = study.sizes_from_home(expanded(home)) if home else {}
+    overrides = study.sizes_from_home(home) if home else {}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     overrides |= dict(map(study.assignment, settings or ()))
     with showing_progress():
