@@ -106,15 +106,16 @@ class _Swarm:
         with_relayed = min(TARGET_PEERS, len(swarm) - 1)
         most, gained_at = 0, time.monotonic()
 
+        def has_all(name: str, links: Links) -> bool:
+            direct = len(links.direct)
+            return direct >= possible[name] and direct + len(links.relayed) >= with_relayed
+
         def is_settled() -> bool:
             nonlocal most, gained_at
             links = self.links()
-            direct = {name: len(each.direct) for name, each in links.items()}
-            if sum(direct.values()) > most:
-                most, gained_at = sum(direct.values()), time.monotonic()
-            is_full = all(direct.get(name, 0) >= count for name, count in possible.items()) and all(
-                len(each.direct + each.relayed) >= with_relayed for each in links.values()
-            )
+            if (direct := sum(len(each.direct) for each in links.values())) > most:
+                most, gained_at = direct, time.monotonic()
+            is_full = all(name in links and has_all(name, links[name]) for name in possible)
             return time.monotonic() - gained_at > (self._setup.rest_s if is_full else _SETTLED_S)
 
         wait_until(is_settled, self._setup.patience_s(), "the mesh to settle")
