@@ -132,14 +132,14 @@ def transfer_session(rng, tmp):
     scheduler, linked = Scheduler(rng), False
     scheduler.handle(events.Share(ITEM, 8, 16384, 0, range(4), rng.random() < 0.5, True), 0)
     for now in range(20):
-        frame, todo = messages.encode_message(rng.choice(TRANSFER)), [events.Tick()]
+        frame, due = messages.encode_message(rng.choice(TRANSFER)), [events.Tick()]
         with suppress(BadInput):
             m = messages.decode_message(mutate.of_packed(rng, frame) if now % 2 else frame)
             if isinstance(m, messages.Part):
-                todo.append(events.PartArrived(PEER, m.item, m.index, len(m.data)))
+                due.append(events.PartArrived(PEER, m.item, m.index, len(m.data)))
             elif isinstance(m, transfer.TransferMessage):
-                todo.append(events.Received(PEER, m))
-        for event in todo if linked else [events.PeerUp(PEER, 0.01), *todo]:
+                due.append(events.Received(PEER, m))
+        for event in due if linked else [events.PeerUp(PEER, 0.01), *due]:
             actions = scheduler.handle(event, now / 10)
             linked = not any(isinstance(action, events.Disconnect) for action in actions)
             assert all(a.index < 4 for a in actions if isinstance(a, events.Upload))
