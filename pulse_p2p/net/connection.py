@@ -16,6 +16,7 @@ from pulse_p2p.net.addresses import Address
 from pulse_p2p.net.negotiation import (
     NEGOTIATION_BYTES,
     Budgeted,
+    Hasty,
     M,
     agree,
     propose,
@@ -134,7 +135,7 @@ class Connection:
     async def _serve(self, stream: Stream, handlers: Mapping[str, Handler]) -> None:
         try:
             with trio.fail_after(STEP_TIMEOUT_S):
-                protocol = await agree(Budgeted(stream, NEGOTIATION_BYTES), handlers)
+                protocol = await agree(Hasty(stream, NEGOTIATION_BYTES), handlers)
             await handlers[protocol](self, stream)
         finally:
             if stream is not self._link_stream:

@@ -130,7 +130,8 @@ class Gossip:
             self._mesh.remove_peer(peer.id)
 
     async def _on_stream(self, connection: Connection, stream: Stream) -> None:
-        await connection.linked.wait()
+        if not connection.linked.is_set():  # `wait` always yields, and RPCs would outrun make_room
+            await connection.linked.wait()
         peer = self.peers.get(ID.from_base58(connection.peer))
         if peer is None or peer.connection is not connection:
             return

@@ -51,6 +51,17 @@ class Budgeted(ReadWriteCloser):
         return None
 
 
+class Hasty(Budgeted):
+    """For a stream, which sends by itself: a write waits for the one before, never for its own.
+
+    So a stream's handler starts, and can make room, before the peer can answer our confirmation.
+    """
+
+    async def write(self, data: bytes) -> None:
+        await self._pipe.flush()
+        self._pipe.push(data)
+
+
 async def propose(wire: ReadWriteCloser, protocol: str) -> None:
     proposal = encode_delim(MULTISELECT_PROTOCOL_ID.encode()) + encode_delim(protocol.encode())
     await wire.write(proposal)

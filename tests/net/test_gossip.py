@@ -4,8 +4,9 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 from libp2p.pubsub.pb.rpc_pb2 import RPC, Message
+from libp2p.utils.varint import encode_delim
 
-from pulse_p2p.net import gossip, mesh, tcp
+from pulse_p2p.net import gossip, mesh, tcp, yamux
 from pulse_p2p.net.negotiation import encode_message
 from pulse_p2p.net.rate import Throttle
 from tests.net.hosts import (
@@ -103,6 +104,33 @@ async def test_a_late_subscriber_hears():
         heard = await inbox(b)
         await a.gossip("t", b"news")
         await until(lambda: heard)
+
+
+@pytest.mark.parametrize("backlogged", [False, True])
+async def test_a_burst_that_answers_our_confirmation_at_once_is_read(monkeypatch, backlogged):
+    hello = encode_message(RPC(subscriptions=[RPC.SubOpts(subscribe=True, topicid="t")]))
+    burst = memoryview(encode_message(RPC(publish=[Message(data=bytes(50_000))])) + hello)
+    push, flush, confirmed = yamux.Stream.push, yamux.Stream.flush, []
+
+    def noting_push(stream, data):
+        push(stream, data)
+        if data == encode_delim(mesh.PROTOCOL.encode()):
+            confirmed.append(stream)
+
+    async def waiting_flush(stream):
+        await trio.lowlevel.checkpoint()
+        await flush(stream)
+
+    class InstantPeer(trio.abc.Instrument):
+        def after_task_step(self, task):
+            while confirmed:
+                confirmed.pop()._on_data(burst)
+
+    monkeypatch.setattr(yamux.Stream, "push", noting_push)
+    monkeypatch.setattr(yamux.Stream, "flush", waiting_flush if backlogged else flush)
+    trio.lowlevel.add_instrument(InstantPeer())
+    async with host() as target, gossiper(target):
+        await until_subscribed(target, 1)
 
 
 @pytest.mark.parametrize(
