@@ -109,7 +109,8 @@ class Shelves:
                     while not shared.missing and item in self._home.complete:
                         await shared.changed.wait()
                     await self._update(partial(self._home.index.mark_damaged, item))
-                    for index in await _missing(shared.item) - shared.missing:
+                    known = set(shared.missing)  # these may be repaired while the scan runs
+                    for index in await _missing(shared.item) - known - shared.missing:
                         self._swarm.lost(shared, index)
                 except (PulseError, OSError) as error:
                     if slot.error != describe(error):

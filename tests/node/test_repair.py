@@ -59,6 +59,26 @@ async def test_a_flipped_bit_is_found_on_upload_and_never_served(tmp_path, start
     assert answers == [Withdraw(item.id, 0, b"\x01"), Part(item.id, 0, True, sound)]
 
 
+async def test_a_chunk_that_is_repaired_during_the_scan_stays_repaired(
+    tmp_path, start, monkeypatch
+):
+    run = Run(tmp_path, weights=2000)
+    head = await publish(run, 2)
+    _, node = await follower_of(run, start, head)
+    swarm = node.node.keeper.swarm
+    shared, scanned = swarm.shared[Home(node.path).blob(head.patch).id], trio.Event()
+
+    async def outdated_scan(item):
+        await until(lambda: not shared.missing)
+        scanned.set()
+        return {0}
+
+    monkeypatch.setattr(shelves, "_missing", outdated_scan)
+    swarm.lost(shared, 0)
+    await scanned.wait()
+    assert not shared.missing
+
+
 @pytest.mark.parametrize("which", ["epoch", "middle", "head"])
 async def test_a_damaged_record_is_fetched_again(tmp_path, start, which):
     run = Run(tmp_path, weights=2000)
