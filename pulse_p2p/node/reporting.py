@@ -39,9 +39,9 @@ def live(node: "Node") -> status.Live:
         relayed_bytes=node.host.relayed_bytes,
         missing_bytes=core.transfers.missing_bytes() + core.planner.postponed_bytes,
         sources=max((core.transfers.scheduler.sources(t.item) for t in fetching), default=0),
-        deriving=core.planner.deriving is not None,
+        deriving=core.planner.bases.deriving is not None,
         obstacle=core.admission.obstacle
-        or core.planner.obstacle
+        or (core.planner.obstacle.text if core.planner.obstacle else None)
         or next(iter(core.transfers.errors.values()), None),
         needs_upgrade=core.heads.needs_upgrade,
         is_publisher=core.conditions.publishing_key is not None,

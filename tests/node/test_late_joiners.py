@@ -66,7 +66,7 @@ async def away_while(run, start, count, **options):
     node = await start("node")
     before_bytes = node.taken_bytes
     await node.holds(head.version)
-    await until(lambda: not node.node.core.planner.recipe)
+    await until(lambda: not node.node.core.planner.bases.recipe)
     run.assert_exact(node.path)
     return node, (node.taken_bytes - before_bytes) / head.base_bytes
 
@@ -174,7 +174,9 @@ async def test_versions_with_the_same_weights_all_arrive(tmp_path, start):
     for version in range(1, 8):
         await publish(run, base_every=3)
         await node.holds(version)
-    await until(lambda: not node.node.core.planner.recipe and not node.node.core.storage.is_pruning)
+    await until(
+        lambda: not node.node.core.planner.bases.recipe and not node.node.core.storage.is_pruning
+    )
     run.assert_exact(node.path)
 
 

@@ -92,7 +92,7 @@ async def test_a_node_stays_within_its_disk_budget(tmp_path, start):
     for version in range(1, 10):
         await publish(run, base_every=3)
         await node.holds(version)
-        await until(lambda: not node.node.core.planner.recipe)
+        await until(lambda: not node.node.core.planner.bases.recipe)
         assert node.node.home.disk_bytes() <= max_disk
 
 

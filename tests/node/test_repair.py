@@ -21,7 +21,7 @@ from tests.store.homes import assert_sound, damage_record
 async def follower_of(run, start, head):
     publisher = await start("publisher")
     node = await start("node", publisher.invite)
-    await until(lambda: head.version in node.held and not node.node.core.planner.recipe)
+    await until(lambda: head.version in node.held and not node.node.core.planner.bases.recipe)
     return publisher, node
 
 

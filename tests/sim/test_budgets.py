@@ -101,7 +101,7 @@ def test_mixed_faults_heal(seed):
     ("limit", "value", "seed", "broken"),
     [
         ("planner.PATCH_SHARE", 1e9, 0, "held no version"),
-        ("planner.Planner._should_move", lambda *_: True, 20, "held no version"),
+        ("bases.Bases._should_move", lambda *_: True, 20, "held no version"),
         ("storage.Storage._prune", lambda _: None, 20, "outgrew its disk budget"),
     ],
 )

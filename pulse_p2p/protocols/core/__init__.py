@@ -8,7 +8,7 @@
     discovery      dials until there are enough peers, from the addresses in `contacts`
     reachability   finds out whether others can dial us, and reserves a relay if not
     heads          learns of new versions, and tells peers of them
-    planner        chooses what to fetch, and by `recipes` how to get each base
+    planner        chooses what to fetch; `bases` and `recipes` choose how to get each base
     transfers      takes each item from empty to complete, with the `scheduler` moving its chunks
     storage        saves records, reports held versions, and prunes
     fleet          sends heartbeats out from the publisher, and reports back to it

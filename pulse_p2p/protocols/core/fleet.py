@@ -147,8 +147,8 @@ class Fleet:
 
     def _reason(self) -> str:
         """A code for what holds this node up, if anything does."""
-        if code := self._planner.obstacle_code:
-            return code
+        if obstacle := self._planner.obstacle:
+            return obstacle.code
         if self._context.now >= self._lacking_since + EXPLAIN_AFTER_S:
             return self._planner.bottleneck()
         self.timer.at(self._lacking_since + EXPLAIN_AFTER_S)

@@ -234,7 +234,7 @@ class Core:
             case events.Bind():  # after a failure, the claim comes again
                 self._review_timer.after()
             case events.Derive():
-                self.planner.deriving = None
+                self.planner.bases.deriving = None
                 if event.error:
                     warning = f"cannot make the base here, so fetching it: {event.error}"
                     self._context.out.append(events.Warn(warning))

@@ -174,7 +174,7 @@ def test_a_disk_budget_leaves_room_for_the_next_base():
     node = following(run := PaperRun(base_every=1000), conditions={"max_disk": 14_550_000})
     advance(run, node, 8)
     assert node.fetched_patches() == [1, 2, 3, 4, 5]
-    assert "needs at least 14.8 MB" in node.core.planner.obstacle
+    assert "needs at least 14.8 MB" in node.core.planner.obstacle.text
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_failed_write_is_reported_until_one_succeeds():
     node.tell(events.StoreFailed("the disk is full", (head.patch.item, 0)))
     assert node.fetching() == {}
     node.wait(10)
-    assert (node.fetched_patches(), node.core.planner.obstacle) == ([1], "the disk is full")
+    assert (node.fetched_patches(), node.core.planner.obstacle.text) == ([1], "the disk is full")
     node.supply_patches(head)
     assert node.core.planner.obstacle is None
 
