@@ -5,11 +5,16 @@ every block of an RL update. Byte planes are used where a block was replaced, or
 regular way. The kernel is imported on first use, so dense hunks alone never load numba.
 """
 
+import numpy as np
+
 from pulse_p2p.codec import planes
 from pulse_p2p.codec.modes import DENSE, DIFFERENCE, NAMES
 from pulse_p2p.codec.planes import Bytes
 from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
+from pulse_p2p.weights.table import Positions
+
+NOWHERE: Positions = np.empty(0, np.int64)
 
 _SPARSE_SHARE = 1 / 32  # with fewer words changed than this, byte planes are not worth trying
 _TINY = 16  # no zstd frame is shorter than this many bytes
@@ -35,10 +40,13 @@ def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
     return best
 
 
-def apply_hunk(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> None:
-    """Turn `block` into its next version, in place. After `Damaged` its contents are undefined."""
+def apply_hunk(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> Positions | None:
+    """Turn `block` into its next version, in place. After `Damaged` its contents are undefined.
+
+    If the hunk lists the elements that it changes, as sparse ones do, they are returned.
+    """
     if not hunk:
-        return
+        return NOWHERE
     if _mode(hunk) == DENSE:
         block[:] = planes.decode(memoryview(hunk)[1:], block.size)
     elif hunk[0] == DIFFERENCE:
@@ -46,7 +54,8 @@ def apply_hunk(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> None:
     else:
         from pulse_p2p.codec import kernel
 
-        kernel.apply(block, hunk, dtype)
+        return kernel.apply(block, hunk, dtype)
+    return None
 
 
 def is_dense(hunk: bytes | memoryview) -> bool:

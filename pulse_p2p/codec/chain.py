@@ -9,13 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pulse_p2p.codec.block import apply_hunk, is_dense
+from pulse_p2p.codec.block import NOWHERE, apply_hunk, is_dense
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.errors import Damaged
 from pulse_p2p.formats import digest_of
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.snapshot import Snapshot
-from pulse_p2p.weights.table import Block, BlockRef
+from pulse_p2p.weights.table import Block, BlockRef, Positions
 
 
 class Chain(Snapshot):
@@ -34,12 +34,18 @@ class Chain(Snapshot):
         return self.patches[-1].files(contents)
 
     def read(self, block: BlockRef) -> Block:
+        return self.trace(block)[0]
+
+    def trace(self, block: BlockRef) -> tuple[Block, Positions | None]:
+        """The block, and where it may differ from `start`, unless finding that takes more work."""
         data, first = self._origin(block)
+        changed: Positions | None = NOWHERE
         for patch in self.patches[first:]:
             if hunk := patch.hunk(block):
                 data = data if data.flags.writeable else data.copy()
-                apply_hunk(data, hunk, block.dtype)
-        return data
+                listed = apply_hunk(data, hunk, block.dtype)
+                changed = listed if changed is NOWHERE else None
+        return data, changed
 
     def check_unchanged(self) -> None:
         self.start.check_unchanged()

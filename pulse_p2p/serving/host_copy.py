@@ -5,15 +5,16 @@ applied to the copy only after the model or engine has them, so the copy can und
 """
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from pulse_p2p.codec.block import NOWHERE
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.disk import require_space
 from pulse_p2p.errors import Damaged
@@ -25,7 +26,7 @@ from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.snapshot import InMemory, Snapshot, hash_blocks
-from pulse_p2p.weights.table import Block, BlockRef, Table, Tensor, blocks_of
+from pulse_p2p.weights.table import BLOCK_BYTES, Block, BlockRef, Positions, Table, Tensor
 
 SPARSE_SHARE = 1 / 8  # with more of a tensor changed, copying it whole beats scattering
 _ALIGNMENT = 64
@@ -41,7 +42,7 @@ def elements(data: Block, tensor: Tensor) -> Elements:
 class Change(NamedTuple):
     """New values for a tensor: at these rising flat indices or, without any, for all of it."""
 
-    indices: npt.NDArray[np.int64] | None
+    indices: Positions | None
     values: Elements
 
     def apply(self, data: Block) -> None:
@@ -85,7 +86,7 @@ class HostCopy:
         return (self.weights, self.manifest.weights_id) if self.manifest else None
 
     def changes_to(self, home: Home, target: Manifest) -> Changes:
-        return read_version(home, target, self.at_hand, lambda new: self._compare(new, target))
+        return read_version(home, target, self.at_hand, lambda new: self.begin(new).finish(target))
 
     def apply(self, changes: Changes) -> None:
         arrays = {}
@@ -98,34 +99,13 @@ class HostCopy:
                 change.apply(arrays[tensor])
         self.weights, self.manifest = InMemory(arrays, changes.files), changes.manifest
 
-    def _compare(self, new: Chain, target: Manifest) -> Changes:
+    def begin(self, new: Chain) -> "Preparation":
+        """Start on the changes to `new`. They are void once others are applied to this copy."""
         # If `new` patches our copy, the final hash checks the copy too. If not, check it here.
-        old = self.weights.arrays if new.start is self.weights or self._is_intact() else {}
+        is_patched = new.start is self.weights
+        old = self.weights.arrays if is_patched or self._is_intact() else {}
         added = self._allocate([tensor for tensor in new.layout.tensors if tensor not in old])
-
-        def compare(block: BlockRef) -> tuple[bytes, npt.NDArray[np.int32], Elements]:
-            tensor, data = block.tensor, new.read(block)
-            span = slice(block.offset, block.offset + block.size_bytes)
-            values = elements(data, tensor)
-            if tensor in added:
-                added[tensor][span], where = data, np.empty(0, np.intp)
-            else:
-                where = np.flatnonzero(values != elements(old[tensor][span], tensor))
-            return digest_of(data.data), where.astype(np.int32), values[where]
-
-        results = map_blocks(compare, new.layout.blocks, "preparing")
-        digests: list[bytes] = []
-        changed = {tensor: Change(None, elements(data, tensor)) for tensor, data in added.items()}
-        for tensor in new.layout.tensors:
-            found = list(islice(results, len(blocks_of(tensor))))
-            digests += (digest for digest, _, _ in found)
-            if any(where.size for _, where, _ in found):
-                changed[tensor] = _gather(tensor, old[tensor], [part[1:] for part in found])
-        next(results, None)  # ends its threads
-        table = Table(new.layout, b"".join(digests))
-        if table.weights_id != target.weights_id:
-            raise Damaged(f"the rebuilt weights do not have the id {target.weights_id.hex()}")
-        return Changes(target, table, new.files, old, changed)
+        return Preparation(new, old, added, is_patched)
 
     def _is_intact(self) -> bool:
         expected = self.manifest and self.manifest.weights_id
@@ -144,16 +124,72 @@ class HostCopy:
         return {t: arena[at : at + t.size_bytes] for t, at in zip(tensors, starts, strict=True)}
 
 
-def _gather(
-    tensor: Tensor, old: Block, parts: Sequence[tuple[npt.NDArray[np.int32], Elements]]
-) -> Change:
+class Decoded(NamedTuple):
+    """A new block's hash, how many of its elements changed, and their new values."""
+
+    digest: bytes
+    changes: int
+    indices: Positions | None  # in the tensor; None if `values` is the whole block
+    values: Elements
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Finds the changes block by block. Nothing in them can be trusted until `finish` returns."""
+
+    new: Chain
+    old: Mapping[Tensor, Block]
+    added: Mapping[Tensor, Block]  # room for the tensors that `old` lacks
+    is_patched: bool  # whether `new` starts from `old`, so that its hunks say what changed
+
+    def decode(self, block: BlockRef) -> Decoded:
+        """Any thread may decode any block, in any order, and more than once."""
+        tensor, (data, where) = block.tensor, self.new.trace(block)
+        values, span = elements(data, tensor), slice(block.offset, block.offset + block.size_bytes)
+        if tensor in self.added:
+            self.added[tensor][span], where = data, NOWHERE
+        elif where is None or not self.is_patched:
+            where = np.flatnonzero(values != elements(self.old[tensor][span], tensor))
+        if where.size > SPARSE_SHARE * values.size:
+            return Decoded(digest_of(data.data), where.size, None, values)
+        indices, values = where + block.offset // values.itemsize, values[where]
+        return Decoded(digest_of(data.data), where.size, indices, values)
+
+    def finish(self, target: Manifest, decoded: Iterable[Decoded] | None = None) -> Changes:
+        """Check the weights id. `decoded` has every block in order; by default, decode them now."""
+        layout, digests = self.new.layout, bytearray()
+        if decoded is None:
+            decoded = map_blocks(self.decode, layout.blocks, "preparing")
+        changed = {t: Change(None, elements(data, t)) for t, data in self.added.items()}
+        parts: list[Decoded] = []
+        for block, part in zip(layout.blocks, decoded, strict=True):
+            digests += part.digest
+            parts.append(part)
+            if block.offset + block.size_bytes == block.tensor.size_bytes:
+                if any(part.changes for part in parts):
+                    changed[block.tensor] = _join(parts, self.old[block.tensor])
+                parts = []
+        table = Table(layout, bytes(digests))
+        if table.weights_id != target.weights_id:
+            raise Damaged(f"the rebuilt weights do not have the id {target.weights_id.hex()}")
+        return Changes(target, table, self.new.files, self.old, changed)
+
+
+def _join(parts: Sequence[Decoded], old: Block) -> Change:
     """One tensor's change, from those of its blocks."""
-    whole = elements(old, tensor)
-    starts = (np.int64(block.offset // whole.itemsize) for block in blocks_of(tensor))
-    placed = ((start + where, values) for start, (where, values) in zip(starts, parts, strict=True))
-    if sum(where.size for where, _ in parts) <= SPARSE_SHARE * whole.size:
-        return Change(*map(np.concatenate, zip(*placed, strict=True)))
-    whole = whole.copy()
-    for indices, values in placed:
-        whole[indices] = values
-    return Change(None, whole)
+    if len(parts) == 1:
+        return Change(parts[0].indices, parts[0].values)
+    whole = old.view(parts[0].values.dtype)
+    starts = range(0, whole.size, BLOCK_BYTES // whole.itemsize)
+    if sum(part.changes for part in parts) > SPARSE_SHARE * whole.size:
+        whole = whole.copy()
+        for start, (_, _, where, values) in zip(starts, parts, strict=True):
+            whole[slice(start, start + values.size) if where is None else where] = values
+        return Change(None, whole)
+    pairs = []
+    for start, (_, _, where, values) in zip(starts, parts, strict=True):
+        if where is None:
+            differs = values != whole[start : start + values.size]
+            where, values = start + np.flatnonzero(differs), values[differs]
+        pairs.append((where, values))
+    return Change(*map(np.concatenate, zip(*pairs, strict=True)))

@@ -19,6 +19,7 @@ MAX_TENSORS = 1 << 20  # trillion-parameter mixtures of experts have about 140,0
 MAX_NAME_CHARS = 1024
 
 Block = npt.NDArray[np.uint8]
+Positions = npt.NDArray[np.int64]  # rising flat indices of elements; of bytes, for packed types
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
 

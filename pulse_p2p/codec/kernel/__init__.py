@@ -28,6 +28,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from blake3 import blake3
 from numba import from_dtype, njit, types
+from numpy.typing import NDArray
 
 from pulse_p2p.codec.kernel import gaps, lanes, model, rans, steps
 from pulse_p2p.codec.kernel.workspace import MAX_BYTES, OPTIONS, TILE, WORKSPACE, Work, compiled
@@ -35,6 +36,7 @@ from pulse_p2p.codec.modes import EXPONENT, SPARSE, STEPPED
 from pulse_p2p.codec.planes import Bytes
 from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
+from pulse_p2p.weights.table import Positions
 
 _T = TypeVar("_T")
 _FEW_CHANGES = 12  # below this, classes cost more to describe than they save
@@ -52,15 +54,17 @@ def encode(old: Bytes, new: Bytes, dtype: Dtype) -> tuple[bytes | None, float]:
     return hunk, changes * words[0] / new.size
 
 
-def apply(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> None:
-    """Apply a hunk whose mode is one of the kernel's."""
+def apply(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> Positions | None:
+    """Apply a hunk in one of the kernel's modes. Returns the elements that it lists, if any."""
     if block.size > MAX_BYTES:
         raise ValueError(f"a block cannot have {block.size} bytes")
-    size_bytes = len(hunk) - 1
+    size_bytes, words = len(hunk) - 1, _words_of(dtype)
     if size_bytes <= MAX_BYTES:
         _thread.stream[:size_bytes] = hunk[1:]
-        if _applier(_SOURCES)(_thread.work, block, hunk[0], size_bytes, *_words_of(dtype)):
-            return
+        if _applier(_SOURCES)(_thread.work, block, hunk[0], size_bytes, *words):
+            if hunk[0] == STEPPED or dtype.element_bits > 8 * words[0]:
+                return None
+            return _thread.positions[: _thread.count[0]].astype(np.int64)
     raise Damaged("a hunk does not fit its block: the patch is damaged, or for other weights")
 
 
@@ -181,6 +185,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.work = np.zeros(1, WORKSPACE)
         self.stream = self.work["stream"][0].data
+        self.count = self.work["count"]
+        self.positions: NDArray[np.int32] = self.work["positions"][0]
 
 
 _thread = _Thread()
