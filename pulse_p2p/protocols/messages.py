@@ -4,6 +4,7 @@ A tag that we do not know is skipped, and so are extra fields at the end, so lat
 add both.
 """
 
+from enum import IntFlag
 from typing import Annotated, get_args
 
 import msgspec
@@ -24,6 +25,12 @@ MAX_ENVELOPE_BYTES = (1 << 20) + 1024  # a chunk as it is sent: at most a block,
 _Claim = Annotated[bytes, msgspec.Meta(max_length=512)]
 
 
+class Feature(IntFlag):
+    """Messages that go only to a peer whose `Hello` says that it knows them."""
+
+    SPANS = 1
+
+
 class _Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
@@ -39,6 +46,7 @@ class Hello(_Message, frozen=True, tag=0):
     links: Count = 0  # in the swarm, so far
     claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] | None = None
     """To the sender's tickets. None from a release that knows nothing of guest lists."""
+    features: Count = 0  # the sum of the `Feature`s that the sender has
 
 
 class Here(_Message, frozen=True, tag=1):

@@ -15,7 +15,7 @@ from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Disconnect, LinkUp, Send, Warn
 from pulse_p2p.protocols.guestlist import true_claims
-from pulse_p2p.protocols.messages import WIRE_VERSION, GetPeers, Head, Hello, Here, Message
+from pulse_p2p.protocols.messages import WIRE_VERSION, Feature, GetPeers, Head, Hello, Here, Message
 from pulse_p2p.protocols.records import Claim
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
 from pulse_p2p.protocols.subnets import evicted_for
@@ -58,6 +58,9 @@ class Peer:
     def claims(self) -> list[Claim]:
         return list(true_claims(self.hello.claims or (), self._context.run or b""))
 
+    def knows(self, feature: Feature) -> bool:
+        return bool(self.hello.features & feature)
+
     def send(self, message: Message) -> None:
         self._context.out.append(Send(self.id, message))
 
@@ -94,7 +97,7 @@ class Peers:
             return
         offer = peer.was_offered_a_place = self._may_offer_a_place(peer)
         bootstrap, link_count = context.config.bootstrap, len(self.members)
-        about_us = bootstrap, self.addresses, link_count, self.claims
+        about_us = bootstrap, self.addresses, link_count, self.claims, sum(Feature)
         peer.send(Hello(WIRE_VERSION, context.run, offer, *about_us))
         self._expiry.at(peer.close_at)
 
