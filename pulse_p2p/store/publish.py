@@ -5,7 +5,6 @@ marks them complete. A node announces only what that transaction has stored.
 """
 
 import operator
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,17 +19,14 @@ from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 from pulse_p2p.store import signing
 from pulse_p2p.store.base import BaseInfo
+from pulse_p2p.store.cache import Cache
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.items import PackFile
-from pulse_p2p.store.rebuild import check_rebuilt, diagnosed, open_version
+from pulse_p2p.store.rebuild import check_rebuilt
 from pulse_p2p.store.retention import prune
-from pulse_p2p.weights.checkpoint import Checkpoint
-from pulse_p2p.weights.export import FolderWriter
 from pulse_p2p.weights.files import check_files, files_id
 from pulse_p2p.weights.snapshot import Snapshot, Tapped, hash_blocks
 from pulse_p2p.weights.table import Table
-
-CACHE = "cache"
 
 
 def publish(
@@ -46,8 +42,8 @@ def publish(
     """Sign `new` as the next version, and return once it is durable.
 
     A patch needs the head's weights. They come from `previous`, a snapshot that the caller has
-    kept with its weights id; else from the cache; else from the chain. With `cache`, a copy of
-    `new` is left for the next call, whose cost then does not depend on the chain's length.
+    kept with its weights id; else from the cache; else from the chain. With `cache`, a recent
+    version is left there for the next call, whose cost then does not depend on the chain's length.
     In a rollback, `restores` is the earlier version that `new` must prove to be.
     """
     step = check_step(step)
@@ -56,8 +52,8 @@ def publish(
     with locked(home.path / PUBLISH_LOCK), scratch(home.path / "tmp") as tmp:
         home.refresh()
         signing.catch_up(home)
-        draft = _Draft(home, tmp, new, base_every, cache)
-        table = draft.encode(previous)
+        draft, cached = _Draft(home, tmp, new, base_every), Cache(home)
+        table = draft.encode(previous, cached)
         if restores and home.ledger.disowns(restores):
             raise Unavailable(f"version {restores.version} was revoked")
         if restores:
@@ -67,8 +63,7 @@ def publish(
         home.index.add([manifest], items, signing.signed(home, manifest))
         home.refresh()
         if cache:
-            shutil.rmtree(home.path / CACHE, ignore_errors=True)
-            (tmp / CACHE).rename(home.path / CACHE)
+            cached.update(manifest, new, tmp)
     if manifest.is_base:
         prune(home)
     return manifest
@@ -85,30 +80,22 @@ def check_step(step: int | None) -> int | None:
 class _Draft:
     """The next version while it is being written in `tmp`."""
 
-    def __init__(
-        self, home: Home, tmp: Path, new: Snapshot, base_every: int | None, cache: bool
-    ) -> None:
-        self._home, self._tmp, self._new, self._cache = home, tmp, new, cache
+    def __init__(self, home: Home, tmp: Path, new: Snapshot, base_every: int | None) -> None:
+        self._home, self._tmp, self._new = home, tmp, new
         signing.check_may_sign(home)
         self._head = head = home.ledger.head
         # Without the head's weights (lost, or never fetched) the run goes on from a fresh base.
         self._parent = head if head and head.version in home.held() else None
         self._is_base = not self._parent or base_is_due(self._parent, base_every)
-        require_space(tmp, new.layout.size_bytes * (self._is_base + cache))
+        require_space(tmp, new.layout.size_bytes * self._is_base)
 
-    def encode(self, previous: tuple[Snapshot, bytes] | None) -> Table:
-        parent, home = self._parent, self._home
+    def encode(self, previous: tuple[Snapshot, bytes] | None, cache: Cache) -> Table:
+        parent = self._parent
         if not parent:
             return hash_blocks(self._tapped(), "storing the base")
         if previous and (previous[1], files_id(previous[0].files)) == _ids(parent):
             return self._diff(previous[0], parent, trusted=True)
-        with suppress(BadInput, FileNotFoundError):
-            cached = Checkpoint(home.path / CACHE, whole=True)
-            if files_id(cached.files) == parent.files_id:
-                return self._diff(cached, parent)
-        self._new.check_unchanged()
-        with diagnosed(home, parent):
-            return self._diff(open_version(home, parent), parent)
+        return cache.read(parent, lambda old: self._diff(old, parent))
 
     def sign(self, table: Table, step: int | None, restores: int | None) -> Manifest:
         home, head, parent, tmp = self._home, self._head, self._parent, self._tmp
@@ -149,6 +136,7 @@ class _Draft:
         return sign(manifest, key)
 
     def _diff(self, old: Snapshot, parent: Manifest, *, trusted: bool = False) -> Table:
+        self._new.check_unchanged()  # or that is why an attempt from the cache failed
         old_id = parent.weights_id if trusted else None
         made = write_patch(self._tmp / "patch", old, self._tapped(), old_id=old_id)
         if made.old_id != parent.weights_id:
@@ -156,14 +144,11 @@ class _Draft:
         return made.new
 
     def _tapped(self) -> Snapshot:
-        """The new version, wrapped so that reading it once also writes the base and the cache."""
+        """The new version, wrapped so that reading it once also writes the base."""
         clear(self._tmp)  # an attempt from a damaged cache may have come before
-        new = self._new
         if self._is_base:
-            new = Tapped(new, PackFile(self._tmp / "blocks", new.layout).add)
-        if self._cache:
-            new = Tapped(new, FolderWriter(self._tmp / CACHE, new).write)
-        return new
+            return Tapped(self._new, PackFile(self._tmp / "blocks", self._new.layout).add)
+        return self._new
 
     def _store(self, path: Path) -> Metainfo:
         """Move a finished file into the store, and describe its chunks."""
