@@ -1,5 +1,6 @@
 """Make the patch between two snapshots, reading each of them once."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,13 @@ class Difference(NamedTuple):
 
 
 def write_patch(
-    path: Path, old: Snapshot, new: Snapshot, *, old_id: bytes | None = None, is_file: bool = False
+    path: Path,
+    old: Snapshot,
+    new: Snapshot,
+    *,
+    old_id: bytes | None = None,
+    is_file: bool = False,
+    on_hunk: Callable[[BlockRef, int], None] = lambda _block, _hunk_bytes: None,
 ) -> Difference:
     """Write the new file `path`. Pass `old_id` only if `old` is known to match: it saves a hash."""
     old_digests: dict[BlockRef, bytes] = {}
@@ -35,9 +42,11 @@ def write_patch(
         return old_digests.get(block) or digest_of(old.read(block).data)
 
     writer, digests = PatchWriter(path, format_for(new.files)), bytearray()
-    for digest, hunk in map_blocks(encode, new.layout.blocks, "encoding"):
+    blocks = new.layout.blocks
+    for block, (digest, hunk) in zip(blocks, map_blocks(encode, blocks, "encoding"), strict=True):
         digests += digest
         writer.add(hunk)
+        on_hunk(block, len(hunk))
     table = Table(new.layout, bytes(digests))
     old_id = old_id or Table(old.layout, b"".join(map(old_digest, old.layout.blocks))).weights_id
     old.check_unchanged()

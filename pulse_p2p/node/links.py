@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -18,7 +19,7 @@ from pulse_p2p.net.tasks import Bell, background_tasks
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.addresses import Address
-from pulse_p2p.protocols.core import events
+from pulse_p2p.protocols.core import drafts, events
 from pulse_p2p.protocols.messages import Part, decode_message, encode_message
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Links:
             events.Upload: self._queue_upload,
             events.Store: self._hold_chunk,
             events.Disconnect: self._disconnect,
-            events.Gossip: lambda it: driver.nursery.start_soon(host.gossip, self._topic, it.data),
+            events.Gossip: self._gossip,
             events.Forward: lambda _: None,  # `_gossiped` looks for it
         }
         driver.on_job(events.Dial, self._dial)
@@ -94,8 +95,8 @@ class Links:
         driver.on_job(events.Reserve, lambda job: host.reserve(job.address))
 
     async def subscribe(self) -> None:
-        if self._topic:
-            await self._host.subscribe(self._topic, self._gossiped)
+        for topic in ("", drafts.TOPIC) if self._topic else ():
+            await self._host.subscribe(self._topic + topic, partial(self._gossiped, topic))
 
     async def accept_forever(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -166,8 +167,11 @@ class Links:
         with suppress(KeyError):
             self._ends.pop(action.peer).scope.cancel()
 
-    def _gossiped(self, source: str, data: bytes) -> bool:
-        return events.Forward() in self._driver.tell(events.Gossiped(source, data))
+    def _gossip(self, action: events.Gossip) -> None:
+        self._driver.nursery.start_soon(self._host.gossip, self._topic + action.topic, action.data)
+
+    def _gossiped(self, topic: str, source: str, data: bytes) -> bool:
+        return events.Forward() in self._driver.tell(events.Gossiped(source, data, topic))
 
     async def _dial(self, job: events.Dial) -> events.Dialled:
         try:

@@ -18,6 +18,7 @@ from pulse_p2p.errors import PulseError, Unavailable, describe
 from pulse_p2p.net.host import Host, open_host
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import reporting
+from pulse_p2p.node.drafts import Drafts
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.links import Links
 from pulse_p2p.node.mirror import Mirrors
@@ -84,6 +85,8 @@ class Node:
         links = Links(driver, self.host, storage)
         tasks = [driver.keep_time, links.accept_forever, self._watch, self._write_status]
         tasks.append(self.traffic.run)
+        if storage:
+            tasks.append(Drafts(driver, storage).watch)
         if storage and settings.mirrors:
             self.mirrors = _mirrors(settings.mirrors, driver, storage, self.traffic)
             tasks.append(self.mirrors.run)

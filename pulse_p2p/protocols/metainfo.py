@@ -14,10 +14,12 @@ from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 MAX_INLINE_CHUNKS = 512  # 16 KiB, so a manifest with two such lists fits one gossip message
 MAX_CHUNKS = 1 << 24  # 4 TiB in the largest chunks
 
+ChunkBytes = Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 20)]
+
 
 class Metainfo(msgspec.Struct, frozen=True, array_like=True):
     size_bytes: Annotated[int, msgspec.Meta(ge=1)]
-    chunk_bytes: Annotated[int, msgspec.Meta(ge=1 << 12, le=1 << 20)]
+    chunk_bytes: ChunkBytes
     digests: "bytes | Metainfo"
 
     def __post_init__(self) -> None:

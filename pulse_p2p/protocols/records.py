@@ -12,9 +12,10 @@ import msgspec
 from nacl.exceptions import BadSignatureError
 from nacl.signing import SigningKey, VerifyKey
 
+from pulse_p2p.codec.patch import MAX_HUNK_BYTES
 from pulse_p2p.errors import BadInput
-from pulse_p2p.formats import Count, Digest, Format, digest_of
-from pulse_p2p.protocols.metainfo import Metainfo
+from pulse_p2p.formats import DIGEST_BYTES, Count, Digest, Format, digest_of
+from pulse_p2p.protocols.metainfo import MAX_CHUNKS, MAX_INLINE_CHUNKS, ChunkBytes, Metainfo
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 
 MAX_RECORD_BYTES = 48 << 10
@@ -23,6 +24,7 @@ MAX_STEP = 2**62
 MAX_TIME_MS = 10**14 - 1
 MAX_NAME_CHARS = 64
 MAX_INVITEES, MAX_INVITEE_NAME_BYTES = 400, 32  # so that the list fits a record
+MAX_SEGMENT_BLOCKS = 4096  # so that their sizes fit a record, beside 512 hashes
 _SIGNATURE_BYTES = 64
 
 PublicKey = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -99,6 +101,46 @@ class Manifest(Record, frozen=True, kw_only=True):
     def base_items(self) -> list[bytes]:
         layers = self.base_index.layers() if self.base_index else []
         return [*(layer.item for layer in layers), self.blocks_item] if layers else []
+
+
+class Segment(Record, frozen=True, kw_only=True):
+    """The next part of a patch that is still being encoded. It promises no version.
+
+    All the segments of one draft have the `time_ms` at which it was begun.
+    """
+
+    previous: Digest  # the manifest of the version that the patch applies to
+    first_block: Count
+    offset: Count  # of that block's hunk in the patch file
+    hunk_sizes: Annotated[
+        tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_HUNK_BYTES)], ...],
+        msgspec.Meta(max_length=MAX_SEGMENT_BLOCKS),
+    ]
+    chunk_bytes: ChunkBytes
+    first_chunk: Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
+    digests: Annotated[bytes, msgspec.Meta(max_length=MAX_INLINE_CHUNKS * DIGEST_BYTES)]
+
+    def __post_init__(self) -> None:
+        if len(self.digests) % DIGEST_BYTES:
+            raise ValueError("a segment has a part of a hash")
+
+    @cached_property
+    def draft(self) -> str:
+        return f"{self.time_ms}-{self.previous[:ITEM_ID_BYTES].hex()}"
+
+    @cached_property
+    def item(self) -> bytes:
+        return self.digest[:ITEM_ID_BYTES]
+
+    @cached_property
+    def chunks(self) -> range:
+        """The chunks of the patch file that `digests` vouches for."""
+        return range(self.first_chunk, self.first_chunk + len(self.digests) // DIGEST_BYTES)
+
+    @cached_property
+    def blob(self) -> Metainfo | None:
+        size_bytes = len(self.chunks) * self.chunk_bytes
+        return Metainfo(size_bytes, self.chunk_bytes, self.digests) if size_bytes else None
 
 
 class Heartbeat(Record, frozen=True, kw_only=True):
@@ -185,6 +227,7 @@ R = TypeVar("R", bound=Record)
 _FORMATS: dict[type[Record], Format[Any]] = {
     Epoch: Format("epoch record", b"PULSEEPO", Epoch),
     Manifest: Format("manifest", b"PULSEMAN", Manifest),
+    Segment: Format("segment", b"PULSESEG", Segment),
     Heartbeat: Format("heartbeat", b"PULSEHBT", Heartbeat),
     Report: Format("report", b"PULSEREP", Report),
     Grant: Format("grant", b"PULSEGRA", Grant),

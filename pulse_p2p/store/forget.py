@@ -47,7 +47,7 @@ def forget(home: Home) -> int:
         stack.enter_context(status.claim(path, wait=True))
         stack.enter_context(locked(path / PUBLISH_LOCK))
         freed_bytes = sum(map(_delete, list(_contents(path))))
-        for name in ("items", "cache", "tmp", "engine", milestones.MILESTONES):
+        for name in ("items", "cache", "tmp", "drafts", "engine", milestones.MILESTONES):
             with suppress(OSError):  # it is missing, or has something of the user's in it
                 (path / name).rmdir()
         sync(path)
@@ -57,7 +57,7 @@ def forget(home: Home) -> int:
 
 
 def _contents(path: Path) -> Iterator[Path]:
-    for pattern in ("items/*", "cache/*", "tmp/*", milestones.STAGING, *_REPORTS):
+    for pattern in ("items/*", "cache/*", "tmp/*", "drafts/*", milestones.STAGING, *_REPORTS):
         yield from path.glob(pattern)
     yield from (folder for folder, _ in milestones.folders(path))
     yield from (entry for entry in path.glob("engine/*") if _ENGINE_ENTRY.fullmatch(entry.name))

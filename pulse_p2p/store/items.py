@@ -87,11 +87,13 @@ class Item(ABC):
 
 
 class Blob(Item):
-    """A patch, a base's info or a list of hashes, as a plain file."""
+    """A patch, a base's info or a list of hashes, as a plain file, from its byte `start`."""
 
-    def __init__(self, path: Path, metainfo: Metainfo, digests: bytes, *, compress: bool) -> None:
+    def __init__(
+        self, path: Path, metainfo: Metainfo, digests: bytes, *, compress: bool, start: int = 0
+    ) -> None:
         super().__init__(metainfo.item, path, digests, metainfo.chunk_count)
-        self.metainfo = metainfo
+        self.metainfo, self._start = metainfo, start
         self._dtype = DTYPES["U8"] if compress else None
 
     def size_bytes(self, number: int) -> int:
@@ -105,16 +107,17 @@ class Blob(Item):
             raise Damaged(f"{self.path} does not match its hashes")
         return b"".join(chunk.data for chunk in chunks)
 
+    def _offset(self, number: int) -> int:
+        return self._start + number * self.metainfo.chunk_bytes
+
     def _raw(self, number: int) -> Block:
-        return Handle(self.path).read_array(
-            number * self.metainfo.chunk_bytes, self.size_bytes(number)
-        )
+        return Handle(self.path).read_array(self._offset(number), self.size_bytes(number))
 
     def _load(self, number: int) -> bytes:
         return pack(self._raw(number), self._dtype)
 
     def _save(self, number: int, envelope: bytes, raw: Block) -> None:
-        Handle(self.path, write=True).write(number * self.metainfo.chunk_bytes, raw.data)
+        Handle(self.path, write=True).write(self._offset(number), raw.data)
 
 
 class PackFile:

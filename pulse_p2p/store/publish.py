@@ -20,6 +20,7 @@ from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 from pulse_p2p.store import signing
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.cache import Cache
+from pulse_p2p.store.drafts import Announcer
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.items import PackFile
 from pulse_p2p.store.rebuild import check_rebuilt
@@ -138,7 +139,9 @@ class _Draft:
     def _diff(self, old: Snapshot, parent: Manifest, *, trusted: bool = False) -> Table:
         self._new.check_unchanged()  # or that is why an attempt from the cache failed
         old_id = parent.weights_id if trusted else None
-        made = write_patch(self._tmp / "patch", old, self._tapped(), old_id=old_id)
+        path, new = self._tmp / "patch", self._tapped()
+        announcer = Announcer(self._home, parent, new.layout, path)
+        made = write_patch(path, old, new, old_id=old_id, on_hunk=announcer.wrote)
         if made.old_id != parent.weights_id:
             raise Damaged(f"the stored weights of version {parent.version} are damaged")
         return made.new

@@ -10,7 +10,7 @@ from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core.recipes import Recipe
 from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Claim, Manifest, Record
+from pulse_p2p.protocols.records import Claim, Manifest, Record, Segment
 from pulse_p2p.protocols.scheduler.events import ChunkLost as ChunkLost
 from pulse_p2p.protocols.scheduler.events import ChunkRefused as ChunkRefused
 from pulse_p2p.protocols.scheduler.events import ChunkStored as ChunkStored
@@ -59,6 +59,10 @@ class Scan(Struct, frozen=True):
     blob: Metainfo | None  # None for the blocks of a base
 
 
+class ScanSegment(Scan, frozen=True):
+    segment: Segment
+
+
 class Seal(Struct, frozen=True):
     """Make an item durable, and mark it complete."""
 
@@ -89,7 +93,9 @@ class Bind(Struct, frozen=True):
     claims: list[Claim]
 
 
-Job = Dial | Probe | Reserve | Save | Scan | Seal | MarkDamaged | Derive | Prune | Bind
+Job = (
+    Dial | Probe | Reserve | Save | Scan | ScanSegment | Seal | MarkDamaged | Derive | Prune | Bind
+)
 
 # Other actions.
 
@@ -118,8 +124,26 @@ class Discard(Struct, frozen=True):
     item: ItemId
 
 
+class KeepSegment(Struct, frozen=True):
+    """Put a segment where a server on this home will find it."""
+
+    segment: Segment
+
+
+class Promote(Struct, frozen=True):
+    """Make what we have of a draft the start of this patch's item."""
+
+    draft: str
+    patch: Metainfo
+
+
+class DropDrafts(Struct, frozen=True):
+    but: str | None
+
+
 class Gossip(Struct, frozen=True):
     data: bytes
+    topic: str = ""  # what follows the run's own in the topic's name
 
 
 class Forward(Struct, frozen=True):
@@ -145,7 +169,7 @@ class Warn(Struct, frozen=True):
 
 
 Action = (Job | Send | Upload | Disconnect | Store | Close | Discard | Gossip | Forward) | (
-    Held | Ended | Finished | Warn
+    KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
 )
 
 # Events.
@@ -192,6 +216,13 @@ class KeepLink(Struct, frozen=True):
 class Gossiped(Struct, frozen=True):
     peer: PeerId
     data: bytes
+    topic: str = ""
+
+
+class Drafted(Struct, frozen=True):
+    """A publisher has signed a segment in this home."""
+
+    segment: Segment
 
 
 class Mirrored(Struct, frozen=True):
@@ -232,7 +263,7 @@ class Scanned(Struct, frozen=True):
 
 
 Event = (
-    (Conditions | Tick | Done)
+    (Conditions | Tick | Done | Drafted)
     | (LinkUp | LinkDown | KeepLink | Dialled | StockHost | Received | Gossiped | Mirrored)
     | (Scanned | ChunkStored | ChunkRefused | ChunkLost | StoreFailed | Uploaded)
 )

@@ -11,6 +11,7 @@ from pulse_p2p.protocols.core.admission import Admission
 from pulse_p2p.protocols.core.contacts import Contacts
 from pulse_p2p.protocols.core.context import Config, Context, Timer
 from pulse_p2p.protocols.core.discovery import Discovery
+from pulse_p2p.protocols.core.drafts import Drafts
 from pulse_p2p.protocols.core.ending import Ending
 from pulse_p2p.protocols.core.fleet import Fleet
 from pulse_p2p.protocols.core.heads import Heads
@@ -52,6 +53,7 @@ class Core:
         self.transfers = Transfers(context, inventory, self.peers.drop, self._review_timer.after)
         self.storage = Storage(context, inventory, self.transfers, self._review_timer.after)
         self.planner = Planner(context, inventory, self.transfers, self.storage)
+        self.drafts = Drafts(context, inventory, self.transfers, self._review_timer.after)
         self.fleet = Fleet(context, inventory.ledger, self.peers.members, self.heads, self.planner)
         self.admission = Admission(context, inventory, self.peers, self.heads, self.storage)
         self.ending = Ending(context, inventory, self.peers.members, self.transfers)
@@ -66,7 +68,8 @@ class Core:
             events.Dialled: lambda event: self.discovery.dialled(event.peer, event.address, None),
             events.StockHost: self.reachability.found_stock_host,
             events.Received: self._received,
-            events.Gossiped: self.heads.gossiped,
+            events.Gossiped: self._gossiped,
+            events.Drafted: self.drafts.signed,
             events.Mirrored: self._mirrored,
             events.Scanned: self.transfers.scanned,
             events.ChunkStored: self._stored,
@@ -112,7 +115,7 @@ class Core:
         only = news is None or not self._shares_the_line
         versions = inventory.ledger.line.values() if only else news or ()
         storage.review(versions, only=only)
-        wishes = self.planner.review()
+        wishes = self.planner.review() | self.drafts.review(self.planner.room_for_draft)
         self._shares_the_line = not self.conditions.budget_is_spent
         if self._shares_the_line:
             self.transfers.update(versions, wishes, only=only)
@@ -195,6 +198,9 @@ class Core:
             self.fleet.left(peer)
         self.discovery.left(peer)
         self.reachability.left(peer)
+
+    def _gossiped(self, event: events.Gossiped) -> None:
+        (self.drafts if event.topic else self.heads).gossiped(event)
 
     def _mirrored(self, event: events.Mirrored) -> None:
         self.heads.offer(event.records)

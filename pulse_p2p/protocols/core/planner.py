@@ -53,6 +53,13 @@ class Planner:
         is_offered = any(transfers.scheduler.sources(t.item) for t in transfers.fetching())
         return "downloading" if is_offered else "no_source"
 
+    def room_for_draft(self, head: Manifest) -> float:
+        """How much of the next patch may be fetched before its manifest. Call it after `review`."""
+        conditions = self._context.conditions
+        if self.obstacle or conditions.publishing_key or not self._inventory.holds(head):
+            return 0
+        return min(self._room_for_patches(head), conditions.free_bytes)
+
     def set_floor(self) -> None:
         keep_all = self._context.conditions.keep_all
         self._inventory.ledger.floor = 0 if keep_all else self.bases.lowest_useful_version()

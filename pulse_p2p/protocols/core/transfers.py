@@ -17,7 +17,7 @@ from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Part
 from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Segment
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as scheduling
 
@@ -39,6 +39,7 @@ class Wish(NamedTuple):
     blob: Metainfo | None  # None for the blocks of a base
     priority: Priority
     fetch: bool = False
+    segment: Segment | None = None  # if the item is of a draft that follows `manifest`
 
 
 @dataclass(eq=False, slots=True)
@@ -124,8 +125,11 @@ class Transfers:
             self._close(item)
 
     def fetching(self) -> list[Transfer]:
+        """What we lack of signed versions. A draft is none, and no mirror has it."""
         transfers = (self.all[item] for item, wish in self._wishes.items() if wish.fetch)
-        return [transfer for transfer in transfers if transfer.missing]
+        return [
+            transfer for transfer in transfers if transfer.missing and not transfer.wish.segment
+        ]
 
     def missing_bytes(self) -> int:
         """What is still to arrive of the items that are being fetched."""
@@ -200,6 +204,8 @@ class Transfers:
         arrived = scheduling.PartArrived(peer, item, index, len(data))
         self.scheduler.part_arrived(arrived, self._context.now)
         transfer = self.all.get(item) if part.last else None
+        if transfer and transfer.wish.segment and not transfer.wish.fetch:
+            return  # its file may be the finished patch by now
         if transfer and index in transfer.missing:
             self._context.out.append(events.Store(peer, item, index, parts))
 
@@ -282,9 +288,8 @@ class Transfers:
     def _tell(self, transfer: Transfer, held: frozenset[int] | range) -> None:
         size = transfer.chunk_count or 0, transfer.chunk_bytes
         origin, wish = self._context.conditions.publishing_key is not None, transfer.wish
-        self.schedule(
-            scheduling.Share(transfer.item, *size, wish.priority, held, origin, wish.fetch)
-        )
+        how = wish.priority, held, origin, wish.fetch
+        self.schedule(scheduling.Share(transfer.item, *size, *how, is_for_all=not wish.segment))
 
     def _close(self, item: bytes) -> None:
         if self.all.pop(item, None):
@@ -297,7 +302,11 @@ class Transfers:
         item, is_complete = transfer.item, transfer.item in self._inventory.complete
         if transfer.job:
             return
-        if transfer.chunk_count is None or (transfer.was_complete and not is_complete):
+        if segment := transfer.wish.segment:  # the inventory never counts it
+            if transfer.chunk_count is not None:
+                return
+            transfer.job = events.ScanSegment(item, transfer.wish.manifest, segment.blob, segment)
+        elif transfer.chunk_count is None or (transfer.was_complete and not is_complete):
             transfer.job = events.Scan(item, transfer.wish.manifest, transfer.wish.blob)
             transfer.missing_before_scan = frozenset(transfer.missing)
         elif transfer.missing and is_complete and not transfer.was_complete:

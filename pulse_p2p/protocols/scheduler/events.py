@@ -43,6 +43,7 @@ class Share(Struct, frozen=True):
     held: frozenset[int] | range = frozenset()
     origin: bool = False
     fetch: bool = True
+    is_for_all: bool = True  # or some peers never hear of it, so only those that ask may get it
 
 
 class Forget(Struct, frozen=True):

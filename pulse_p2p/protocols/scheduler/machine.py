@@ -165,7 +165,7 @@ class Scheduler:
         item = self._items.get(share.item)
         if item is None:
             item = self._items[share.item] = ItemState(share, now)
-            if share.origin and len(item.pages) == 1:
+            if share.origin and share.is_for_all and len(item.pages) == 1:
                 self._uploads.presume_wanted(item.pages[0])
         item.priority = share.priority
         self._uploads.review_all()

@@ -1,0 +1,22 @@
+"""How a publisher cuts a patch into segments while it writes it."""
+
+from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
+
+MAX_SEGMENTS = 1024  # of one draft: enough for a trillion parameters
+USUAL_SEGMENTS = 32  # sending starts after the first, so this many lose 3% of the overlap
+MIN_WEIGHT_BYTES = 128 << 20  # about 50 ms of encoding
+MIN_SEGMENTS = 4  # a smaller model is encoded in less time than gossip takes
+_USUAL_RATIO = 500  # of a model's size to a patch's
+
+
+def segment_count(model_bytes: int) -> int:
+    """How many equal shares of the weights get a segment each. 0 if a draft would not help."""
+    count = min(model_bytes // MIN_WEIGHT_BYTES, USUAL_SEGMENTS)
+    return count if count >= MIN_SEGMENTS else 0
+
+
+def draft_chunk_bytes(parent: Manifest) -> int:
+    """A guess at the finished patch's chunk size. If it is too small, a few chunks come twice."""
+    guess_bytes = parent.patch.size_bytes if parent.patch else parent.model_bytes // _USUAL_RATIO
+    return chunk_bytes_for(guess_bytes)
