@@ -15,6 +15,7 @@ from pulse_p2p.cli.options import (
     PortOption,
 )
 from pulse_p2p.cli.output import note
+from pulse_p2p.protocols.work.policy import Engines
 from pulse_p2p.units import parse_duration
 
 
@@ -46,16 +47,17 @@ def gateway(
     named_only: Annotated[
         bool, typer.Option("--named-only", help="Give work only to nodes with a named invite.")
     ] = False,
+    engines: Annotated[
+        Engines, typer.Option(help="Who may answer with vLLM or SGLang, whose checks are weaker.")
+    ] = "any",
 ) -> None:
     """Offer the OpenAI API, and have the run's volunteers answer it."""
     from pulse_p2p.cli.running import running
     from pulse_p2p.gateway.service import Gateway
     from pulse_p2p.gateway.settings import GatewaySettings
 
-    wait_s = parse_duration(max_wait)
-    settings = GatewaySettings(
-        host, port, api_key, model_name, check, max_lag, wait_s, max_queue, device, named_only
-    )
+    api, limits = (host, port, api_key, model_name), (max_lag, parse_duration(max_wait), max_queue)
+    settings = GatewaySettings(*api, check, *limits, device, named_only, engines)
     with closing(Gateway(settings)) as service, running(options, role=service) as node:
         if check:
             import transformers

@@ -92,6 +92,8 @@ class Attempt:
     def pass_on(self, *, is_checked: bool = False) -> None:
         """Give the client all that has arrived, but the reply's end only once it is signed."""
         fields: dict[str, object] = {"worker": self.worker, "checked": is_checked}
+        if not self.is_seeded:
+            fields["engine"] = True
         end = len(self.events) - self.transcript.is_over
         if self.receipt:
             if self.call.is_streamed:

@@ -26,7 +26,8 @@ from pulse_p2p.protocols.evidence import Verdict
 from pulse_p2p.protocols.guestlist import why_no_work
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.protocols.work import events, messages
-from pulse_p2p.protocols.work.dispatcher import Dispatcher, Policy
+from pulse_p2p.protocols.work.dispatcher import TICK_S, Dispatcher
+from pulse_p2p.protocols.work.policy import Policy
 from pulse_p2p.serving.server.backend import Event, Json, Overloaded, Start
 from pulse_p2p.serving.server.requests import Job, Question
 
@@ -64,6 +65,7 @@ class Relay:
         self.dispatcher = Dispatcher(policy, random.SystemRandom(), self._evidence.workers)
         self.counts, self.tally = Counter[str](), Tally(office.home.path)
         self._office, self._check, self._nursery = office, check, nursery
+        self._wait_s = policy.wait_s
         self._named_only, self._guests = named_only, self.versions.home.guests
         self._numbers = itertools.count()
         self._calls: dict[int, Call] = {}
@@ -170,6 +172,9 @@ class Relay:
             attempt.call.end()
 
     async def _judge(self, number: int) -> None:
+        with trio.move_on_after(self._wait_s):  # the volunteer may have had the version before us
+            while (attempt := self._attempts.get(number)) and self.versions.lack(attempt.manifests):
+                await trio.sleep(TICK_S)
         async with self._checker:
             if not (self._check and (attempt := self._attempts.get(number))):
                 return None
@@ -288,7 +293,9 @@ class Relay:
     def _begin(self, number: int, attempt: Attempt, start: Start) -> bool:
         """Returns whether the job goes on."""
         self._look_at_run()
-        self._handle(events.Began(number, (start.version, start.weights_id)))
+        guests, served = self._guests, (start.version, start.weights_id)
+        is_named = guests is not None and key_of_peer(attempt.worker) in guests.named
+        self._handle(events.Began(number, served, not attempt.is_seeded, is_named))
         if attempt.is_running:
             attempt.begin(start, manifest := self.versions.home.ledger.line[start.version])
             attempt.transcript.hold_to(self.versions.limits(manifest))

@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.work.dispatcher import Policy
+from pulse_p2p.protocols.work.policy import Engines, Policy
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class GatewaySettings:
     max_queue: int = Policy.max_waiting
     device: str | None = None
     named_only: bool = False
+    engines: Engines = Policy.engines
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -36,4 +37,4 @@ class GatewaySettings:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.check, self.max_lag, self.max_wait_s, self.max_queue)
+        return Policy(self.check, self.max_lag, self.max_wait_s, self.max_queue, self.engines)

@@ -1,5 +1,6 @@
 """What the gateway needs to know of the run's versions, from its own view of the home."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,6 +43,11 @@ class Versions:
         limits = self._limits.get(head.files_id, Limits())
         context = None if limits.context == Limits().context else limits.context
         return version_fields(head) | {"max_model_len": context}
+
+    def lack(self, manifests: Iterable[Manifest]) -> bool:
+        """Whether one of these is newer than all that the home holds."""
+        newest = self.home.newest_held()
+        return any(not newest or manifest.version > newest.version for manifest in manifests)
 
     def limits(self, manifest: Manifest) -> Limits:
         return self._limits.get(manifest.files_id, Limits())

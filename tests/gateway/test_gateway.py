@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 import pytest
 import trio
 from blake3 import blake3
+from msgspec.structs import replace
 
 from pulse_p2p.protocols.addresses import key_of_peer
+from pulse_p2p.protocols.evidence import Verdict
 from pulse_p2p.protocols.invite import Invite
 from pulse_p2p.protocols.records import check_signature, parse
 from pulse_p2p.serving.server.backend import Start
@@ -201,6 +203,41 @@ async def test_a_gateway_can_give_work_to_named_volunteers_only(swarm, monkeypat
     cli("revoke", "ann", "--home", hub.path)
     assert (await swarm.post()).status_code == 503
     await until(lambda: "its invite was revoked" in ann.role._section().text)
+
+
+async def test_a_gateway_can_take_engines_only_from_named_volunteers(swarm):
+    def as_engine(event):
+        return replace(event, fields={"seeded": False}) if isinstance(event, Start) else event
+
+    hub, replies = await swarm.open_gateway(engines="named"), []
+    eve = await swarm.add("eve")
+    assert "engine" not in await swarm.ask()
+    eve.backend.edit = as_engine
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(swarm.stream, replies)
+        await until(lambda: "engine without a named invite" in (eve.role._section().trouble or ""))
+        swarm.invite = Invite.decode(cli("invite", "--name", "ann", "--home", hub.path))
+        ann = await swarm.add("ann", slots=0)
+        await until(lambda: "used" in cli("invite", "--list", "--home", hub.path).split())
+        ann.backend.edit, ann.role.slots = as_engine, 8
+    assert {(chunk["worker"], chunk["engine"]) for chunk in replies} == {(ann.id, True)}
+    assert not swarm.evidence(eve)
+
+
+async def test_a_check_waits_until_the_gateway_holds_the_version(swarm):
+    def verify(worker, job, events, manifests, is_seeded):
+        return Verdict(None if Home(hub.path).holds(manifests[0]) else "it came too soon")
+
+    hub = await swarm.open_gateway(check=1, verifier=verify)
+    index, items = Home(hub.path).index, swarm.manifest.base_items
+    await swarm.add("ann")
+    index.remove((), items)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(swarm.stream, chunks := [])
+        await until(lambda: swarm.gateway.relay.counts["tokens"] == 6)
+        await until(lambda: not swarm.gateway.relay.dispatcher.running_count)
+        index.add((), items)
+    assert ids_of(chunks) == counting([1], 6) and chunks[-1]["checked"]
 
 
 async def test_a_volunteer_that_has_spent_its_data_takes_no_work(swarm):

@@ -4,8 +4,8 @@ Three machines, each with `handle(event, now) -> actions`:
 
 directory   on every node: which peer is the run's gateway, and where to reach it
 worker      on a volunteer: which jobs to take, and when to send what they make
-dispatcher  on the gateway: routing, failover, and the policy of the spot checks; it keeps its
-            volunteers in `roster` and its requests in `jobs`
+dispatcher  on the gateway: routing, failover, and which replies are checked; it follows the
+            owner's `policy`, and keeps its volunteers in `roster` and its requests in `jobs`
 
 None of them looks inside a job or a reply. protocols/work.md specifies what they send.
 """

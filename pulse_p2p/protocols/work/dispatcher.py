@@ -12,33 +12,18 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Literal, assert_never
 
-from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.work import events
 from pulse_p2p.protocols.work.events import Action, Event, Submitted
 from pulse_p2p.protocols.work.jobs import LONE_STALL_S, SILENT_S, Backlog, Job, Request
+from pulse_p2p.protocols.work.policy import Policy
 from pulse_p2p.protocols.work.roster import Roster, Volunteer
 
 TICK_S = 0.25  # how often the driver sends a `Tick`
 MAX_FAILURES = 10  # of one request's jobs, so that a request that kills volunteers ends
 MAX_QUEUED_S = 600.0  # behind other requests; OpenAI's clients have given up by then
 _ANY = 2**63
-
-
-@dataclass(frozen=True)
-class Policy:
-    check_share: float = 0.0  # of a proven volunteer's replies; 0 turns all checks off
-    max_lag: int = 2
-    wait_s: float = 60.0  # for a volunteer that has a suitable version
-    max_waiting: int = 4096  # requests that wait for a volunteer or for a check
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.check_share <= 1:
-            raise BadInput(f"the share to check must be from 0 to 1, not {self.check_share}")
-        if self.max_lag < 0:
-            raise BadInput(f"the most lag must be 0 or more versions, not {self.max_lag}")
 
 
 class Dispatcher:
@@ -77,7 +62,7 @@ class Dispatcher:
                 if not self._offer(event, now):
                     return []
             case events.Left():
-                self._leave(event.worker, now)
+                self._leave(event.worker, "left", now)
             case events.Lied():
                 self._drop(event.worker, event.reason, now)
             case events.Passed() | events.Unchecked():
@@ -137,7 +122,7 @@ class Dispatcher:
             for request in queue:
                 if is_served:
                     request.hopeful_at = now
-                if now - request.hopeful_at >= self._policy.wait_s:
+                if not is_served and now - request.hopeful_at >= self._policy.wait_s:
                     self._refuse(request, 503, self._why_nobody(versions))
                 elif now - request.queued_at >= MAX_QUEUED_S:
                     self._refuse(request, 503, f"no volunteer had room within {MAX_QUEUED_S:g} s")
@@ -176,18 +161,20 @@ class Dispatcher:
         """A request that has been let down waits for a proven volunteer, if there is one.
 
         One that was called bad gets a second opinion, or a liar could turn every request away.
+        That comes from a built-in server if it can, since those do some jobs that engines decline.
         """
         versions, refusal = self._versions(request.asked), request.refusal
-        doubted = refusal[0] if refusal else None
-        free = [v for v in self.roster.free(versions, now) if v is not doubted]
-        others = (v for v in self.roster.serving(versions) if v is not doubted)
+        fit: Iterable[Volunteer] = self.roster.serving(versions)
+        free = self.roster.free(versions, now)
+        if refusal:
+            others = {v for v in fit if v is not refusal[0]}
+            if not (fit := {v for v in others if not v.is_engine} or others):
+                self._refuse(request, 400, refusal[1])
+                return
+            free = [v for v in free if v in fit]
         if proven := [v for v in free if v.is_proven]:
             free = proven
-        elif not free:
-            if refusal and not any(others):
-                self._refuse(request, 400, refusal[1])
-            return
-        elif any(v.is_proven and not v.rest_s for v in others):
+        elif not free or any(v.is_proven and not v.rest_s for v in fit):
             return
         self._start(request, max(free, key=lambda v: v.promise(request.asked.sequences)), now)
 
@@ -254,10 +241,7 @@ class Dispatcher:
                 volunteer.is_proven |= not self._policy.check_share
                 self._release(job, now)
         elif isinstance(event, events.Began):
-            if (version := self._on_line(event.served)) is None or version not in job.versions:
-                volunteer.failed(now)
-                job.tokens = 0  # so that none of them is kept
-                self._break_off(job, f"{volunteer.id} answered from another version", now)
+            self._began(job, event, now)
         elif event.is_bad and request.refusal:
             self._vacate(job)
             self._refuse(request, 400, event.reason)
@@ -268,6 +252,17 @@ class Dispatcher:
                 volunteer.failed(now)
             self._vacate(job)
             self._break_off(job, f"{volunteer.id} gave up: {event.reason}", now)
+
+    def _began(self, job: Job, event: events.Began, now: float) -> None:
+        volunteer, version = job.volunteer, self._on_line(event.served)
+        volunteer.is_engine = event.is_engine
+        if reason := event.is_engine and self._policy.why_no_engine(is_named=event.is_named):
+            self._leave(volunteer.id, f"was sent away: {reason}", now)
+            self._out.append(events.Drop(volunteer.id, reason))
+        elif version is None or version not in job.versions:
+            volunteer.failed(now)
+            job.tokens = 0  # so that none of them is kept
+            self._break_off(job, f"{volunteer.id} answered from another version", now)
 
     def _break_off(self, job: Job, reason: str, now: float) -> None:
         """A stream's held tokens are checked even now, or hanging up would dodge every check."""
@@ -297,7 +292,7 @@ class Dispatcher:
             self._requeue(request, job.failure, now)
             return
         job.volunteer.succeeded(job.tokens)
-        if request.refusal:
+        if request.refusal and not request.refusal[0].is_engine:
             request.refusal[0].failed(now)  # the request was not bad after all
         del self._requests[request.asked.request]
         self._close(job, events.Release(job.id, True, job.is_checked))
@@ -347,11 +342,11 @@ class Dispatcher:
         self.roster.update(volunteer)
         return True
 
-    def _leave(self, worker: str, now: float) -> None:
+    def _leave(self, worker: str, how: str, now: float) -> None:
         for job in self._jobs_of(self.roster.leave(worker)):
             if job.is_running:
                 job.volunteer.failed(now)
-                self._break_off(job, f"{worker} left", now)
+                self._break_off(job, f"{worker} {how}", now)
 
     def _drop(self, worker: str, reason: str, now: float) -> None:
         """Nothing more that it made is returned, even if that would pass a check."""

@@ -53,10 +53,15 @@ class Left:
 
 @dataclass(frozen=True, slots=True)
 class Began:
-    """A job's next tokens come from this version."""
+    """A job's next tokens come from this version.
+
+    The volunteer says whether it `is_engine`, and the run's guest list whether it `is_named`.
+    """
 
     job: int
     served: Served
+    is_engine: bool = False
+    is_named: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +170,7 @@ class Refuse:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Send a volunteer away for good."""
+    """Send a volunteer away, and tell it why."""
 
     worker: str
     reason: str

@@ -32,6 +32,7 @@ class Volunteer:
     jobs: set[int] = field(default_factory=set)  # including those that wait for a check
     max_jobs: int = FIRST_JOBS
     is_proven: bool = False
+    is_engine: bool = False  # as its last reply said
     tokens_per_s: float = 0.0  # of one sequence, with every delay counted in; 0 until measured
     rest_s: float = 0.0
     rests_until: float = -math.inf

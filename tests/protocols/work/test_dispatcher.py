@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from pulse_p2p.protocols.work import events as e
-from pulse_p2p.protocols.work.dispatcher import MAX_FAILURES, TICK_S, Dispatcher, Policy
+from pulse_p2p.protocols.work.dispatcher import MAX_FAILURES, TICK_S, Dispatcher
 from pulse_p2p.protocols.work.jobs import LONE_STALL_S, SILENT_S, STALL_S
+from pulse_p2p.protocols.work.policy import Policy
 from pulse_p2p.protocols.work.roster import FIRST_JOBS
 
 
@@ -173,6 +174,42 @@ def test_a_bad_request_needs_a_second_opinion():
             desk.wait(1)
 
 
+def test_what_an_engine_calls_bad_goes_to_a_built_in_server_and_is_not_held_against_it():
+    desk = Desk()
+    for name in ("vllm", "sglang"):
+        desk.offer(name, slots=1)
+        (start,) = desk.submit()
+        desk(e.Began(start.job, served(5), is_engine=True))
+    for job in (0, 1):
+        desk(e.Finished(job))
+    (first,) = desk.submit()
+    desk.offer("ann")
+    (second,) = only(e.Start, desk(e.GaveUp(first.job, "it cannot score", is_bad=True)))
+    assert second.worker == "ann" and only(e.Release, desk.finish(second))
+    assert not desk.dispatcher.roster.present[first.worker].rest_s
+
+
+@pytest.mark.parametrize(
+    ("engines", "is_named", "may_work"),
+    [("any", False, True), ("named", True, True), ("named", False, False), ("none", True, False)],
+)
+def test_the_owner_chooses_who_may_be_an_engine(engines, is_named, may_work):
+    desk = Desk(engines=engines)
+    desk.prove("ann")  # a record as a built-in server does not help
+    (start,) = desk.submit()
+    actions = desk(e.Began(start.job, served(5), is_engine=True, is_named=is_named))
+    assert [type(each) for each in actions] == ([] if may_work else [e.Stop, e.Discard, e.Drop])
+    assert not desk.dispatcher.roster.dropped
+    assert len(desk.offer("bob")) == (not may_work)
+
+
+def test_a_request_waits_its_turn_even_if_it_may_not_wait_for_a_volunteer_to_come():
+    desk = Desk(wait_s=0)
+    desk.offer("ann", slots=1)
+    (start,) = desk.submit() + desk.submit() + desk.wait(1)
+    assert only(e.Start, desk.finish(start))[0].request == 2
+
+
 def test_a_request_that_kills_every_volunteer_ends():
     desk = Desk()
     desk.submit()
@@ -230,8 +267,9 @@ def test_hanging_up_does_not_dodge_a_check_and_a_doubt_renews_probation():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_whatever_volunteers_do_every_request_and_every_job_ends_once(seed):
-    rng, desk = random.Random(seed), Desk(check_share=seed % 2 / 2, wait_s=20, max_waiting=8)
-    withdrawn, checking = set(), set()
+    engines = "any" if seed % 3 else "none"
+    desk = Desk(check_share=seed % 2 / 2, wait_s=20, max_waiting=8, engines=engines)
+    rng, withdrawn, checking = random.Random(seed), set(), set()
     for step in range(400):
         worker, desk.now = f"v{rng.randrange(3) + step // 100}", desk.now + rng.expovariate(3)
         job = rng.choice([start.job for start in only(e.Start, desk.actions[-12:])] or [0])
@@ -240,7 +278,7 @@ def test_whatever_volunteers_do_every_request_and_every_job_ends_once(seed):
                 *[e.Submitted(step, rng.randint(1, 3), 99, step % 2, rng.choice([None, 5]))] * 3,
                 *[e.Offered(worker, served(rng.randint(2, 5)), rng.randint(0, 4))] * 3,
                 *[e.Finished(job), e.Tick(), e.Progressed(job, 5, rng.randint(0, 2))] * 3,
-                e.Began(job, served(rng.randint(2, 5))),
+                e.Began(job, served(rng.randint(2, 5)), is_engine=rng.random() < 0.3),
                 e.GaveUp(job, "no", rng.random() < 0.5),
                 e.Left(worker) if rng.random() < 0.8 else e.Lied(worker, "no"),
                 e.Withdrawn(rng.randrange(step + 1)),
