@@ -96,4 +96,5 @@ def serve(
             host_copy=host_copy,
         )
         with closing(model), status.reporting(home.path, "serving", model.counts.section):
-            Follower(home, model, node.emit, pin=pin, min_interval_s=min_interval_s).run(node.check)
+            follower = Follower(home, model, node.emit, pin=pin, min_interval_s=min_interval_s)
+            follower.run(node.check, model.decode_ahead)

@@ -100,6 +100,10 @@ class Engine(ABC):
         self._abort()
         self.loaded = self._good = None
 
+    def decode_ahead(self) -> bool:
+        """An engine that reloads whole folders has no copy in memory to decode against."""
+        return False
+
     def switch(self, manifest: Manifest) -> None:
         self._good = self._good or self._folders.linked()
         folder = self._write(manifest)

@@ -113,13 +113,20 @@ class Follower:
         self._withdrawn: str | None = None  # why nothing is served, after a withdrawal
         self._check_at = self._switch_at = self._retry_at = self._retry_s = 0.0
 
-    def run(self, check: Callable[[], None]) -> NoReturn:
-        """Follow until `check` raises, or the pinned version turns out to be gone."""
+    def run(
+        self, check: Callable[[], None], decode_ahead: Callable[[], bool] = lambda: False
+    ) -> NoReturn:
+        """Follow until `check` raises, or the pinned version turns out to be gone.
+
+        Between versions, `decode_ahead` is called in place of sleeping for as long as it has work.
+        """
         while True:
             check()
             if self._home.refresh() or self._clock() >= self._check_at:
                 self.step()
-            time.sleep(POLL_S)
+            may_switch = self._pin is None and self._clock() >= self._switch_at
+            if not (may_switch and decode_ahead()):
+                time.sleep(POLL_S)
 
     def is_current(self) -> bool:
         return due(self._home, self.report.served, self._pin) is None

@@ -6,6 +6,7 @@ applied to the copy only after the model or engine has them, so the copy can und
 
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +21,7 @@ from pulse_p2p.disk import require_space
 from pulse_p2p.errors import Damaged
 from pulse_p2p.formats import digest_of
 from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.serving.head_start import HeadStart
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import read_version
 from pulse_p2p.weights.dtypes import DTYPES
@@ -80,16 +82,25 @@ class HostCopy:
         self.manifest: Manifest | None = None
         self.weights = InMemory({}, {})
         self._folder = folder
+        self._head_start: HeadStart[Decoded] | None = None
 
     @property
     def at_hand(self) -> tuple[Snapshot, bytes] | None:
         return (self.weights, self.manifest.weights_id) if self.manifest else None
 
+    def decode_ahead(self, home: Home) -> bool:
+        """Work a little on the next version before it is held. False if there is nothing to do."""
+        if self.manifest and not self._head_start:
+            self._head_start = HeadStart(
+                home, self.manifest, self.weights, lambda new: self.begin(new).decode
+            )
+        return bool(self._head_start and self._head_start.advance())
+
     def changes_to(self, home: Home, target: Manifest) -> Changes:
-        return read_version(home, target, self.at_hand, lambda new: self.begin(new).finish(target))
+        return read_version(home, target, self.at_hand, lambda new: self._prepare(new, target))
 
     def apply(self, changes: Changes) -> None:
-        arrays = {}
+        self._head_start, arrays = None, {}
         for tensor in changes.table.layout.tensors:
             if tensor not in changes.old:
                 arrays[tensor] = changes.new(tensor)
@@ -106,6 +117,17 @@ class HostCopy:
         old = self.weights.arrays if is_patched or self._is_intact() else {}
         added = self._allocate([tensor for tensor in new.layout.tensors if tensor not in old])
         return Preparation(new, old, added, is_patched)
+
+    def _prepare(self, new: Chain, target: Manifest) -> Changes:
+        preparation, blocks = self.begin(new), new.layout.blocks
+        early = self._head_start.decoded if self._head_start else {}
+        if early and preparation.is_patched and len(new.patches) == 1:
+            rest = map_blocks(
+                preparation.decode, [b for b in blocks if b not in early], "preparing"
+            )
+            with suppress(Damaged):  # they came from a draft that the publisher gave up
+                return preparation.finish(target, (early.get(b) or next(rest) for b in blocks))
+        return preparation.finish(target)
 
     def _is_intact(self) -> bool:
         expected = self.manifest and self.manifest.weights_id

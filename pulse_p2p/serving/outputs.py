@@ -54,7 +54,7 @@ class Outputs:
                 on_update=hooks.updated,
                 on_withdraw=hooks.withdrawn,
             )
-            self._follower.run(check)
+            self._follower.run(check, self.engine.decode_ahead if self.engine else lambda: False)
 
     def is_current(self) -> bool:
         """Whether the newest held version is in place, and its hook has run."""

@@ -99,7 +99,8 @@ class Subscriber:
         """The newest version, once the model lacks it and it is `version` or later.
 
         Returns None if the timeout passes first, and `current` if that is already the `version`
-        asked for, or later.
+        asked for, or later. Meanwhile it decodes what has arrived of the next patch, which leaves
+        less for `prepare` to do.
         """
         give_up_at = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         self._refresh()
@@ -111,7 +112,8 @@ class Subscriber:
                     self._node.check()
                 if (left_s := give_up_at - time.monotonic()) <= 0:
                     return None
-                time.sleep(min(POLL_S, left_s))
+                if not (self._settled.done() and self._host.decode_ahead(self._home)):
+                    time.sleep(min(POLL_S, left_s))
         return _version(wanted)
 
     def prepare(self, version: int | None = None) -> Version:

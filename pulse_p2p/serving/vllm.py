@@ -41,6 +41,9 @@ class Vllm(Engine):
         self._patches = folders.root / ".sparse_disk"
         self._is_sparse = False
 
+    def decode_ahead(self) -> bool:
+        return self._is_sparse and self._host.decode_ahead(self._home)
+
     def switch(self, manifest: Manifest) -> None:
         if not self.loaded:
             self._is_sparse = self._backend() == "sparse_disk"

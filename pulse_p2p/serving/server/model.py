@@ -78,6 +78,9 @@ class ServedModel:
     def served(self) -> Manifest | None:
         return loaded.manifest if (loaded := self._scheduler.loaded) else None
 
+    def decode_ahead(self) -> bool:
+        return self._host.decode_ahead(self._home)
+
     def switch(self, manifest: Manifest) -> None:
         changes, old = self._host.changes_to(self._home, manifest), self._scheduler.loaded
         files, old_files = changes.files, self._host.weights.files
