@@ -1,7 +1,7 @@
 """Carries out the core's actions on the home. Anything slow runs in a thread."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TypeVar
@@ -12,12 +12,13 @@ from pulse_p2p.codec.chain import Chain
 from pulse_p2p.errors import Damaged, PulseError, Unavailable, describe
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.threads import in_thread
+from pulse_p2p.node.write_behind import WriteBehind
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.recipes import Recipe, Source
 from pulse_p2p.store import guestlist, state
 from pulse_p2p.store.base import adopt
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.items import Blocks, Item
+from pulse_p2p.store.items import Blob, Blocks, Item
 from pulse_p2p.store.rebuild import open_base, open_patches, open_version
 from pulse_p2p.store.retention import prune
 from pulse_p2p.store.verify import find_damage
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _INLINE_BYTES = 256 << 10  # up to here, hashing and a cached write cost less than a thread does
+_MAX_UNWRITTEN_BYTES = 8 << 20  # past this, a slow disk slows down the peers that send to us
 _REUSED_BYTES = 4 << 20  # the buffers that one block passes through
 
 
@@ -37,16 +39,16 @@ class Storage:
         self.items: dict[bytes, Item] = {}
         self._driver, self._checkpoint = driver, checkpoint
         self._scans: dict[bytes, events.Scan] = {}  # those that are running, and still wanted
+        self._behind: dict[bytes, WriteBehind] = {}
+        self._is_failing = False  # the last write of a chunk failed
         self._worker_lock = trio.Lock()
         driver.performers |= {
             events.Scan: self._start_scan,
-            events.Seal: lambda job: driver.start(job, partial(self._seal, self.items[job.item])),
+            events.Seal: self._start_seal,
             events.Close: self._close,
             events.Discard: self._discard,
         }
-        driver.on_job(
-            events.Save, lambda job: self._update(lambda: guestlist.save(home, job.records))
-        )
+        driver.on_job(events.Save, self._save)
         driver.on_job(events.Bind, self._bind)
         driver.on_job(events.MarkDamaged, self._mark_damaged)
         driver.on_job(events.Derive, self._derive)
@@ -57,6 +59,8 @@ class Storage:
 
     async def read(self, item_id: bytes, index: int) -> bytes:
         """A verified chunk in its envelope, or nothing if we no longer have it."""
+        if (behind := self._behind.get(item_id)) and index in behind.unwritten:
+            return behind.unwritten[index]
         if item := self.items.get(item_id):
             try:
                 return await _work_on(item, index, partial(item.read, index))
@@ -69,14 +73,42 @@ class Storage:
     async def write(self, peer: str | None, item_id: bytes, index: int, envelope: bytes) -> None:
         """Verify and keep a chunk from a peer, or else from a mirror. Raises `Damaged`."""
         item, event = self.items[item_id], events.ChunkStored(peer, item_id, index)
+        if behind := self._room_behind(item, index):
+            item.open(index, envelope)
+            behind.add(index, envelope)
+            self._driver.tell(event)
+            return
         try:
             await _work_on(item, index, partial(item.write, index, envelope))
         except OSError as error:
-            reason = f"cannot write in {self.home.path}: {describe(error)}"
-            self._driver.tell(events.StoreFailed(reason, (item_id, index)))
+            self._lost(item, [index], error)
         else:
+            self._is_failing = False
             if self.items.get(item_id) is item:
                 self._driver.tell(event)
+
+    def _room_behind(self, item: Item, index: int) -> WriteBehind | None:
+        """Where a chunk may wait in memory. A draft's may not, as a server reads it at once."""
+        is_small = isinstance(item, Blob) and item.size_bytes(index) <= _INLINE_BYTES
+        is_small = is_small and item.path.parent == self.home.items
+        unwritten_bytes = sum(behind.size_bytes for behind in self._behind.values())
+        if not is_small or self._is_failing or unwritten_bytes > _MAX_UNWRITTEN_BYTES:
+            return None
+        if item.id not in self._behind:
+            lost = partial(self._lost_behind, item)
+            self._behind[item.id] = WriteBehind(item, self._driver.nursery, lost)
+        return self._behind[item.id]
+
+    def _lost_behind(self, item: Item, indices: Iterable[int], error: OSError) -> None:
+        if self.items.get(item.id) is item:
+            self._behind.pop(item.id, None)
+            self._lost(item, indices, error)
+
+    def _lost(self, item: Item, indices: Iterable[int], error: OSError) -> None:
+        self._is_failing = True
+        reason = f"cannot write in {self.home.path}: {describe(error)}"
+        for index in indices:
+            self._driver.tell(events.StoreFailed(reason, (item.id, index)))
 
     def _was_pruned(self, item: Item) -> bool:
         """Another process may have deleted it since we last looked."""
@@ -123,18 +155,36 @@ class Storage:
 
     def _close(self, action: events.Close) -> None:
         self.items.pop(action.item, None)
+        self._behind.pop(action.item, None)  # it still writes what it has
         self._scans.pop(action.item, None)
 
     def _discard(self, action: events.Discard) -> None:
         with suppress(OSError):  # pruning will delete it
             self.home.item_path(action.item).unlink()
 
-    async def _seal(self, item: Item, _: events.Seal) -> None:
-        def seal() -> None:
-            item.sync()
-            self.home.index.add(complete=[item.id])
+    async def _save(self, job: events.Save) -> None:
+        """A new version's manifest is not synced by itself, so that fetching can start sooner.
 
-        await self._update(seal)
+        The version can't be held until an item is sealed, and that syncs the manifest too.
+        """
+        home, head = self.home, self.home.ledger.head
+        items = {*head.patch_items, *head.base_items} if head else set()
+        is_new = not (items & home.complete or items & self.items.keys())
+        if head and job.records == [head] and is_new and not home.ledger.fork:
+            await self._update(partial(home.index.add_unsynced, head))
+        else:
+            await self._update(partial(guestlist.save, home, job.records))
+
+    def _start_seal(self, job: events.Seal) -> None:
+        item, behind = self.items[job.item], self._behind.get(job.item)
+
+        async def seal(_: events.Seal) -> None:
+            await (behind.finish() if behind else in_thread(item.sync))
+            if behind and self._behind.get(item.id) is behind and not behind.unwritten:
+                del self._behind[item.id]
+            await self._update(partial(self.home.index.add, (), [item.id]))
+
+        self._driver.start(job, seal)
 
     async def _bind(self, job: events.Bind) -> None:
         await self._with_worker(lambda home: guestlist.bind(home, job.claims))

@@ -4,8 +4,9 @@ Several processes share it. A row is written only once what it describes is dura
 """
 
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,9 +58,10 @@ class Index:
     """Usable from any thread. Writes have their own connection, so a sync never blocks a read."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._writing = path, threading.Lock()
+        self._writer: sqlite3.Connection | None = None
         with self._explained():
-            self._reader = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
+            self._reader = self._connect()
             ((version,),) = self._query("PRAGMA user_version")
             if version > _VERSION:
                 raise NewerFormat(f"the home {path.parent}", version)
@@ -71,8 +73,8 @@ class Index:
                 self._reader.executescript(_SCHEMA)
 
     def __del__(self) -> None:
-        if hasattr(self, "_reader"):
-            self._reader.close()
+        for connection in filter(None, (self._writer, getattr(self, "_reader", None))):
+            connection.close()
 
     @property
     def generation(self) -> int:
@@ -118,13 +120,14 @@ class Index:
         """Store records, mark items complete and change settings, in one durable transaction."""
         rows = [(name, msgspec.json.encode(value).decode()) for name, value in changes]
         with self._transaction() as db:
-            db.executemany(
-                "INSERT OR REPLACE INTO records (position, digest, raw) "
-                "VALUES ((SELECT position FROM records WHERE digest = :digest), :digest, :raw)",
-                ({"digest": record.digest, "raw": record.raw} for record in records),
-            )
+            _insert(db, records)
             db.executemany("INSERT OR REPLACE INTO items VALUES (?, 1)", zip(complete))
             db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
+
+    def add_unsynced(self, record: Record) -> None:
+        """Show a record to every process at once. The next write of any kind makes it durable."""
+        with self._transaction(durable=False) as db:
+            _insert(db, [record])
 
     def mark_damaged(self, item: bytes) -> None:
         with self._transaction() as db:
@@ -145,6 +148,9 @@ class Index:
     def set(self, *changes: Change) -> None:
         self.add((), (), *changes)
 
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
+
     def _has_change_log(self) -> bool:
         return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = 'changes'"))
 
@@ -153,12 +159,17 @@ class Index:
             return self._reader.execute(sql, arguments).fetchall()
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._explained(), closing(sqlite3.connect(self._path, _BUSY_TIMEOUT_S)) as db, db:
-            db.execute("PRAGMA synchronous = EXTRA")  # FULL, and also syncs a journal's deletion
-            if not self._has_change_log():  # made on a write, so that reading never needs room
-                db.executescript(_CHANGE_LOG)
-            yield db
+    def _transaction(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._writing, self._explained():
+            # The connection is kept, since each new one syncs the folder as well as the log.
+            db = self._writer = self._writer or self._connect()
+            # Only a write-ahead log can skip a sync safely. EXTRA also syncs a journal's deletion.
+            skips = not durable and db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+            db.execute(f"PRAGMA synchronous = {'NORMAL' if skips else 'EXTRA'}")
+            with db:
+                if not self._has_change_log():  # made on a write, so that reading never needs room
+                    db.executescript(_CHANGE_LOG)
+                yield db
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -172,3 +183,11 @@ class Index:
             raise Unavailable(f"cannot use {self._path}: {error}{hint}") from None
         except sqlite3.DatabaseError as error:
             raise Damaged(f"{self._path} is damaged: {error}") from None
+
+
+def _insert(db: sqlite3.Connection, records: Iterable[Record]) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO records (position, digest, raw) "
+        "VALUES ((SELECT position FROM records WHERE digest = :digest), :digest, :raw)",
+        ({"digest": record.digest, "raw": record.raw} for record in records),
+    )

@@ -40,7 +40,8 @@ class Item(ABC):
     def _load(self, number: int) -> bytes: ...
 
     @abstractmethod
-    def _save(self, number: int, envelope: bytes, raw: Block) -> None: ...
+    def save(self, envelopes: dict[int, bytes]) -> None:
+        """Write chunks that `open` has accepted."""
 
     def _check(self, number: int, envelope: bytes) -> None:
         self.open(number, envelope)
@@ -56,7 +57,8 @@ class Item(ABC):
 
     def write(self, number: int, envelope: bytes) -> None:
         """Store a chunk from a stranger. Raises `Damaged`, and stores nothing, if it is wrong."""
-        self._save(number, envelope, self.open(number, envelope))
+        self.open(number, envelope)
+        self.save({number: envelope})
 
     def open(self, number: int, envelope: bytes) -> Block:
         raw = unpack(envelope, self.size_bytes(number))
@@ -116,8 +118,11 @@ class Blob(Item):
     def _load(self, number: int) -> bytes:
         return pack(self._raw(number), self._dtype)
 
-    def _save(self, number: int, envelope: bytes, raw: Block) -> None:
-        Handle(self.path, write=True).write(self._offset(number), raw.data)
+    def save(self, envelopes: dict[int, bytes]) -> None:
+        file = Handle(self.path, write=True)
+        for number, envelope in envelopes.items():
+            raw = unpack(envelope, self.size_bytes(number))
+            file.write(self._offset(number), raw.data)
 
 
 class PackFile:
@@ -173,9 +178,10 @@ class Blocks(Item):
     def _load(self, number: int) -> bytes:
         return self.pack.envelope(Handle(self.path), number)
 
-    def _save(self, number: int, envelope: bytes, raw: Block) -> None:
-        self.pack.append(number, envelope)
-        self._sound[number] = digest_of(envelope)
+    def save(self, envelopes: dict[int, bytes]) -> None:
+        for number, envelope in envelopes.items():
+            self.pack.append(number, envelope)
+            self._sound[number] = digest_of(envelope)
 
     def _check(self, number: int, envelope: bytes) -> None:
         """Decompress a block only once. After that, hashing its envelope is enough, and faster."""

@@ -33,9 +33,10 @@ def intercepted(names, root, around):
         return call
 
     @contextmanager
-    def transaction(index, real=Index._transaction):
+    def transaction(index, real=Index._transaction, **options):
         is_ours = index._path.is_relative_to(root)
-        with around("transaction", (index,)) if is_ours else nullcontext(), real(index) as db:
+        watched = around("transaction", (index,)) if is_ours else nullcontext()
+        with watched, real(index, **options) as db:
             yield db
 
     with pytest.MonkeyPatch.context() as patch:

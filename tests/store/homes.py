@@ -17,7 +17,7 @@ def assert_sound(home, folders):
         known_damage(home) + check_records(home) + find_damage(home, home.ledger.line.values())
         == []
     )
-    for version, manifest in home.held().items():
+    for version, manifest in list(home.held().items()):  # a running node may add to it
         held, published = open_version(home, manifest), Checkpoint(folders[version])
         assert held.files == published.files
         assert hash_blocks(held).weights_id == hash_blocks(published).weights_id

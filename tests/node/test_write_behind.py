@@ -1,0 +1,65 @@
+"""A slow or failing disk holds up `held`, and never the passing on of chunks."""
+
+import errno
+import os
+import threading
+
+import pytest
+
+from pulse_p2p.protocols.core import discovery
+from pulse_p2p.store.home import Home
+from tests.node.swarms import publish, until
+from tests.runs import Run
+
+
+@pytest.fixture
+async def line(tmp_path, start, monkeypatch):
+    """A publisher, a node that it feeds, and a node that only the middle one feeds."""
+    monkeypatch.setattr(discovery.Discovery, "introduced", lambda *_: None)
+    run = Run(tmp_path)
+    await publish(run)
+    middle = await start("middle", (await start("publisher")).invite)
+    last = await start("last", middle.invite)
+    await last.holds(0)
+    await middle.holds(0)
+    return run, middle, last
+
+
+def on_sync_in(folder, monkeypatch, happen):
+    def fsync(fd, real=os.fsync):
+        if any(os.path.samestat(os.fstat(fd), path.stat()) for path in folder.iterdir()):
+            happen()
+        real(fd)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+async def test_a_patch_is_passed_on_before_it_is_durable_but_held_only_after(line, monkeypatch):
+    (run, middle, last), disk_answers = line, threading.Event()
+    on_sync_in(middle.path / "items", monkeypatch, disk_answers.wait)
+    try:
+        await publish(run)
+        await last.holds(1)
+        assert middle.held == list(Home(middle.path).held()) == [0]
+    finally:
+        disk_answers.set()
+    await middle.holds(1)
+    run.assert_exact(middle.path)
+
+
+async def test_chunks_that_could_not_be_synced_are_fetched_again(line, monkeypatch):
+    (run, middle, _), failures = line, [OSError(errno.EIO, "Input/output error")]
+
+    def fail_once():
+        if failures:
+            patch_path = Home(middle.path).item_path(middle.node.home.ledger.head.patch_items[-1])
+            patch_path.write_bytes(b"")
+            raise failures.pop()
+
+    for name in ("storage.PAUSE_S", "transfers.RETRY_S"):
+        monkeypatch.setattr(f"pulse_p2p.protocols.core.{name}", 0.02)
+    on_sync_in(middle.path / "items", monkeypatch, fail_once)
+    await publish(run)
+    await until(lambda: not failures)
+    await middle.holds(1)
+    run.assert_exact(middle.path)
