@@ -28,12 +28,14 @@ def program(name: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("programs") / f"{name}.py")]
 
 
-def wait_until(condition: Callable[[], T | None], patience_s: float, what: str) -> T:
+def wait_until(
+    condition: Callable[[], T | None], patience_s: float, what: str, poll_s: float = _POLL_S
+) -> T:
     deadline = time.monotonic() + patience_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise Unavailable(f"gave up after waiting {patience_s:.0f} s for {what}")
-        time.sleep(_POLL_S)
+        time.sleep(poll_s)
     return value
 
 

@@ -1,0 +1,187 @@
+"""python -m sim.lab.whole_path CHECKPOINT...
+
+Times the path from `publish()` in a trainer to a reply from the new weights in `pulse-p2p serve`.
+Each has half of the cores. Every other version has no draft, so its stages run one after another
+and can be timed alone. docs/benchmarks.md has the method.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Annotated, NamedTuple
+
+import typer
+
+from pulse_p2p.cli.output import note, print_table
+from pulse_p2p.errors import BadInput, Damaged
+from pulse_p2p.net.tcp import CONGESTION_VARIABLE
+from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.sim import population
+from pulse_p2p.sim.scenario import load
+from pulse_p2p.store import status
+from pulse_p2p.store.home import Home
+from pulse_p2p.units import show_bytes
+
+from . import command
+from .namespaces import Process, program, wait_until
+from .network import Network
+from .setup import Host, Setup, check_machine
+
+_LINKS = "lab-10mb"
+_WARM_UPS = 2  # the publisher's second buffer and the kernels are first used in these
+_QUICK_POLL_S = 0.002
+
+app = command.new_app()
+
+
+class Times(NamedTuple):
+    """When each stage of one version ended, counted from the call of `publish`."""
+
+    copied_s: float
+    signed_s: float
+    held_s: float
+    serving_s: float
+    replied_s: float
+
+
+class _Path:
+    def __init__(self, setup: Setup, tiles: int, first: Path, cleanup: ExitStack) -> None:
+        self._setup, self._cleanup, self._network = setup, cleanup, Network(setup, cleanup)
+        cores = sorted(os.sched_getaffinity(0))
+        self.core_count = len(cores) // 2
+        near, far = cores[: self.core_count], cores[-self.core_count :]
+        note("publishing the base")
+        path = setup.folder / setup.publisher.name
+        self.trainer = self._start(
+            setup.publisher, [*program("tiled_trainer"), path, tiles, first], near
+        )
+        self.trainer.order(checkpoint=str(first), overlaps=False)
+        invite = self.trainer.wait_for("published", setup.patience_s(), version=0)["invite"]
+        self.home = Home(path)
+        note("starting the server and the other nodes")
+        host, *others = setup.nodes
+        for other in others:
+            self._start(other, self._follow(other, invite, "node"), cores)
+        self._server = self._start(host, self._follow(host, invite, "serve", "--max-batch", 1), far)
+        url = self._server.wait_for("api", setup.patience_s())["url"]
+        asker = [*program("asker"), url]
+        self._asker = self._network[host].start(cleanup, setup.folder / "asker", asker)
+        self._server.wait_for("serving", setup.patience_s(), version=0)
+        wait_until(self._is_linked, setup.patience_s(), "the nodes to link up")
+
+    def time(self, version: int, checkpoint: Path, *, overlaps: bool) -> Times:
+        patience_s = self._setup.patience_s()
+        self.trainer.order(checkpoint=str(checkpoint), overlaps=overlaps)
+        serving = wait_until(
+            lambda: self._server.find("serving", version=version),
+            patience_s,
+            "a switch",
+            _QUICK_POLL_S,
+        )
+        self._asker.order()
+        reply = self._asker.wait_for("replied", patience_s, version=version)
+        self.home.refresh()
+        if reply["weights_id"] != self.home.require(version).weights_id.hex():
+            raise Damaged(f"the reply is not from the weights of version {version}")
+        published = self.trainer.wait_for("published", patience_s, version=version)
+        held = self._server.wait_for("held", patience_s, version=version)
+        ends = published["copied_at"], published["signed_at"], held["time"], serving["time"]
+        times = Times(*(at - published["began_at"] for at in (*ends, reply["time"])))
+        note(f"version {version}: " + ", ".join(f"{k} {s:.2f}" for k, s in times._asdict().items()))
+        time.sleep(self._setup.rest_s)
+        return times
+
+    def _follow(self, host: Host, invite: str, *words: object) -> list[object]:
+        """The command for a node that starts with the base, which its link would take long over."""
+        home, base = (
+            Home.join(self._setup.folder / host.name, Invite.decode(invite)),
+            self.home.require(),
+        )
+        for item in base.base_items:
+            home.item_path(item).hardlink_to(self.home.item_path(item))
+        home.index.add(self.home.ledger.records.values(), base.base_items)
+        return [sys.executable, "-m", "pulse_p2p", *words, "--home", home.path, "--json"]
+
+    def _start(self, host: Host, words: Sequence[object], cores: Sequence[int]) -> Process:
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *words]
+        variables = {
+            CONGESTION_VARIABLE: self._setup.scenario.tcp,
+            "OMP_NUM_THREADS": str(len(cores)),
+        }
+        logs = self._setup.folder / host.name
+        return self._network[host].start(self._cleanup, logs, pinned, **variables)
+
+    def _is_linked(self) -> bool:
+        swarm, folder = self._setup.swarm, self._setup.folder
+        lives = (status.read(folder / host.name / status.LIVE, status.Live) for host in swarm)
+        return all(live and len(live.neighbours) == len(swarm) - 1 for live in lives)
+
+
+@app.command()
+def whole_path(
+    checkpoints: Annotated[list[Path], typer.Argument(exists=True, help="Consecutive steps.")],
+    tiles: Annotated[int, typer.Option(min=1, help="How often to repeat the layers.")] = 10,
+    nodes: Annotated[int, typer.Option(min=1, max=16, help="Of which one serves.")] = 4,
+    up: Annotated[str, typer.Option(help="Every uplink, the publisher's too.")] = "20 Mb/s",
+    under: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="Where the homes go.")
+    ] = Path("/var/tmp"),
+) -> None:
+    """Time the whole path, from `publish()` to a reply, with and without overlapping its stages."""
+    if len(checkpoints) < _WARM_UPS + 3 or len(os.sched_getaffinity(0)) < 2:
+        raise BadInput(f"this needs at least {_WARM_UPS + 3} checkpoints, and two cores")
+    scenario = load(_LINKS, {"nodes": nodes, "up": up, "publisher.up": up})
+    check_machine(scenario, libtorrent=False)
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(TemporaryDirectory(prefix="pulse-lab-", dir=under))
+        setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=1)
+        path = _Path(setup, tiles, checkpoints[0], cleanup)
+        times = [
+            path.time(version, checkpoint, overlaps=version % 2 == 0)
+            for version, checkpoint in enumerate(checkpoints[1:], 1)
+        ]
+        _show(setup, path, apart=times[_WARM_UPS::2], overlapped=times[_WARM_UPS + 1 :: 2])
+
+
+def _show(setup: Setup, path: _Path, apart: list[Times], overlapped: list[Times]) -> None:
+    versions = list(path.home.held().values())[_WARM_UPS + 1 :]
+    patch_bytes = median(each.patch.size_bytes for each in versions if each.patch)
+    one_core = path.trainer.wait_for("limits", 0)
+    hash_s, peers = one_core["hash_s"] / path.core_count, [node.member for node in setup.nodes]
+    limits = {
+        "copy, the trainer's stall": (one_core["copy_s"], "memcpy"),
+        "encode and sign": (hash_s, "BLAKE3"),
+        "deliver": (population.bound_s(patch_bytes, [setup.publisher.member], peers), "the links"),
+        "decode, verify and switch": (hash_s, "BLAKE3"),
+        "reply with one token": (one_core["read_s"], "reading the weights"),
+    }
+    alone, added = _stages_s(apart), _stages_s(overlapped)
+    rows = [["stage", "alone", "limit", "set by", "alone / limit", "added when overlapped"]]
+    for (name, (limit_s, cause)), alone_s, added_s in zip(
+        limits.items(), alone, added, strict=True
+    ):
+        ratio = f"{alone_s / limit_s:.2f}"
+        rows.append(
+            [name, f"{alone_s:.2f} s", f"{limit_s:.2f} s", cause, ratio, f"{added_s:.2f} s"]
+        )
+    model, patch = show_bytes(versions[0].model_bytes), show_bytes(patch_bytes)
+    print(f"a model of {model}, patches of {patch}, and {path.core_count} core(s) at each end")
+    print_table(rows)
+    for name, times in (("one after another", apart), ("overlapped", overlapped)):
+        whole_s = median(each.replied_s for each in times)
+        print(f"{name}: {whole_s:.2f} s, which is {whole_s / max(alone):.2f} of the slowest stage")
+
+
+def _stages_s(versions: list[Times]) -> list[float]:
+    """The median time from the end of each stage to the end of the next."""
+    steps = ([end - start for start, end in zip((0, *t), t, strict=False)] for t in versions)
+    return [median(stage) for stage in zip(*steps, strict=True)]
+
+
+if __name__ == "__main__":
+    command.run(app, "python -m sim.lab.whole_path")
