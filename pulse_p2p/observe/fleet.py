@@ -23,6 +23,7 @@ REASONS = {
     "disk_error": "it cannot write to its disk",
     "rate_cap": "it is at its rate cap (--max-down)",
     "rebuilding": "it is rebuilding a base",
+    "origin": "it is downloading or checking the run's origin",
     "no_source": "no peer offers what it lacks",
     "downloading": "it is still downloading",
 }

@@ -47,6 +47,11 @@ class Inventory:
     def has_base(self, manifest: Manifest) -> bool:
         return manifest.is_base and self.complete.issuperset(manifest.base_items)
 
+    def origin_bytes(self, manifest: Manifest) -> int:
+        """The size of a base's patch from the origin, if we have it."""
+        origin, items = manifest.origin, manifest.origin_items
+        return origin.patch.size_bytes if origin and items and items[-1] in self.complete else 0
+
     def holds(self, manifest: Manifest) -> bool:
         self._catch_up()
         held = self._held.get(manifest.version)
@@ -96,7 +101,7 @@ class Inventory:
 
     def _add(self, manifest: Manifest) -> None:
         self._last = manifest.version
-        for item in manifest.patch_items + manifest.base_items:
+        for item in manifest.items:
             self._by_item.setdefault(item, []).append(manifest)
         if manifest.is_base:
             self._bases.append(manifest)

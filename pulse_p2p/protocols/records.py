@@ -16,6 +16,7 @@ from pulse_p2p.codec.patch import MAX_HUNK_BYTES
 from pulse_p2p.errors import BadInput
 from pulse_p2p.formats import DIGEST_BYTES, Count, Digest, Format, digest_of
 from pulse_p2p.protocols.metainfo import MAX_CHUNKS, MAX_INLINE_CHUNKS, ChunkBytes, Metainfo
+from pulse_p2p.protocols.origin import Origin
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 
 MAX_RECORD_BYTES = 48 << 10
@@ -73,6 +74,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     chain_bytes: Count  # the patches since that base
     base_index: Metainfo | None = None  # a base's block table and files
     restores: Count | None = None  # in a rollback, the earlier version whose weights these are
+    origin: Origin | None = None  # a second way to a base
 
     def __post_init__(self) -> None:
         if self.is_base != (self.base_version == self.version) or self.base_version > self.version:
@@ -101,6 +103,15 @@ class Manifest(Record, frozen=True, kw_only=True):
     def base_items(self) -> list[bytes]:
         layers = self.base_index.layers() if self.base_index else []
         return [*(layer.item for layer in layers), self.blocks_item] if layers else []
+
+    @cached_property
+    def origin_items(self) -> list[bytes]:
+        origin = self.origin if self.is_base else None
+        return [layer.item for layer in origin.patch.layers()] if origin else []
+
+    @property
+    def items(self) -> list[bytes]:
+        return self.patch_items + self.base_items + self.origin_items
 
 
 class Segment(Record, frozen=True, kw_only=True):

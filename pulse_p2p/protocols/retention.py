@@ -44,7 +44,7 @@ def to_keep(inventory: Inventory, max_disk: int | None, in_demand: int | None) -
             stragglers.append(manifest)
     elif wanted := [m for m in bases[:-2] if m.version == in_demand]:
         kept += wanted if _size_bytes(inventory, kept + wanted) <= room_bytes else []
-    items = {item for manifest in kept for item in manifest.patch_items + manifest.base_items}
+    items = {item for manifest in kept for item in manifest.items}
     items.update(item for manifest in stragglers for item in manifest.patch_items)
     return Keep({record.digest for record in (*kept, *stragglers, *(ledger.fork or ()))}, items)
 
@@ -56,4 +56,5 @@ def _from(inventory: Inventory, base: Manifest) -> list[Manifest]:
 def _size_bytes(inventory: Inventory, manifests: list[Manifest]) -> int:
     """What these take with their held bases, once all their patches are here."""
     patch_bytes = sum(m.patch.size_bytes for m in manifests if m.patch)
+    patch_bytes += sum(map(inventory.origin_bytes, manifests))
     return patch_bytes + sum(m.base_bytes for m in manifests if inventory.has_base(m))

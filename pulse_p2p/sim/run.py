@@ -8,6 +8,7 @@ from pulse_p2p.formats import DIGEST_BYTES
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.ledger import Ledger
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
+from pulse_p2p.protocols.origin import HubFiles, Origin, origin_chunk_bytes
 from pulse_p2p.protocols.rebase import base_is_due
 from pulse_p2p.protocols.records import Epoch, Manifest, sign
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
@@ -37,7 +38,8 @@ class Run:
         )
         ledger.admit(sign(epoch, self._owner))
 
-    def append(self, patch_bytes: int, time_ms: int) -> Manifest:
+    def append(self, patch_bytes: int, time_ms: int, origin_patch_bytes: int = 0) -> Manifest:
+        """A base names an origin as large as the model, if it is given a patch from that."""
         ledger = self.inventory.ledger
         head, epoch = ledger.head, ledger.epoch
         assert epoch
@@ -60,14 +62,20 @@ class Run:
             base_bytes=self._base_bytes,
             chain_bytes=chained.chain_bytes + patch_bytes if chained else 0,
             base_index=None if chained else self._blob(table_bytes),
+            origin=self._origin(origin_patch_bytes) if origin_patch_bytes and not chained else None,
         )
         ledger.admit(manifest := sign(manifest, self.key))
-        for item in manifest.patch_items + manifest.base_items:
+        for item in manifest.items:
             self.inventory.mark(item, True)
         return manifest
 
-    def _blob(self, size_bytes: int) -> Metainfo:
-        chunk_bytes = chunk_bytes_for(size_bytes)
+    def _origin(self, patch_bytes: int) -> Origin:
+        files = HubFiles("lab/model", "0" * 40, ("model.safetensors",))
+        patch = self._blob(patch_bytes, origin_chunk_bytes(patch_bytes))
+        return Origin(files, self._base_bytes * 3 // 2, self.id, patch)
+
+    def _blob(self, size_bytes: int, chunk_bytes: int = 0) -> Metainfo:
+        chunk_bytes = chunk_bytes or chunk_bytes_for(size_bytes)
         count = -(-size_bytes // chunk_bytes)
         make = self._rng.randbytes if count <= MAX_INLINE_CHUNKS else self._blob
         return Metainfo(size_bytes, chunk_bytes, make(count * DIGEST_BYTES))

@@ -174,7 +174,7 @@ class Home(Inventory):
             self._measured_bytes += self._sizes[item]
         missing, bases = self.missing_patches().values(), self.bases()
         ends = *islice(missing, _MOST_UNFINISHED), *islice(reversed(missing), _MOST_UNFINISHED)
-        items = {i for m in (*ends, *bases[:1], *bases[-3:]) for i in m.patch_items + m.base_items}
+        items = {i for m in (*ends, *bases[:1], *bases[-3:]) for i in m.items}
         unfinished = (self.item_path(item) for item in items if item not in self._sizes)
         return self._measured_bytes + sum(map(size_of, unfinished))
 

@@ -80,7 +80,7 @@ class MirrorWriter:
                 if manifest.previous:
                     self._write_if_changed(next_path(manifest.previous), manifest.raw)
             if changed is None and newest:
-                items = {item for m in manifests for item in m.patch_items + m.base_items}
+                items = {item for m in manifests for item in m.items}
                 self._keep_only("next", {m.previous for m in manifests if m.previous})
                 self._keep_only("records", {m.digest for m in manifests})
                 self._keep_only("items", items)

@@ -5,6 +5,7 @@ marks them complete. A node announces only what that transaction has stored.
 """
 
 import operator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pulse_p2p.disk import Handle, clear, install, locked, require_space, scratc
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
 from pulse_p2p.formats import digest_of
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
+from pulse_p2p.protocols.origin import Origin, origin_chunk_bytes
 from pulse_p2p.protocols.rebase import base_is_due
 from pulse_p2p.protocols.records import MAX_STEP, Manifest, sign
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
@@ -23,6 +25,7 @@ from pulse_p2p.store.cache import Cache
 from pulse_p2p.store.drafts import Announcer
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.items import PackFile
+from pulse_p2p.store.origin import origin_is_due, write_origin_patch
 from pulse_p2p.store.rebuild import check_rebuilt
 from pulse_p2p.store.retention import prune
 from pulse_p2p.weights.files import check_files, files_id
@@ -60,8 +63,7 @@ def publish(
         if restores:
             check_rebuilt(restores, table.weights_id)
         manifest = draft.sign(table, step, restores.version if restores else None)
-        items = [*manifest.patch_items, *manifest.base_items]
-        home.index.add([manifest], items, signing.signed(home, manifest))
+        home.index.add([manifest], manifest.items, signing.signed(home, manifest))
         home.refresh()
         if cache:
             cached.update(manifest, new, tmp)
@@ -87,7 +89,9 @@ class _Draft:
         self._head = head = home.ledger.head
         # Without the head's weights (lost, or never fetched) the run goes on from a fresh base.
         self._parent = head if head and head.version in home.held() else None
-        self._is_base = not self._parent or base_is_due(self._parent, base_every)
+        self._is_base = (
+            not self._parent or base_is_due(self._parent, base_every) or origin_is_due(home)
+        )
         require_space(tmp, new.layout.size_bytes * self._is_base)
 
     def encode(self, previous: tuple[Snapshot, bytes] | None, cache: Cache) -> Table:
@@ -103,12 +107,14 @@ class _Draft:
         epoch, key = home.ledger.epoch, home.publishing_key()
         assert epoch and key
         version = head.version + 1 if head else epoch.first_version
-        patch = self._store(tmp / "patch") if parent else None
+        patch, origin = self._store(tmp / "patch") if parent else None, None
         if self._is_base:
             Handle(tmp / "info", write=True).write(0, BaseInfo(table, self._new.files).encode())
             base_index, base_version, chain_bytes = self._store(tmp / "info"), version, 0
             base_bytes = Handle(tmp / "blocks", write=True).size_bytes
             install(tmp / "blocks", home.item_path(table.weights_id[:ITEM_ID_BYTES]))
+            if offer := write_origin_patch(home, tmp / "origin", self._new, table, base_bytes):
+                origin = Origin(*offer, self._store(tmp / "origin", origin_chunk_bytes))
         else:
             assert parent and patch
             base_index, base_version, base_bytes = None, parent.base_version, parent.base_bytes
@@ -133,6 +139,7 @@ class _Draft:
             chain_bytes=chain_bytes,
             base_index=base_index,
             restores=restores,
+            origin=origin,
         )
         return sign(manifest, key)
 
@@ -153,11 +160,11 @@ class _Draft:
             return Tapped(self._new, PackFile(self._tmp / "blocks", self._new.layout).add)
         return self._new
 
-    def _store(self, path: Path) -> Metainfo:
+    def _store(self, path: Path, chunking: Callable[[int], int] = chunk_bytes_for) -> Metainfo:
         """Move a finished file into the store, and describe its chunks."""
         file = Handle(path)
         size_bytes = file.size_bytes
-        chunk_bytes = chunk_bytes_for(size_bytes)
+        chunk_bytes = chunking(size_bytes)
         starts = range(0, size_bytes, chunk_bytes)
         digests = b"".join(
             digest_of(file.read(s, min(chunk_bytes, size_bytes - s))) for s in starts

@@ -18,7 +18,8 @@ def known_damage(home: Home) -> list[str]:
     """One sentence for each damaged record or item that is not yet repaired. Reads no file."""
     found = [f"the stored record {digest.hex()[:12]} is damaged" for digest in home.damaged_records]
     for manifest in _damaged_versions(home):
-        for what, items in (("patch", manifest.patch_items), ("base", manifest.base_items)):
+        kinds = manifest.patch_items, manifest.base_items, manifest.origin_items
+        for what, items in zip(("patch", "base", "origin patch"), kinds, strict=True):
             if not home.damaged.isdisjoint(items):
                 found.append(f"the {what} of version {manifest.version} is damaged")
     return found
@@ -74,7 +75,9 @@ def _damaged_versions(home: Home) -> list[Manifest]:
 def _items(
     home: Home, manifest: Manifest, is_wanted: Callable[[bytes], bool]
 ) -> Iterator[tuple[str, Item]]:
-    for what, metainfo in (("patch", manifest.patch), ("base info", manifest.base_index)):
+    origin = manifest.origin if manifest.is_base else None
+    blobs = manifest.patch, manifest.base_index, origin.patch if origin else None
+    for what, metainfo in zip(("patch", "base info", "origin patch"), blobs, strict=True):
         for layer in metainfo.layers() if metainfo else ():
             if is_wanted(layer.item):
                 yield what, home.blob(layer, compress=layer is manifest.base_index)

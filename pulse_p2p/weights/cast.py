@@ -1,4 +1,4 @@
-"""Cast master weights to BF16 as they are published, without torch.
+"""Cast weights without torch: masters as they are published, and an origin to its run's types.
 
 Nearly every FP32 master weight changes at each step, but only about 1% of their BF16 casts do.
 """
@@ -66,33 +66,66 @@ def to_bf16(values: npt.NDArray[np.float32]) -> npt.NDArray[np.uint16]:
     return result
 
 
-class AsBf16(Snapshot):
-    """`source` with its FP16, FP32 and FP64 weights in BF16."""
+class _Converted(Snapshot):
+    """Each tensor is read from its original in `source`, and cast if their types differ."""
 
-    def __init__(self, source: Snapshot, keep: Sequence[str] = ()) -> None:
-        self._source = source
-        self._originals = {_cast(tensor, keep): tensor for tensor in source.layout.tensors}
-        self.layout = Layout(self._originals)
-        unchanged = self.layout.tensors == source.layout.tensors
-        self.files = source.files if unchanged else _recast_files(self.layout, source)
+    def __init__(self, source: Snapshot, originals: dict[Tensor, Tensor]) -> None:
+        self._source, self._originals = source, originals
+        self.layout, self.files = Layout(originals), {}
 
     def read(self, block: BlockRef) -> Block:
         original = self._originals[block.tensor]
-        if original == block.tensor:
-            return self._source.read(block)
-        result = np.empty(block.size_bytes // 2, np.uint16)
-        width = DTYPES[original.dtype].word_bytes
-        start, end = block.offset // 2 * width, (block.offset + block.size_bytes) // 2 * width
-        for offset in range(start, end, BLOCK_BYTES):
+        if original.dtype == block.tensor.dtype:
+            return self._source.read(block._replace(tensor=original))
+        width, new_width = DTYPES[original.dtype].word_bytes, block.dtype.word_bytes
+        start = block.offset // new_width * width
+        end = start + block.size_bytes // new_width * width
+        parts = []
+        for offset in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES):
             part = BlockRef(original, offset, min(BLOCK_BYTES, original.size_bytes - offset))
-            values = self._source.read(part).view(_NUMPY_TYPES[original.dtype])
-            with np.errstate(over="ignore", invalid="ignore"):
-                cast = to_bf16(values.astype(np.float32, copy=False))
-            result[(offset - start) // width :][: cast.size] = cast
-        return result.view(np.uint8)
+            data = self._source.read(part)[max(start - offset, 0) : end - offset]
+            parts.append(_convert(data, original.dtype, block.tensor.dtype))
+        return np.concatenate(parts)
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
+
+
+class AsBf16(_Converted):
+    """`source` with its FP16, FP32 and FP64 weights in BF16."""
+
+    def __init__(self, source: Snapshot, keep: Sequence[str] = ()) -> None:
+        super().__init__(source, {_cast(tensor, keep): tensor for tensor in source.layout.tensors})
+        unchanged = self.layout.tensors == source.layout.tensors
+        self.files = source.files if unchanged else _recast_files(self.layout, source)
+
+
+class Matched(_Converted):
+    """The tensors of `layout` that `source` has too, cast to the layout's types, and no files.
+
+    Older checkpoints leave out the first part of each name, such as GPT-2's `transformer.`.
+    """
+
+    def __init__(self, source: Snapshot, layout: Layout) -> None:
+        by_name, originals = {tensor.name: tensor for tensor in source.layout.tensors}, {}
+        for tensor in layout.tensors:
+            twin = by_name.get(tensor.name) or by_name.get(tensor.name.partition(".")[2])
+            if twin and twin.shape == tensor.shape:
+                types = {twin.dtype, tensor.dtype}
+                if len(types) == 1 or types.issubset(_CONFIG_NAMES):
+                    originals[tensor] = twin
+        super().__init__(source, originals)
+
+
+def _convert(data: Block, old: str, new: str) -> Block:
+    """Cast by way of FP32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if old == "BF16":
+            values = (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = data.view(_NUMPY_TYPES[old]).astype(np.float32, copy=False)
+        cast = to_bf16(values) if new == "BF16" else values.astype(_NUMPY_TYPES[new], copy=False)
+    return cast.view(np.uint8)
 
 
 def _cast(tensor: Tensor, keep: Sequence[str]) -> Tensor:

@@ -34,10 +34,17 @@ class Checkpoint(Snapshot):
     """The model in `path`, with its config and tokenizer.
 
     Everything else is listed in `skipped`, unless it matches a pattern in `include`. `whole` takes
-    every file, which is for folders that we wrote ourselves.
+    every file, which is for folders that we wrote ourselves, and `only` takes just the files named.
     """
 
-    def __init__(self, path: Path, include: Sequence[str] = (), *, whole: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        include: Sequence[str] = (),
+        *,
+        whole: bool = False,
+        only: Sequence[str] = (),
+    ) -> None:
         if not path.exists():
             raise Incomplete(f"{path} does not exist")
         self.path = path
@@ -50,7 +57,7 @@ class Checkpoint(Snapshot):
         elif whole:
             sources = {p.relative_to(path).as_posix(): p for p in path.rglob("*") if p.is_file()}
         else:
-            sources = {name: path / name for name in self._choose(include)}
+            sources = {name: path / name for name in only or self._choose(include)}
         self._stamps = {source: _stamp(source) for source in sources.values()}
         if gone := [source for source, stamp in self._stamps.items() if stamp is None]:
             raise Incomplete(f"{gone[0]} is missing")

@@ -13,11 +13,12 @@ from pulse_p2p.sim.run import Run
 class PaperRun(Run):
     def __init__(self, base_every=None, base_bytes=7_000_000, patch_bytes=100_000):
         super().__init__(random.Random(0), base_bytes, base_every)
-        self.patch_bytes, self.manifests = patch_bytes, []
+        self.patch_bytes, self.origin_patch_bytes, self.manifests = patch_bytes, 0, []
 
     def publish(self, count=1):
         for _ in range(count):
-            self.manifests.append(self.append(self.patch_bytes, 60_000 * len(self.manifests)))
+            time_ms = 60_000 * len(self.manifests)
+            self.manifests.append(self.append(self.patch_bytes, time_ms, self.origin_patch_bytes))
         return self.manifests[-1]
 
     def end(self):
@@ -31,6 +32,6 @@ class PaperRun(Run):
         inventory.ledger.offer((epoch or self.inventory.ledger.epoch).raw)
         for manifest in (self.manifests[version] for version in holding):
             inventory.ledger.admit(manifest)
-            for item in manifest.patch_items + manifest.base_items:
+            for item in manifest.items:
                 inventory.mark(item, True)
         return inventory

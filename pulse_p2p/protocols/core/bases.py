@@ -8,7 +8,8 @@ somebody supplies the newer one.
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.events import Derive
 from pulse_p2p.protocols.core.obstacles import budget_is_too_small
-from pulse_p2p.protocols.core.recipes import Recipe, cheapest_recipe, lowest_useful_version
+from pulse_p2p.protocols.core.origins import Origins
+from pulse_p2p.protocols.core.recipes import Recipe, Source, cheapest_recipe, lowest_useful_version
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
 from pulse_p2p.protocols.core.wishes import Wishes
@@ -25,6 +26,7 @@ class Bases:
     ) -> None:
         self.recipe: Recipe | None = None  # for the newest base, until we have it
         self.deriving: Derive | None = None
+        self.origins = Origins(context, inventory, transfers)
         self._context, self._inventory = context, inventory
         self._transfers, self._storage = transfers, storage
         self._derived: object = None  # the last attempt, which is not made again
@@ -55,13 +57,14 @@ class Bases:
             return download
         if inventory.has_base(base):
             wishes.base(base, fetch=False)
+            self.origins.carry(base, wishes)
             return None
         # Rolling one base forward beside a held one would take the room of three.
         partial = [base] if inventory.newest_held() or not begun else [base, begun]
         got_bytes = {m.digest: transfers.got_bytes(m.blocks_item) for m in partial}
-        checkpoint_id = self._context.config.checkpoint_id
-        self.recipe = cheapest_recipe(inventory, base, got_bytes, checkpoint_id, room_bytes)
-        fetch = self._follow(self.recipe, base)
+        starts = got_bytes, self._context.config.checkpoint_id, self.origins.cost_bytes
+        self.recipe = cheapest_recipe(inventory, base, *starts, room_bytes)
+        fetch = self._follow(self.recipe, base, wishes)
         wishes.base(base, fetch=fetch)
         if fetch:
             self._begun = begun or base
@@ -102,14 +105,18 @@ class Bases:
         self._begun = None
         self._transfers.discard(base.blocks_item)
 
-    def _follow(self, recipe: Recipe, base: Manifest) -> bool:
+    def _follow(self, recipe: Recipe, base: Manifest, wishes: Wishes) -> bool:
         """Start to make the base here if that can be done. Returns whether to download it."""
         context, transfers = self._context, self._transfers
         if recipe.is_download and not context.config.checkpoint_id:
             return True
-        if not all(map(self._inventory.has_patch, recipe.steps)):
-            return transfers.is_stalled(item for step in recipe.steps for item in step.patch_items)
-        if self.deriving or not transfers.is_open(base.blocks_item):
+        items, has_start = [item for step in recipe.steps for item in step.patch_items], True
+        if recipe.source is Source.ORIGIN:
+            items += recipe.start.origin_items
+            has_start = self.origins.prepare(recipe.start, wishes)
+        if not self._inventory.complete.issuperset(items):
+            return transfers.is_stalled(items)
+        if not has_start or self.deriving or not transfers.is_open(base.blocks_item):
             return False
         if self._derived == (attempt := (base.digest, recipe.source, recipe.start.digest)):
             return True  # for whatever could not be made

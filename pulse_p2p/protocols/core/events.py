@@ -10,6 +10,7 @@ from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core.recipes import Recipe
 from pulse_p2p.protocols.metainfo import Metainfo
+from pulse_p2p.protocols.origin import Origin
 from pulse_p2p.protocols.records import Claim, Manifest, Record, Segment
 from pulse_p2p.protocols.scheduler.events import ChunkLost as ChunkLost
 from pulse_p2p.protocols.scheduler.events import ChunkRefused as ChunkRefused
@@ -81,6 +82,16 @@ class Derive(Struct, frozen=True):
     blocks: list[int]
 
 
+class OpenOrigin(Struct, frozen=True):
+    """Check the origin by its weights id, and keep it at hand for `Derive`.
+
+    Without `download`, only the cache is looked in, and the job may end with `NotCached`.
+    """
+
+    origin: Origin
+    download: bool
+
+
 class Prune(Struct, frozen=True):
     """Delete what `retention.to_keep` does not keep."""
 
@@ -93,8 +104,8 @@ class Bind(Struct, frozen=True):
     claims: list[Claim]
 
 
-Job = (
-    Dial | Probe | Reserve | Save | Scan | ScanSegment | Seal | MarkDamaged | Derive | Prune | Bind
+Job = (Dial | Probe | Reserve | OpenOrigin) | (
+    Save | Scan | ScanSegment | Seal | MarkDamaged | Derive | Prune | Bind
 )
 
 # Other actions.
@@ -262,8 +273,12 @@ class Scanned(Struct, frozen=True):
     missing: set[int]
 
 
+class NotCached(Struct, frozen=True):
+    job: OpenOrigin
+
+
 Event = (
-    (Conditions | Tick | Done | Drafted)
+    (Conditions | Tick | Done | Drafted | NotCached)
     | (LinkUp | LinkDown | KeepLink | Dialled | StockHost | Received | Gossiped | Mirrored)
     | (Scanned | ChunkStored | ChunkRefused | ChunkLost | StoreFailed | Uploaded)
 )

@@ -72,6 +72,7 @@ class Core:
             events.Drafted: self.drafts.signed,
             events.Mirrored: self._mirrored,
             events.Scanned: self.transfers.scanned,
+            events.NotCached: self._not_cached,
             events.ChunkStored: self._stored,
             events.ChunkRefused: self.transfers.schedule,
             events.ChunkLost: self.transfers.lost,
@@ -215,6 +216,10 @@ class Core:
         if record is self._inventory.ledger.head:  # at once: its ancestors may come next
             self.planner.set_floor()
 
+    def _not_cached(self, event: events.NotCached) -> None:
+        self.planner.bases.origins.not_cached(event)
+        self._review_timer.after()
+
     def _stored(self, event: events.ChunkStored) -> None:
         if not self.storage.is_saving:
             self.storage.error = None
@@ -238,6 +243,9 @@ class Core:
             case events.Prune():
                 self.storage.pruned(event.error)
             case events.Bind():  # after a failure, the claim comes again
+                self._review_timer.after()
+            case events.OpenOrigin():
+                self.planner.bases.origins.done(job, event.error)
                 self._review_timer.after()
             case events.Derive():
                 self.planner.bases.deriving = None

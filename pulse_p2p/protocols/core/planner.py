@@ -16,7 +16,14 @@ from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.events import Warn
 from pulse_p2p.protocols.core.obstacles import Needs, Obstacle, find_obstacle
 from pulse_p2p.protocols.core.storage import Storage
-from pulse_p2p.protocols.core.transfers import Priority, Transfers, Wish, base_parts, patch_parts
+from pulse_p2p.protocols.core.transfers import (
+    Priority,
+    Transfers,
+    Wish,
+    all_parts,
+    base_parts,
+    patch_parts,
+)
 from pulse_p2p.protocols.core.wishes import Wishes
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.pace import AT_CAP
@@ -48,6 +55,8 @@ class Planner:
         transfers = self._transfers
         if self.bases.deriving:
             return "rebuilding"
+        if self.bases.origins.job:
+            return "origin"
         if self._context.conditions.cap_share >= AT_CAP:
             return "rate_cap"
         is_offered = any(transfers.scheduler.sources(t.item) for t in transfers.fetching())
@@ -76,7 +85,7 @@ class Planner:
             wishes.add(newest, Priority.URGENT)
         for item in sorted(inventory.damaged):
             for manifest in inventory.versions_with(item)[:1]:
-                parts = (*patch_parts(inventory, manifest), *base_parts(inventory, manifest))
+                parts = all_parts(inventory, manifest)
                 wishes.add([part for part in parts if part[0] == item], Priority.PATCH)
         obstacle = find_obstacle(self._context.conditions, self._storage, self._needs(head))
         if obstacle and not self.obstacle:
@@ -135,6 +144,7 @@ class Planner:
         if conditions.max_disk is None or conditions.keep_all:
             return math.inf
         stored_bytes = _patch_bytes(filter(inventory.has_patch, inventory.ledger.line.values()))
+        stored_bytes += sum(map(inventory.origin_bytes, inventory.bases()))
         return conditions.max_disk - 2 * head.base_bytes - stored_bytes
 
     def _needs(self, head: Manifest | None) -> Needs | None:

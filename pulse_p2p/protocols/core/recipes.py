@@ -1,9 +1,10 @@
 """The cheapest way to get a base.
 
 A base can be downloaded. It can also be made here, by applying patches to something at hand: a held
-version, the user's own checkpoint, or the blocks that we have of an older base.
+version, the user's own checkpoint, the blocks that we have of an older base, or the run's origin.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Source(IntEnum):
     HELD = 0
     CHECKPOINT = 1
     PARTIAL_BASE = 2
+    ORIGIN = 3  # with its patch, which leads to a base
 
 
 class Recipe(NamedTuple):
@@ -37,6 +39,7 @@ def cheapest_recipe(
     base: Manifest,
     got_bytes: dict[bytes, int],
     checkpoint_id: bytes | None,
+    origin_cost_bytes: Callable[[Manifest], float | None],
     max_patch_bytes: float,
 ) -> Recipe:
     """The recipe that leaves the fewest bytes to fetch, with at most `max_patch_bytes` of patches.
@@ -44,7 +47,7 @@ def cheapest_recipe(
     `got_bytes` says how much we have of partial bases, by the hash of their manifests.
     """
     path: list[Manifest] = []
-    costs: list[tuple[int, Source, int]] = []
+    costs: list[tuple[float, Source, int]] = []
     patch_bytes = 0
     for distance, manifest in enumerate(islice(inventory.ledger.ancestors(base), MAX_LOOK_BACK)):
         path.append(manifest)
@@ -56,6 +59,8 @@ def cheapest_recipe(
         if manifest is base or manifest.digest in got_bytes:
             lacking_bytes = max(base.base_bytes - got_bytes.get(manifest.digest, 0), 1)
             costs.append((patch_bytes + lacking_bytes, Source.PARTIAL_BASE, distance))
+        if manifest.origin_items and (cost_bytes := origin_cost_bytes(manifest)) is not None:
+            costs.append((patch_bytes + cost_bytes, Source.ORIGIN, distance))
         if not manifest.patch:
             break
         patch_bytes += 0 if inventory.has_patch(manifest) else manifest.patch.size_bytes

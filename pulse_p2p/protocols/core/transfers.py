@@ -66,6 +66,17 @@ def base_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes
     return _parts(inventory, manifest, manifest.base_items, blobs)
 
 
+def origin_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes, Wish]]:
+    blobs = manifest.origin.patch.layers() if manifest.origin and manifest.is_base else []
+    for item, wish in _parts(inventory, manifest, manifest.origin_items, blobs):
+        yield item, wish._replace(priority=Priority.HISTORY)
+
+
+def all_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes, Wish]]:
+    for parts in (patch_parts, base_parts, origin_parts):
+        yield from parts(inventory, manifest)
+
+
 def _parts(
     inventory: Inventory, manifest: Manifest, items: list[bytes], blobs: Iterable[Metainfo | None]
 ) -> Iterator[tuple[bytes, Wish]]:
@@ -109,7 +120,7 @@ class Transfers:
         if only:
             self._seeded = {}
         for manifest in versions:
-            for item, wish in (*patch_parts(inventory, manifest), *base_parts(inventory, manifest)):
+            for item, wish in all_parts(inventory, manifest):
                 if item in inventory.complete and item not in self._seeded:
                     changed[item] = self._seeded[item] = wish
         self._wishes = wishes
@@ -289,7 +300,8 @@ class Transfers:
         size = transfer.chunk_count or 0, transfer.chunk_bytes
         origin, wish = self._context.conditions.publishing_key is not None, transfer.wish
         how = wish.priority, held, origin, wish.fetch
-        self.schedule(scheduling.Share(transfer.item, *size, *how, is_for_all=not wish.segment))
+        is_for_all = not wish.segment and transfer.item not in wish.manifest.origin_items
+        self.schedule(scheduling.Share(transfer.item, *size, *how, is_for_all=is_for_all))
 
     def _close(self, item: bytes) -> None:
         if self.all.pop(item, None):
