@@ -58,6 +58,8 @@ def gateway(
 
     api, limits = (host, port, api_key, model_name), (max_lag, parse_duration(max_wait), max_queue)
     settings = GatewaySettings(*api, check, *limits, device, named_only, engines)
+    if check:
+        options.every = 1  # a reply may name any version
     with closing(Gateway(settings)) as service, running(options, role=service) as node:
         if check:
             import transformers

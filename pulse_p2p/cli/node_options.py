@@ -73,6 +73,9 @@ class NodeOptions:
         str | None,
         _option("SIZE", "Data for a month, up and down together, or 'none'. Remembered."),
     ] = None
+    every: Annotated[
+        int | None, _option("N", "Follow every Nth version. Default: as many as the link allows.")
+    ] = None
     upload: Annotated[
         bool | None, typer.Option("--upload/--no-upload", help="Give chunks to peers. Remembered.")
     ] = None

@@ -55,6 +55,7 @@ def publish(
     from pulse_p2p.publishing.checkpoints import CheckpointPublisher
     from pulse_p2p.publishing.watch import Watcher
     from pulse_p2p.store.home import Home
+    from pulse_p2p.store.spans import make_spans_without_a_node
 
     if (checkpoint is None) == (watch is None):
         raise BadInput("give either a CHECKPOINT or --watch DIR")
@@ -74,15 +75,21 @@ def publish(
         base_every=base_every,
         allow_partial=allow_partial,
     )
+
+    def published(manifest: "Manifest", **event: str) -> None:
+        _report(manifest, json, **event)
+        with showing_progress():
+            make_spans_without_a_node(publisher.home, manifest)
+
     if watch:
         watcher = Watcher(publisher, watch, marker)
         with suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM is how a watcher ends
-            watcher.run(showing_progress, lambda new: _report(new, json, event="published"))
+            watcher.run(showing_progress, lambda new: published(new, event="published"))
     else:
         opened = publisher.open(locate(checkpoint or "", publisher.include))
         with showing_progress():
             manifest = publisher.publish(opened, step)
-        _report(manifest, json)
+        published(manifest)
 
 
 def _report(manifest: "Manifest", json: bool, **event: str) -> None:

@@ -109,6 +109,7 @@ def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
         listen=tuple(listen or ()) if options.listen else None,
         announce=tuple(options.announce or ()),
         bootstrap=bootstrap,
+        every=options.every,
         exit_at_end=options.exit_at_end,
         mirrors=tuple(options.mirror or ()),
         have=open_checkpoint(options.have).path if options.have else None,

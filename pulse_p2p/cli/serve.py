@@ -73,6 +73,8 @@ def serve(
     drain_s, min_interval_s = parse_duration(drain), parse_duration(min_interval)
     if not (find_spec("torch") and find_spec("transformers")):
         raise Unavailable("serve needs torch and transformers: pip install 'pulse-p2p[torch]'")
+    if pin is not None:
+        options.every = 1  # or a span could pass over that version
     api = Api(model_name, key=api_key, max_requests=max_batch + max_queue)
     role = Volunteer(lambda: api.backend, max_batch) if work else None
     with web.listening(api.app, host, port) as url, running(options, role=role) as node:

@@ -23,6 +23,7 @@ from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.links import Links
 from pulse_p2p.node.mirror import Mirrors
 from pulse_p2p.node.settings import Settings
+from pulse_p2p.node.spans import make_spans_for
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.traffic import Traffic
@@ -91,6 +92,7 @@ class Node:
             self.mirrors = _mirrors(settings.mirrors, driver, storage, self.traffic)
             tasks.append(self.mirrors.run)
         if home:
+            make_spans_for(driver, home)
             office = Office(self.host, home, self.traffic, lambda: self.addresses, self.keep_link)
             tasks.append(partial(office.run, settings.role))
         await links.subscribe()
@@ -132,6 +134,8 @@ class Node:
             bootstrap=settings.bootstrap,
             upload=settings.upload,
             max_up_bytes_per_s=settings.max_up_bytes_per_s,
+            max_down_bytes_per_s=settings.max_down_bytes_per_s,
+            every=settings.every,
             report=settings.report,
             name=settings.name,
             exit_at_end=settings.exit_at_end,
@@ -153,6 +157,7 @@ class Node:
                 unix_s=time.time(),
                 free_bytes=shutil.disk_usage(self.path).free,
                 budget_is_spent=self.traffic.budget_is_spent,
+                budget_bytes_per_s=self.traffic.budget_bytes_per_s(),
                 cap_share=self.traffic.down.sample() / (self.traffic.down.cap or math.inf),
                 publishing_key=home.publishing_key() if home else None,
                 keep_all=index.get(state.KEEP_ALL),
@@ -227,7 +232,7 @@ async def open_node(
         host = await _listen(stack, path, index, settings, secret, traffic)
         if invite:
             Home.join(path, invite)
-        index.set(state.SERVED(None), state.SERVING_ERROR(None))
+        index.set(state.SERVED(None), state.SERVING_ERROR(None), state.EVERY(settings.every))
         node = Node(path, index, settings, host, traffic, emit)
         await node.start(await stack.enter_async_context(background_tasks()))
         try:
@@ -295,7 +300,7 @@ def _mirrors(
 
     def take_records(head: MirrorHead) -> None:
         try:
-            driver.tell(events.Mirrored(head.records, head.fork))
+            driver.tell(events.Mirrored(head.records, head.fork, head.spans))
         finally:
             driver.tick()  # to act on the true records that came before a forged one
 

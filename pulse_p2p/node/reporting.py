@@ -40,6 +40,7 @@ def live(node: "Node") -> status.Live:
         missing_bytes=core.transfers.missing_bytes() + core.planner.postponed_bytes,
         sources=max((core.transfers.scheduler.sources(t.item) for t in fetching), default=0),
         deriving=core.planner.bases.deriving is not None,
+        skipping=core.planner.cadence.skipping,
         obstacle=core.admission.obstacle
         or (core.planner.obstacle.text if core.planner.obstacle else None)
         or next(iter(core.transfers.errors.values()), None),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records import MAX_NAME_CHARS
 from pulse_p2p.store import state
 from pulse_p2p.store.index import Index
@@ -46,6 +47,7 @@ class Settings:
     bootstrap: bool = False  # introduce and relay for any run
     mirrors: tuple[str, ...] = ()
     have: Path | None = None  # a checkpoint whose blocks need not be fetched
+    every: int | None = None  # follow every Nth version; None lets the node choose
     upload: bool = True
     max_up_bytes_per_s: float | None = None
     max_down_bytes_per_s: float | None = None
@@ -59,6 +61,8 @@ class Settings:
     def __post_init__(self) -> None:
         if len(self.name) > MAX_NAME_CHARS or not self.name.isprintable():
             raise BadInput(f"a node's name is at most {MAX_NAME_CHARS} printable characters")
+        if self.every is not None and not 1 <= self.every <= MAX_CHAIN:
+            raise BadInput(f"--every must be from 1 to {MAX_CHAIN}, not {self.every}")
         for cap in (self.max_up_bytes_per_s, self.max_down_bytes_per_s):
             if cap is not None and cap < _MIN_BYTES_PER_S:
                 raise BadInput("a rate cap must be 100 kb/s or more; --no-upload stops uploads")

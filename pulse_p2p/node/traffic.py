@@ -1,5 +1,6 @@
 """Keeps a node's traffic totals in its home, and renews its data budget every month."""
 
+import calendar
 import math
 import time
 from collections.abc import Callable
@@ -31,6 +32,14 @@ class Traffic:
     def budget_is_spent(self) -> bool:
         """While it is, the node must move no chunks and take no work."""
         return self.meters.is_spent
+
+    def budget_bytes_per_s(self) -> float:
+        """The rate at which the budget would last exactly to the end of the month."""
+        if self._budget_bytes is None:
+            return math.inf
+        year, month = time.gmtime()[:2]
+        end_s = calendar.timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0))
+        return max(self._budget_bytes - self.usage().month_bytes, 0) / max(end_s - time.time(), 1)
 
     def on_change(self, callback: Callable[[bool], None]) -> None:
         """Has `run` call `callback(budget_is_spent)` whenever that changes."""

@@ -1,11 +1,16 @@
 """The sentence that says what a node is doing, when nothing is wrong with it."""
 
 from pulse_p2p.observe.facts import Summary
-from pulse_p2p.protocols.pace import AT_CAP
+from pulse_p2p.protocols.pace import AT_CAP, Skipping
 from pulse_p2p.store.status import Live
 from pulse_p2p.units import show_bytes, show_duration, show_rate
 
 _SILENT_S = 70  # three heartbeats missed
+_ALLOWS = {
+    "slow_link": "this link has given",
+    "rate_cap": "--max-down allows",
+    "data_budget": "to last the month, --monthly-data allows downloads of",
+}
 
 
 def describe(summary: Summary, live: Live) -> str:
@@ -19,6 +24,14 @@ def describe(summary: Summary, live: Live) -> str:
         return f"Seeding version {summary.held} to {summary.peers} peers."
     if live.deriving:
         return "Making the newest base from what is already here."
+    if live.skipping and summary.held is not None:
+        is_idle = not live.missing_bytes
+        now = (
+            f"Version {summary.held} is held, of {summary.newest}."
+            if is_idle
+            else fetching(summary, live)
+        )
+        return f"{skipping(summary, live.skipping)} {now}"
     if summary.held != summary.newest:
         return fetching(summary, live)
     if live.needs_upgrade:  # not a trouble, since any stranger could cause it
@@ -33,13 +46,27 @@ def ended(summary: Summary) -> str:
     return f"The run has ended. Its last version, {summary.newest}, {here}."
 
 
+def skipping(summary: Summary, why: Skipping) -> str:
+    following = f"Following one version in {why.every}"
+    if why.limit == "every":
+        return f"{following}, as --every asks."
+    allowed, needed = why.allowed_bytes_per_s or 0, summary.needed_bytes_per_s or 0
+    return (
+        f"{following}, since {_ALLOWS[why.limit]} {show_rate(allowed)}, "
+        f"and following all of them needs {show_rate(needed)}."
+    )
+
+
 def fetching(summary: Summary, live: Live) -> str:
     if not live.missing_bytes:  # it lacks manifests, so it does not know what to fetch yet
         but = f", but the mirror fails: {live.mirror_failure}" if live.mirror_failure else ""
         return f"Catching up to version {summary.newest}{but}."
-    left = f"Fetching version {summary.newest}: {show_bytes(live.missing_bytes)} to go"
+    what = "the next one" if live.skipping else f"version {summary.newest}"
+    left = f"Fetching {what}: {show_bytes(live.missing_bytes)} to go"
     if lack := _lack_of_sources(live):
         return f"{left}, but {lack}."
+    if live.skipping and not is_held_up(summary, live):
+        return f"{left}."
     left += f", about {show_duration(summary.eta_s)}." if summary.eta_s else "."
     rate, cap = summary.down_bytes_per_s, summary.limits.max_down_bytes_per_s
     is_capped = cap and rate >= AT_CAP * cap
@@ -53,6 +80,8 @@ def fetching(summary: Summary, live: Live) -> str:
 def is_held_up(summary: Summary, live: Live) -> bool:
     """Whether the node will not catch up as things are."""
     if live.deriving:
+        return False
+    if live.skipping and summary.lag is not None and summary.lag <= live.skipping.usual_lag:
         return False
     if not live.missing_bytes:
         return not summary.peers and live.mirror_failure is not None

@@ -14,7 +14,9 @@ from pulse_p2p.observe.summary import Observer
 from pulse_p2p.protocols.core.fleet import REPEAT_S
 from pulse_p2p.store import status
 
-State = Literal["up to date", "fetching", "behind", "joining", "silent", "unknown version"]
+State = Literal[
+    "up to date", "fetching", "skipping", "behind", "joining", "silent", "unknown version"
+]
 
 REASONS = {
     "data_budget": "its data budget is spent (--monthly-data)",
@@ -22,6 +24,10 @@ REASONS = {
     "disk_full": "its disk is full",
     "disk_error": "it cannot write to its disk",
     "rate_cap": "it is at its rate cap (--max-down)",
+    "skip_every": "it was told to skip versions (--every)",
+    "skip_slow_link": "its link cannot carry every version",
+    "skip_rate_cap": "its rate cap cannot carry every version (--max-down)",
+    "skip_data_budget": "its data budget cannot carry every version (--monthly-data)",
     "rebuilding": "it is rebuilding a base",
     "origin": "it is downloading or checking the run's origin",
     "no_source": "no peer offers what it lacks",
@@ -73,6 +79,8 @@ def peer_rows(observer: Observer, summary: Summary) -> list[PeerRow]:
             return "unknown version"
         if newest is None or peer.held >= newest:
             return "up to date"
+        if peer.reason.startswith("skip_"):
+            return "skipping"
         return "behind" if peer.reason or newest - peer.held > 1 else "fetching"
 
     return sorted(

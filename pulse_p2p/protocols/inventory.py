@@ -1,16 +1,18 @@
 """What one node has: a ledger, the items that are complete, and so the versions that it holds.
 
-A version is *held* if its base is complete, or if its patch is and the version before is held.
+A version is *held* if its base is complete, or if its patch or one of its spans is complete and the
+version that this starts from is held.
 
 A new version or a finished item updates the answers in place, so a step costs the same however
 long the history is. Only a loss or a change further back makes us work them out again.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import takewhile
 
 from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import GuestList, Manifest
+from pulse_p2p.protocols.records import GuestList, Manifest, Span, Step
 
 
 class Inventory:
@@ -19,6 +21,9 @@ class Inventory:
         self.guests: GuestList | None = None  # as stored
         self.complete: set[bytes] = set()
         self.damaged: set[bytes] = set()  # these were complete until damage was found
+        self.spans: dict[bytes, Span] = {}  # by their own hashes, in the order that they came
+        self._spans_to: dict[bytes, list[Span]] = {}  # by the hash of the manifest at that end
+        self._spans_from: dict[bytes, list[Span]] = {}
         self._finished: list[bytes] = []  # items that the answers do not count yet
         self._start_again(None)
 
@@ -41,8 +46,43 @@ class Inventory:
         (self.complete.add if intact else self.complete.discard)(item)
         (self.damaged.add if intact is False else self.damaged.discard)(item)
 
-    def has_patch(self, manifest: Manifest) -> bool:
-        return bool(manifest.patch) and self.complete.issuperset(manifest.patch_items)
+    def add_span(self, span: Span) -> None:
+        """Take a span whose signature was checked. It may come before its manifests do."""
+        if span.digest in self.spans:
+            return
+        self._catch_up()
+        self.spans[span.digest] = span
+        self._spans_to.setdefault(span.manifest, []).append(span)
+        self._spans_from.setdefault(span.previous, []).append(span)
+        if (end := self.ledger.line.get(span.version)) and end.digest == span.manifest:
+            for item in span.patch_items:
+                self._by_item.setdefault(item, []).append(end)
+            self._judge(end)
+
+    def forget_spans(self, digests: set[bytes]) -> None:
+        if digests:
+            kept = [span for span in self.spans.values() if span.digest not in digests]
+            self.spans, self._spans_to, self._spans_from, self._line = {}, {}, {}, None
+            for span in kept:
+                self.add_span(span)
+
+    def spans_to(self, manifest: Manifest) -> list[Span]:
+        spans = self._spans_to.get(manifest.digest, ())
+        return [span for span in spans if span.version == manifest.version]
+
+    def steps_to(self, manifest: Manifest) -> list[Step]:
+        """A version's patch and its spans."""
+        return [*([manifest] if manifest.patch else []), *self.spans_to(manifest)]
+
+    def items_of(self, manifests: Iterable[Manifest]) -> set[bytes]:
+        """Every item that these versions name, complete or not."""
+        found: set[bytes] = set()
+        for manifest in manifests:
+            found.update(manifest.items, *(span.patch_items for span in self.spans_to(manifest)))
+        return found
+
+    def has_patch(self, step: Step) -> bool:
+        return bool(step.patch) and self.complete.issuperset(step.patch_items)
 
     def has_base(self, manifest: Manifest) -> bool:
         return manifest.is_base and self.complete.issuperset(manifest.base_items)
@@ -101,7 +141,7 @@ class Inventory:
 
     def _add(self, manifest: Manifest) -> None:
         self._last = manifest.version
-        for item in manifest.items:
+        for item in self.items_of([manifest]):
             self._by_item.setdefault(item, []).append(manifest)
         if manifest.is_base:
             self._bases.append(manifest)
@@ -109,18 +149,26 @@ class Inventory:
             self._missing_patches[manifest.version] = manifest
         self._judge(manifest)
 
-    def _judge(self, manifest: Manifest | None) -> None:
+    def _judge(self, first: Manifest) -> None:
         """See whether a version is now held and, if so, whether those after it are too."""
-        while manifest and manifest.version <= self._last:
-            version, parent = manifest.version, self._held.get(manifest.version - 1)
+        waiting = [first]
+        while waiting:
+            version = (manifest := waiting.pop()).version
             if self._news is not None:
                 self._news.append(manifest)
-            if has_patch := self.has_patch(manifest):
+            if self.has_patch(manifest):
                 self._missing_patches.pop(version, None)
-            follows = has_patch and parent and parent.digest == manifest.previous
-            if version in self._held or not (follows or self.has_base(manifest)):
-                return
+            if version in self._held or not self._can_rebuild(manifest):
+                continue
             self._held[version] = manifest
             self._is_sorted &= version > self._newest_held
             self._newest_held = max(self._newest_held, version)
-            manifest = self.ledger.line.get(version + 1)
+            ends = *(s.version for s in self._spans_from.get(manifest.digest, ())), version + 1
+            waiting += filter(None, (self.ledger.line.get(v) for v in ends if v <= self._last))
+
+    def _can_rebuild(self, manifest: Manifest) -> bool:
+        for step in self.steps_to(manifest):
+            start = self._held.get(step.start)
+            if start and start.digest == step.previous and self.has_patch(step):
+                return True
+        return self.has_base(manifest)

@@ -54,7 +54,7 @@ class Ledger:
             for record in pair:
                 check_signature(record, self.run)
             return [record for record in pair if self.offer(record.raw)]
-        if self.fork or self.has_ended or not self._is_current(pair[0].epoch):
+        if self.fork or self.has_ended or not self.is_current(pair[0].epoch):
             return []
         for record in pair:
             self._check_manifest(record)
@@ -204,14 +204,14 @@ class Ledger:
             raise BadInput("a signed record belongs to another run")
         return record
 
-    def _is_current(self, epoch: int) -> bool:
+    def is_current(self, epoch: int) -> bool:
         return self.epoch is not None and self.lowest_epoch <= epoch == self.epoch.epoch
 
     def _believes(self, record: Record) -> bool:
         epoch = self.epoch
         if isinstance(record, Epoch):
             check_signature(record, self.run)
-            if self._is_current(record.epoch):
+            if self.is_current(record.epoch):
                 return not (self.fork and isinstance(self.fork[0], Epoch))
             return record.epoch >= max(self.lowest_epoch, epoch.epoch if epoch else 0)
         if not epoch:
@@ -221,7 +221,7 @@ class Ledger:
                 return record.epoch < epoch.epoch
             self._check_manifest(record)  # its hash vouches for it, but it may become a proof
             return True
-        if not self._is_current(record.epoch) or (self.fork and isinstance(self.fork[0], Epoch)):
+        if not self.is_current(record.epoch) or (self.fork and isinstance(self.fork[0], Epoch)):
             return False  # a key that we do not know may have signed it
         if isinstance(record, Heartbeat):
             check_signature(record, epoch.publishing_key)

@@ -17,12 +17,15 @@ from pulse_p2p.protocols.transfer import TransferMessage
 
 WIRE_VERSION = 1
 MAX_RECORDS = 32  # of up to 48 KiB each, which fits a frame
+MAX_SPANS, MAX_SPAN_BYTES = 256, 1024
 MAX_CONTACTS = 32
 MAX_REPORT_BYTES = 640
 MAX_HOPS = 32
 MAX_ENVELOPE_BYTES = (1 << 20) + 1024  # a chunk as it is sent: at most a block, and a header
 
 _Claim = Annotated[bytes, msgspec.Meta(max_length=512)]
+_Span = Annotated[bytes, msgspec.Meta(max_length=MAX_SPAN_BYTES)]
+SpanRecords = Annotated[list[_Span], msgspec.Meta(max_length=MAX_SPANS)]
 
 
 class Feature(IntFlag):
@@ -81,6 +84,12 @@ class Listed(_Message, frozen=True, tag=6):
     guests: bytes
 
 
+class Spanned(_Message, frozen=True, tag=7):
+    """Signed records of spans. Those that end at one version come together."""
+
+    records: SpanRecords
+
+
 class Head(_Message, frozen=True, tag=8):
     """Where I stand. A peer that is ahead answers with its records."""
 
@@ -123,6 +132,16 @@ class Claimed(_Message, frozen=True, tag=13):
     claim: _Claim
 
 
+class AskSpan(_Message, frozen=True, tag=14):
+    """Please make the span whose record has this hash. The answer is an offer, or `NoSpan`."""
+
+    span: Digest
+
+
+class NoSpan(_Message, frozen=True, tag=32):
+    span: Digest
+
+
 class Part(_Message, frozen=True, tag=15):
     """The next bytes of a chunk's envelope. A link carries one chunk at a time."""
 
@@ -134,8 +153,8 @@ class Part(_Message, frozen=True, tag=15):
 
 DiscoveryMessage = Here | GetPeers | Peers | DialBack | DialedBack
 SyncMessage = Head | GetManifests | Records | Fork
-Message = (
-    Hello | DiscoveryMessage | SyncMessage | Listed | Claimed | Reported | Part | TransferMessage
+Message = (Hello | DiscoveryMessage | SyncMessage | Listed | Claimed | Reported) | (
+    Spanned | AskSpan | NoSpan | Part | TransferMessage
 )
 
 

@@ -26,10 +26,14 @@ class Metainfo(msgspec.Struct, frozen=True, array_like=True):
         inline = isinstance(self.digests, bytes)
         listed = len(self.digests) if isinstance(self.digests, bytes) else self.digests.size_bytes
         count = self.chunk_count
-        if listed != count * DIGEST_BYTES or inline != (count <= MAX_INLINE_CHUNKS):
+        if listed != count * DIGEST_BYTES or inline != self.lists_inline(count):
             raise ValueError("a metainfo's hashes do not match its size")
         if count > MAX_CHUNKS:
             raise ValueError(f"a metainfo has over {MAX_CHUNKS:,} chunks")
+
+    @staticmethod
+    def lists_inline(chunk_count: int) -> bool:
+        return chunk_count <= MAX_INLINE_CHUNKS
 
     @property
     def chunk_count(self) -> int:
@@ -42,3 +46,11 @@ class Metainfo(msgspec.Struct, frozen=True, array_like=True):
     def layers(self) -> list["Metainfo"]:
         """This metainfo, after those of its lists: the order in which they must be fetched."""
         return [self] if isinstance(self.digests, bytes) else [*self.digests.layers(), self]
+
+
+class Brief(Metainfo, frozen=True, array_like=True):
+    """Its list is always a blob, which costs a round trip but keeps a record small."""
+
+    @staticmethod
+    def lists_inline(chunk_count: int) -> bool:
+        return False

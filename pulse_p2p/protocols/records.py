@@ -15,7 +15,7 @@ from nacl.signing import SigningKey, VerifyKey
 from pulse_p2p.codec.patch import MAX_HUNK_BYTES
 from pulse_p2p.errors import BadInput
 from pulse_p2p.formats import DIGEST_BYTES, Count, Digest, Format, digest_of
-from pulse_p2p.protocols.metainfo import MAX_CHUNKS, MAX_INLINE_CHUNKS, ChunkBytes, Metainfo
+from pulse_p2p.protocols.metainfo import MAX_CHUNKS, MAX_INLINE_CHUNKS, Brief, ChunkBytes, Metainfo
 from pulse_p2p.protocols.origin import Origin
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 
@@ -91,6 +91,11 @@ class Manifest(Record, frozen=True, kw_only=True):
         return self.base_index is not None
 
     @property
+    def start(self) -> int:
+        """The version that the patch applies to."""
+        return self.version - 1
+
+    @property
     def blocks_item(self) -> bytes:
         """The item that carries a base's blocks."""
         return self.weights_id[:ITEM_ID_BYTES]
@@ -152,6 +157,47 @@ class Segment(Record, frozen=True, kw_only=True):
     def blob(self) -> Metainfo | None:
         size_bytes = len(self.chunks) * self.chunk_bytes
         return Metainfo(size_bytes, self.chunk_bytes, self.digests) if size_bytes else None
+
+
+class Span(Record, frozen=True, kw_only=True):
+    """One patch across several versions. Its fields mean what a manifest's do."""
+
+    start: Count
+    version: Count
+    previous: Digest  # the manifest of `start`
+    manifest: Digest  # and that of `version`
+    old_weights_id: Digest
+    weights_id: Digest
+    patch: Brief
+
+    def __post_init__(self) -> None:
+        if self.start >= self.version:
+            raise ValueError("a span must end after it starts")
+
+    @classmethod
+    def between(
+        cls, start: Manifest, end: Manifest, patch: Brief, epoch: Epoch, time_ms: int
+    ) -> "Span":
+        return cls(
+            run=epoch.run,
+            epoch=epoch.epoch,
+            time_ms=time_ms,
+            start=start.version,
+            version=end.version,
+            previous=start.digest,
+            manifest=end.digest,
+            old_weights_id=start.weights_id,
+            weights_id=end.weights_id,
+            patch=patch,
+        )
+
+    @cached_property
+    def patch_items(self) -> list[bytes]:
+        return [layer.item for layer in self.patch.layers()]
+
+
+Step = Manifest | Span
+"""A way from one version to a later one: a manifest's own patch, or a span."""
 
 
 class Heartbeat(Record, frozen=True, kw_only=True):
@@ -239,6 +285,7 @@ _FORMATS: dict[type[Record], Format[Any]] = {
     Epoch: Format("epoch record", b"PULSEEPO", Epoch),
     Manifest: Format("manifest", b"PULSEMAN", Manifest),
     Segment: Format("segment", b"PULSESEG", Segment),
+    Span: Format("span", b"PULSESPA", Span),
     Heartbeat: Format("heartbeat", b"PULSEHBT", Heartbeat),
     Report: Format("report", b"PULSEREP", Report),
     Grant: Format("grant", b"PULSEGRA", Grant),

@@ -43,10 +43,14 @@ def to_keep(inventory: Inventory, max_disk: int | None, in_demand: int | None) -
                 break
             stragglers.append(manifest)
     elif wanted := [m for m in bases[:-2] if m.version == in_demand]:
-        kept += wanted if _size_bytes(inventory, kept + wanted) <= room_bytes else []
-    items = {item for manifest in kept for item in manifest.items}
+        kept[:0] = wanted if _size_bytes(inventory, kept + wanted) <= room_bytes else []
+    items = inventory.items_of(kept)
     items.update(item for manifest in stragglers for item in manifest.patch_items)
-    return Keep({record.digest for record in (*kept, *stragglers, *(ledger.fork or ()))}, items)
+    # A span that ends after the head has only come before its manifest.
+    spans = [span for span in inventory.spans.values() if span.version > kept[-1].version]
+    spans += (span for manifest in kept for span in inventory.spans_to(manifest))
+    records = *kept, *stragglers, *spans, *(ledger.fork or ())
+    return Keep({record.digest for record in records}, items)
 
 
 def _from(inventory: Inventory, base: Manifest) -> list[Manifest]:
@@ -54,7 +58,9 @@ def _from(inventory: Inventory, base: Manifest) -> list[Manifest]:
 
 
 def _size_bytes(inventory: Inventory, manifests: list[Manifest]) -> int:
-    """What these take with their held bases, once all their patches are here."""
+    """What these take with their held bases and spans, once all their patches are here."""
     patch_bytes = sum(m.patch.size_bytes for m in manifests if m.patch)
     patch_bytes += sum(map(inventory.origin_bytes, manifests))
+    spans = (span for manifest in manifests for span in inventory.spans_to(manifest))
+    patch_bytes += sum(span.patch.size_bytes for span in spans if inventory.has_patch(span))
     return patch_bytes + sum(m.base_bytes for m in manifests if inventory.has_base(m))

@@ -49,6 +49,10 @@ def due(home: Home, served: Manifest | None, pin: int | None = None) -> Manifest
     if pin is not None:
         return None if served else home.held().get(pin)
     newest = home.newest_held()
+    if served and not home.ledger.has_ended and (every := home.index.get(state.EVERY)):
+        # The versions on the way to the next one are held too, if no span passes over them.
+        stops = (m for m in home.ledger.ancestry(newest, every) if m.version % every == 0)
+        newest = next(filter(home.holds, stops), served)
     return None if served and newest and newest.version <= served.version else newest
 
 

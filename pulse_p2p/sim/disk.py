@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.recipes import Source
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Span
 from pulse_p2p.protocols.retention import to_keep
 from pulse_p2p.sim.run import BLOCK_WIRE_BYTES
 
@@ -34,7 +34,7 @@ class Disk:
         self._partial: dict[bytes, set[int]] = {}
 
     def scan(self, job: events.Scan, *, boasting: bool) -> events.Scanned:
-        blob, is_patch = job.blob, job.item in job.manifest.patch_items
+        blob, is_patch = job.blob, job.item not in job.manifest.base_items
         sizes = (blob.size_bytes, blob.chunk_bytes) if blob else None
         shape = Shape(*sizes or (job.manifest.base_bytes, BLOCK_WIRE_BYTES), is_patch)
         self.shapes[job.item] = shape
@@ -56,6 +56,11 @@ class Disk:
         self.inventory.mark(item, True)
         self._measure()
 
+    def remake(self, span: Span) -> None:
+        for layer in span.patch.layers():
+            self.sizes[layer.item] = layer.size_bytes
+            self.seal(layer.item)
+
     def derive(self, job: events.Derive) -> list[int]:
         made = job.blocks
         if job.recipe.source is Source.PARTIAL_BASE:
@@ -76,6 +81,7 @@ class Disk:
             manifests = (d for d, r in ledger.records.items() if isinstance(r, Manifest))
             if unwanted := [digest for digest in manifests if digest not in keep.records]:
                 ledger.forget(unwanted)
+            inventory.forget_spans(inventory.spans.keys() - keep.records)
             for item in (self.sizes.keys() | inventory.complete) - keep.items:
                 self.delete(item)
 

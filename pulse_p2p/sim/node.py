@@ -95,6 +95,7 @@ class Node:
         self.tally = Tally()
         self.program: Program | None = None
         self.on_patch: Callable[[Node, Manifest], None] = lambda *_: None
+        self.make_spans: Callable[[Manifest, list[Manifest], int], None] = lambda *_: None
         self.on_held: Callable[[Node, Manifest], None] = lambda *_: None
 
     def start(self) -> None:
@@ -182,6 +183,8 @@ class Program(Driver):
                 events.Discard: lambda action: disk.delete(action.item),
                 events.Derive: self._derive,
                 events.Prune: self._prune,
+                events.MakeSpans: self._make_spans,
+                events.RemakeSpan: self._remake_span,
             }
 
     def now(self) -> float:
@@ -233,6 +236,14 @@ class Program(Driver):
     def _derive(self, job: events.Derive) -> None:
         for index in self._disk.derive(job):
             self.tell(events.ChunkStored(None, job.base.blocks_item, index))
+        self.tell(events.Done(job))
+
+    def _make_spans(self, job: events.MakeSpans) -> None:
+        self._node.make_spans(job.end, job.starts, round(1000 * self._clock.now))
+        self.tell(events.Done(job))
+
+    def _remake_span(self, job: events.RemakeSpan) -> None:
+        self._disk.remake(job.span)
         self.tell(events.Done(job))
 
     def _prune(self, job: events.Prune) -> None:

@@ -7,13 +7,14 @@ from nacl.signing import SigningKey
 from pulse_p2p.formats import DIGEST_BYTES
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
+from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Brief, Metainfo
 from pulse_p2p.protocols.origin import HubFiles, Origin, origin_chunk_bytes
 from pulse_p2p.protocols.rebase import base_is_due
-from pulse_p2p.protocols.records import Epoch, Manifest, sign
+from pulse_p2p.protocols.records import Epoch, Manifest, Span, sign
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 
 BLOCK_WIRE_BYTES = 700_000  # 1 MiB of BF16 in its envelope
+_SPAN_EXPONENT = -0.29  # a span of N versions takes N to this power of their patches, in real runs
 
 
 class Run:
@@ -73,6 +74,21 @@ class Run:
         files = HubFiles("lab/model", "0" * 40, ("model.safetensors",))
         patch = self._blob(patch_bytes, origin_chunk_bytes(patch_bytes))
         return Origin(files, self._base_bytes * 3 // 2, self.id, patch)
+
+    def make_spans(self, end: Manifest, starts: list[Manifest], time_ms: int) -> None:
+        inventory, epoch = self.inventory, self.inventory.ledger.epoch
+        assert epoch
+        for start in starts:
+            replaced = inventory.ledger.ancestry(end, end.version - start.version)
+            patch_bytes = sum(manifest.patch.size_bytes for manifest in replaced if manifest.patch)
+            size_bytes = round(patch_bytes * len(replaced) ** _SPAN_EXPONENT)
+            chunk_bytes = chunk_bytes_for(size_bytes)
+            hashes = self._blob(-(-size_bytes // chunk_bytes) * DIGEST_BYTES)
+            patch = Brief(size_bytes, chunk_bytes, hashes)
+            span = sign(Span.between(start, end, patch, epoch, time_ms), self.key)
+            inventory.add_span(span)
+            for item in span.patch_items:
+                inventory.mark(item, True)
 
     def _blob(self, size_bytes: int, chunk_bytes: int = 0) -> Metainfo:
         chunk_bytes = chunk_bytes or chunk_bytes_for(size_bytes)

@@ -32,7 +32,7 @@ class Trace:
 
     member: Member
     completed_at: dict[int, float]
-    """When it had each version's patch, or got past it by a base. Under 0, a newcomer's first."""
+    """When it had each version's patch, or got past it. Under 0, a newcomer's first version."""
     sent_bytes: float  # on the wire, with headers and ACKs
     received_bytes: float
     tally: Tally
@@ -108,7 +108,7 @@ class _Swarm:
             node.config = replace(node.config, named=invite, remembered=remembered)
             node.on_patch, node.on_held = self._got_patch, self._held
             node.max_disk = None if node is publisher else self._scenario.max_disk
-        publisher.publishing_key = self._run.key
+        publisher.publishing_key, publisher.make_spans = self._run.key, self._run.make_spans
         for node in filter(None, [relay, publisher]):
             node.start()
         for node in founders[1:]:
@@ -125,8 +125,9 @@ class _Swarm:
             tally.bytes_to_join = tally.useful_bytes + tally.duplicate_bytes
         if self._line.get(manifest.version) != manifest or node not in self._waiting:
             return
-        for version in range(1, manifest.version + 1) if manifest.is_base else ():
-            completed_at.setdefault(version, now)
+        if manifest.is_base or manifest.version not in completed_at:
+            for version in range(1, manifest.version + 1):
+                completed_at.setdefault(version, now)
         if manifest.version == self._scenario.versions:
             self._waiting.remove(node)
             if not self._waiting and not self._done.triggered:

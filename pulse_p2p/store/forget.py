@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pulse_p2p.disk import is_locked, locked, sync
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.store import milestones, status
+from pulse_p2p.store import milestones, spans, status
 from pulse_p2p.store.home import OWNER_KEY, PUBLISH_LOCK, PUBLISHING_KEY, SECRET_KEY, Home
 
 STOP_S = 60.0  # for a node to finish a switch of versions, and stop
@@ -57,7 +57,15 @@ def forget(home: Home) -> int:
 
 
 def _contents(path: Path) -> Iterator[Path]:
-    for pattern in ("items/*", "cache/*", "tmp/*", "drafts/*", milestones.STAGING, *_REPORTS):
+    for pattern in (
+        "items/*",
+        "cache/*",
+        "tmp/*",
+        "drafts/*",
+        milestones.STAGING,
+        spans.STAGING,
+        *_REPORTS,
+    ):
         yield from path.glob(pattern)
     yield from (folder for folder, _ in milestones.folders(path))
     yield from (entry for entry in path.glob("engine/*") if _ENGINE_ENTRY.fullmatch(entry.name))

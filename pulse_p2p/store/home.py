@@ -23,7 +23,7 @@ from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite
 from pulse_p2p.protocols.ledger import Ledger
 from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Epoch, GuestList, Manifest, parse, sign
+from pulse_p2p.protocols.records import Epoch, GuestList, Manifest, Span, parse, sign
 from pulse_p2p.store import state
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.filesystem import make_private, require_locks
@@ -70,7 +70,7 @@ class Home(Inventory):
         self._unmeasured: set[bytes] = set()
         self._measured_bytes = 0
         self._stored: set[bytes] = set()
-        self._generation, self._position = -1, 0
+        self._generation, self._position, self._span_position = -1, 0, 0
         self._last_change: int | None = None
         self.refresh()
 
@@ -140,12 +140,18 @@ class Home(Inventory):
                 self._stored.add(digest)
             else:
                 self.damaged_records.add(digest)
+        for position, digest, raw in self.index.spans(self._span_position):
+            self._span_position = position
+            if digest_of(raw) == digest and isinstance(span := parse(raw), Span):
+                self.add_span(span)  # peers send a damaged one again
+                self._stored.add(digest)
         self.guests = self.stored_guests()  # after the records, so it is as new as any of them
         self._last_change, changed = self.index.changes(self._last_change)
         if changed is None:
             self.damaged_records &= (present := self.index.record_digests())
             if pruned := self._stored - present:
                 self.ledger.forget(pruned)
+                self.forget_spans(pruned & self.spans.keys())
                 self._stored -= pruned
             changed = dict.fromkeys(self.complete | self.damaged) | self.index.items()
         for item, intact in changed.items():
@@ -174,7 +180,7 @@ class Home(Inventory):
             self._measured_bytes += self._sizes[item]
         missing, bases = self.missing_patches().values(), self.bases()
         ends = *islice(missing, _MOST_UNFINISHED), *islice(reversed(missing), _MOST_UNFINISHED)
-        items = {i for m in (*ends, *bases[:1], *bases[-3:]) for i in m.items}
+        items = self.items_of((*ends, *bases[:1], *bases[-3:]))
         unfinished = (self.item_path(item) for item in items if item not in self._sizes)
         return self._measured_bytes + sum(map(size_of, unfinished))
 

@@ -5,7 +5,7 @@ Several processes share it. A row is written only once what it describes is dura
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pulse_p2p.errors import Damaged, NewerFormat, Unavailable
-from pulse_p2p.protocols.records import Record
+from pulse_p2p.protocols.records import Record, Span
 from pulse_p2p.store.filesystem import can_share_memory
 from pulse_p2p.store.state import Change, Key
 
@@ -46,6 +46,11 @@ _CHANGE_LOG = """
         BEGIN DELETE FROM changes WHERE position <= new.position - 128; END;
     COMMIT;
 """
+# Earlier releases refuse a kind of record that they do not know, so spans have their own table.
+_SPANS = """CREATE TABLE IF NOT EXISTS spans (
+    position INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB UNIQUE NOT NULL, raw BLOB NOT NULL)"""
+_ROWS = """SELECT position, CAST(digest AS BLOB), CAST(raw AS BLOB) FROM {}
+    WHERE position > ? ORDER BY position"""
 _BUSY_TIMEOUT_S = 60
 _NO_SUPPORT = {
     sqlite3.SQLITE_IOERR_SHMMAP: "shared mappings",
@@ -83,14 +88,16 @@ class Index:
 
     def records(self, after: int = 0) -> list[tuple[int, bytes, bytes]]:
         """Each record's position, hash and bytes, in the order in which they were accepted."""
-        return self._query(
-            "SELECT position, CAST(digest AS BLOB), CAST(raw AS BLOB) FROM records "
-            "WHERE position > ? ORDER BY position",
-            after,
-        )
+        return self._query(_ROWS.format("records"), after)
+
+    def spans(self, after: int = 0) -> list[tuple[int, bytes, bytes]]:
+        """Rows like those of `records`."""
+        return self._query(_ROWS.format("spans"), after) if self._has_table("spans") else []
 
     def record_digests(self) -> set[bytes]:
-        return {digest for (digest,) in self._query("SELECT CAST(digest AS BLOB) FROM records")}
+        """Those of the spans too."""
+        rows = self._query("SELECT CAST(digest AS BLOB) FROM records")
+        return {digest for (digest,) in rows} | {digest for _, digest, _ in self.spans()}
 
     def items(self) -> dict[bytes, bool]:
         """The finished items: True if intact, and False if damage has been found since."""
@@ -102,7 +109,7 @@ class Index:
         The items are None if the caller must load everything again: something was deleted, or
         the log does not reach back that far.
         """
-        if not self._has_change_log():
+        if not self._has_table("changes"):
             return None, None
         rows = self._query(
             "SELECT position, item, intact FROM changes LEFT JOIN items USING (item) "
@@ -133,8 +140,11 @@ class Index:
         with self._transaction() as db:
             db.execute("UPDATE items SET intact = 0 WHERE item = ?", (item,))
 
-    def remove(self, records: Iterable[bytes], items: Iterable[bytes]) -> None:
+    def remove(self, records: Collection[bytes], items: Iterable[bytes]) -> None:
         with self._transaction() as db:
+            if records and self._has_table("spans"):
+                db.executemany("DELETE FROM spans WHERE digest = ?", zip(records))
+                db.execute("INSERT INTO changes (item) VALUES (NULL)")
             db.executemany("DELETE FROM records WHERE digest = ?", zip(records))
             db.executemany("DELETE FROM items WHERE item = ?", zip(items))
 
@@ -151,8 +161,8 @@ class Index:
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
 
-    def _has_change_log(self) -> bool:
-        return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = 'changes'"))
+    def _has_table(self, name: str) -> bool:
+        return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _query(self, sql: str, *arguments: object) -> list[Any]:
         with self._explained():
@@ -167,7 +177,9 @@ class Index:
             skips = not durable and db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
             db.execute(f"PRAGMA synchronous = {'NORMAL' if skips else 'EXTRA'}")
             with db:
-                if not self._has_change_log():  # made on a write, so that reading never needs room
+                if not self._has_table(
+                    "changes"
+                ):  # made on a write, so that reading never needs room
                     db.executescript(_CHANGE_LOG)
                 yield db
 
@@ -186,8 +198,13 @@ class Index:
 
 
 def _insert(db: sqlite3.Connection, records: Iterable[Record]) -> None:
-    db.executemany(
-        "INSERT OR REPLACE INTO records (position, digest, raw) "
-        "VALUES ((SELECT position FROM records WHERE digest = :digest), :digest, :raw)",
-        ({"digest": record.digest, "raw": record.raw} for record in records),
-    )
+    for record in records:
+        if isinstance(record, Span):
+            db.execute(_SPANS)
+            sql = "INSERT OR REPLACE INTO spans (digest, raw) VALUES (:digest, :raw)"
+        else:  # a repaired record keeps its place
+            sql = (
+                "INSERT OR REPLACE INTO records (position, digest, raw) "
+                "VALUES ((SELECT position FROM records WHERE digest = :digest), :digest, :raw)"
+            )
+        db.execute(sql, {"digest": record.digest, "raw": record.raw})

@@ -20,7 +20,7 @@ import msgspec
 from pulse_p2p.disk import Handle, install, scratch
 from pulse_p2p.errors import BadInput, Damaged, Unavailable, describe
 from pulse_p2p.formats import Format
-from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES
+from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, SpanRecords
 from pulse_p2p.protocols.mirrors import (
     BUNDLE_BYTES,
     HEAD_PATH,
@@ -30,6 +30,7 @@ from pulse_p2p.protocols.mirrors import (
     record_path,
 )
 from pulse_p2p.protocols.records import MAX_RECORD_BYTES, Manifest, parse
+from pulse_p2p.protocols.strides import LONGEST
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Item
 from pulse_p2p.store.verify import complete_items, find_damage
@@ -37,6 +38,7 @@ from pulse_p2p.weights.parallel import progress
 
 MAX_BUNDLE_BYTES = BUNDLE_BYTES + 2 * MAX_ENVELOPE_BYTES
 MAX_HEAD_BYTES = 5 * MAX_RECORD_BYTES
+_SPANS = 32  # in `head`, which is polled often
 _STAGING = ".partial"
 _POLL_S, _RETRY_S = 0.25, 2.0
 
@@ -44,6 +46,7 @@ _POLL_S, _RETRY_S = 0.25, 2.0
 class MirrorHead(msgspec.Struct, omit_defaults=True):
     records: list[bytes]
     fork: tuple[bytes, bytes] | None = None
+    spans: SpanRecords = []
 
 
 HEAD = Format("mirror head", b"PULSEMIR", MirrorHead)
@@ -80,7 +83,7 @@ class MirrorWriter:
                 if manifest.previous:
                     self._write_if_changed(next_path(manifest.previous), manifest.raw)
             if changed is None and newest:
-                items = {item for m in manifests for item in m.items}
+                items = home.items_of(manifests)
                 self._keep_only("next", {m.previous for m in manifests if m.previous})
                 self._keep_only("records", {m.digest for m in manifests})
                 self._keep_only("items", items)
@@ -131,9 +134,11 @@ class MirrorWriter:
             progress.get()(job, done_bytes, total_bytes)
 
     def _write_head(self, newest: Manifest | None) -> None:
-        epoch, fork = self._home.ledger.epoch, self._home.ledger.fork
+        home, epoch, fork = self._home, self._home.ledger.epoch, self._home.ledger.fork
         records = [record.raw for record in (epoch, newest) if record]
-        head = MirrorHead(records, (fork[0].raw, fork[1].raw) if fork else None)
+        ends = filter(home.holds, home.ledger.ancestry(newest, LONGEST)[::-1])
+        spans = [span.raw for end in ends for span in home.spans_to(end) if home.has_patch(span)]
+        head = MirrorHead(records, (fork[0].raw, fork[1].raw) if fork else None, spans[-_SPANS:])
         self._write_if_changed(HEAD_PATH, HEAD.dump(head))
 
     def _write_if_changed(self, path: str, content: bytes) -> None:

@@ -12,8 +12,7 @@ from pathlib import Path
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.disk import Handle, clear, install, locked, require_space, scratch
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
+from pulse_p2p.protocols.metainfo import Metainfo
 from pulse_p2p.protocols.origin import Origin, origin_chunk_bytes
 from pulse_p2p.protocols.rebase import base_is_due
 from pulse_p2p.protocols.records import MAX_STEP, Manifest, sign
@@ -21,6 +20,7 @@ from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 from pulse_p2p.store import signing
 from pulse_p2p.store.base import BaseInfo
+from pulse_p2p.store.blobs import install_blob, metainfo_of
 from pulse_p2p.store.cache import Cache
 from pulse_p2p.store.drafts import Announcer
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
@@ -161,22 +161,7 @@ class _Draft:
         return self._new
 
     def _store(self, path: Path, chunking: Callable[[int], int] = chunk_bytes_for) -> Metainfo:
-        """Move a finished file into the store, and describe its chunks."""
-        file = Handle(path)
-        size_bytes = file.size_bytes
-        chunk_bytes = chunking(size_bytes)
-        starts = range(0, size_bytes, chunk_bytes)
-        digests = b"".join(
-            digest_of(file.read(s, min(chunk_bytes, size_bytes - s))) for s in starts
-        )
-        if len(starts) <= MAX_INLINE_CHUNKS:
-            metainfo = Metainfo(size_bytes, chunk_bytes, digests)
-        else:
-            listing = path.with_name(f"{path.name}-list")
-            Handle(listing, write=True).write(0, digests)
-            metainfo = Metainfo(size_bytes, chunk_bytes, self._store(listing))
-        install(path, self._home.item_path(metainfo.item))
-        return metainfo
+        return install_blob(self._home, path, metainfo_of(path, chunking))
 
 
 def _ids(manifest: Manifest) -> tuple[bytes, bytes]:

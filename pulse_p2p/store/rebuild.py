@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +9,8 @@ from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
 from pulse_p2p.protocols.rebase import MAX_CHAIN
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Span, Step
+from pulse_p2p.protocols.routes import Route, routes_to
 from pulse_p2p.store.base import Base
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.verify import check_records, find_damage, find_repairs, known_damage
@@ -23,41 +23,40 @@ from pulse_p2p.weights.snapshot import Snapshot, hash_blocks
 T = TypeVar("T")
 
 
-def lineage(home: Home, target: Manifest) -> list[Manifest]:
-    """The nearest held base, then each manifest up to the held version `target`."""
-    steps = []
-    for manifest in home.ledger.ancestors(target):
-        steps.append(manifest)
-        if home.has_base(manifest):
-            break
-    return steps[::-1]
+def lineage(home: Home, target: Manifest) -> tuple[Manifest, list[Step]]:
+    """The nearest held base, and the fewest steps from it to the held version `target`."""
+    routes = _stored_routes(home, target)
+    return next((r.start, r.steps) for r in routes if r.start and home.has_base(r.start))
 
 
 def steps_from(
     home: Home, weights_ids: set[bytes], target: Manifest, limit: int | None = None
-) -> list[Manifest] | None:
-    """The fewest held patches, up to `limit`, that lead from any of these weights to `target`."""
-    steps: list[Manifest] = []
-    if target.weights_id in weights_ids:
-        return steps
-    for manifest in takewhile(home.has_patch, islice(home.ledger.ancestors(target), limit)):
-        steps.append(manifest)
-        if manifest.old_weights_id in weights_ids:
-            return steps[::-1]
+) -> list[Step] | None:
+    """The fewest stored steps, up to `limit`, that lead from any of these weights to `target`."""
+    for route in _stored_routes(home, target):
+        if limit is not None and route.cost > limit:
+            break
+        if (route.first.old_weights_id if route.first else target.weights_id) in weights_ids:
+            return route.steps
     return None
 
 
-def open_patches(home: Home, steps: Sequence[Manifest]) -> list[Patch]:
-    """Stored patches, checked against their manifests."""
+def _stored_routes(home: Home, target: Manifest) -> Iterator[Route]:
+    """Each step takes a pass over the model, so a span costs little more than one patch."""
+    return routes_to(home, target, lambda step: 1 if home.has_patch(step) else None)
+
+
+def open_patches(home: Home, steps: Sequence[Step]) -> list[Patch]:
+    """Stored patches, checked against their records."""
     patches = []
-    for manifest in steps:
-        assert manifest.patch
-        blob = home.blob(manifest.patch)
+    for step in steps:
+        assert step.patch
+        blob = home.blob(step.patch)
         if not blob.has(0):  # or a flipped bit in the header would look like a newer format
-            raise Damaged(f"the patch of version {manifest.version} is damaged")
+            raise Damaged(f"the patch of version {step.version} is damaged")
         patches.append(patch := Patch(blob.path))
-        if (patch.old_id, patch.new_id) != (manifest.old_weights_id, manifest.weights_id):
-            raise Damaged(f"the patch of version {manifest.version} does not match its manifest")
+        if (patch.old_id, patch.new_id) != (step.old_weights_id, step.weights_id):
+            raise Damaged(f"the patch of version {step.version} does not match its manifest")
     return patches
 
 
@@ -71,7 +70,7 @@ def open_version(home: Home, target: Manifest) -> Chain:
     def open_chain() -> Chain:
         if home.require(target.version) != target:
             raise Unavailable(f"version {target.version} was revoked")
-        base, *steps = lineage(home, target)
+        base, steps = lineage(home, target)
         return Chain(open_base(home, base), open_patches(home, steps))
 
     chain = _despite_pruning(home, open_chain)
@@ -111,8 +110,15 @@ def diagnosed(home: Home, target: Manifest) -> Iterator[None]:
         home.refresh()
         if not home.holds(target) and not known_damage(home):
             raise Unavailable(f"version {target.version} was pruned while it was read") from None
-        if home.holds(target) and (damage := find_damage(home, lineage(home, target))):
+        if not home.holds(target):
+            raise
+        ledger, (base, steps) = home.ledger, lineage(home, target)
+        if damage := find_damage(home, [base, *(ledger.line[step.version] for step in steps)]):
             raise Damaged(f"{damage[0]}; a running node repairs it from its peers") from None
+        # A revoked key may have signed a false span between true versions. Patches will do instead.
+        if old := [s for s in steps if isinstance(s, Span) and not ledger.is_current(s.epoch)]:
+            home.index.remove([span.digest for span in old], ())
+            home.refresh()
         raise
 
 

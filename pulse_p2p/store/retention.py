@@ -25,7 +25,7 @@ def prune(home: Home, *, wait: bool = True) -> int:
             return 0
         digests, items = keep
         manifests = {d for d, record in home.ledger.records.items() if isinstance(record, Manifest)}
-        manifests |= home.damaged_before(digests)
+        manifests |= home.damaged_before(digests) | home.spans.keys()
         home.index.remove(manifests - digests, (home.complete | home.damaged) - items)
         freed_bytes = 0
         for name in files.keys() - {item.hex() for item in items}:

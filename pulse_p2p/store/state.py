@@ -72,5 +72,6 @@ PEERS = Key[list[tuple[list[str], str, int]]]("peers", list[tuple[list[str], str
 USAGE = Key("usage", Usage, Usage())
 
 # What the server, engine or folder beside the node is doing.
+EVERY = Key[int | None]("every", int | None, None)  # the node's --every, which it should obey too
 SERVED = Key[int | None]("served", int | None, None)
 SERVING_ERROR = Key[str | None]("serving_error", str | None, None)

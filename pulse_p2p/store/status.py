@@ -17,6 +17,7 @@ from typing import TypeVar
 import msgspec
 
 from pulse_p2p.disk import is_locked, locked
+from pulse_p2p.protocols.pace import Skipping
 
 T = TypeVar("T")
 
@@ -96,9 +97,10 @@ class Live(msgspec.Struct, kw_only=True):
     mirror_failure: str | None = None
     mirror_gives_news: bool = False
     mirror_is_frozen: bool = False
-    missing_bytes: int = 0  # all that is needed to hold the newest version
+    missing_bytes: int = 0  # all that is needed to hold the version that it wants
     sources: int = 0  # peers that offer some of that
     deriving: bool = False
+    skipping: Skipping | None = None  # if it follows only every Nth version
     obstacle: str | None = None  # why it cannot keep up, such as a full disk, with the remedy
     needs_upgrade: str | None = None
     is_publisher: bool = False

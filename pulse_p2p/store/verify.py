@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Step
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Blocks, Item
 from pulse_p2p.weights.parallel import map_blocks
@@ -18,8 +18,9 @@ def known_damage(home: Home) -> list[str]:
     """One sentence for each damaged record or item that is not yet repaired. Reads no file."""
     found = [f"the stored record {digest.hex()[:12]} is damaged" for digest in home.damaged_records]
     for manifest in _damaged_versions(home):
-        kinds = manifest.patch_items, manifest.base_items, manifest.origin_items
-        for what, items in zip(("patch", "base", "origin patch"), kinds, strict=True):
+        named = [(_name(step), step.patch_items) for step in home.steps_to(manifest)]
+        named += ("base", manifest.base_items), ("origin patch", manifest.origin_items)
+        for what, items in named:
             if not home.damaged.isdisjoint(items):
                 found.append(f"the {what} of version {manifest.version} is damaged")
     return found
@@ -76,8 +77,9 @@ def _items(
     home: Home, manifest: Manifest, is_wanted: Callable[[bytes], bool]
 ) -> Iterator[tuple[str, Item]]:
     origin = manifest.origin if manifest.is_base else None
-    blobs = manifest.patch, manifest.base_index, origin.patch if origin else None
-    for what, metainfo in zip(("patch", "base info", "origin patch"), blobs, strict=True):
+    named = [(_name(step), step.patch) for step in home.steps_to(manifest)]
+    named += ("base info", manifest.base_index), ("origin patch", origin.patch if origin else None)
+    for what, metainfo in named:
         for layer in metainfo.layers() if metainfo else ():
             if is_wanted(layer.item):
                 yield what, home.blob(layer, compress=layer is manifest.base_index)
@@ -86,6 +88,10 @@ def _items(
     can_check = manifest.is_base and home.complete.issuperset(manifest.base_items[:-1])
     if can_check and is_wanted(manifest.blocks_item):
         yield "base", home.blocks(manifest)
+
+
+def _name(step: Step) -> str:
+    return "patch" if isinstance(step, Manifest) else f"{step.version - step.start}-version span"
 
 
 def _count_intact(item: Item) -> int:

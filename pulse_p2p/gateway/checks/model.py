@@ -18,7 +18,6 @@ from pulse_p2p.serving.host_copy import Change, Changes, HostCopy, elements
 from pulse_p2p.serving.server.loading import build, explained
 from pulse_p2p.serving.server.tokenizer import Texts
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.rebuild import steps_from
 from pulse_p2p.weights.table import Tensor
 
 
@@ -57,8 +56,12 @@ class OwnModel:
         """We stop at each of the last few versions, as a reply may yet come from one of them."""
         self._home.refresh()
         here = self._host.manifest
-        steps = steps_from(self._home, {here.weights_id}, target) if here else None
-        return (steps or [target])[-1 - self._kept :]
+        recent = self._home.ledger.ancestry(target, 1 + self._kept)[::-1]
+        if not here or here.version >= target.version:
+            return [target]
+        return [m for m in recent[:-1] if m.version > here.version and self._home.holds(m)] + [
+            target
+        ]
 
     def _move(self, changes: Changes, ways_back: list[Changes]) -> None:
         try:

@@ -145,6 +145,8 @@ def _verdict(summary: Summary, live: status.Live) -> tuple[Tone, str]:
         return "ok", "Running"
     if summary.newest is None:
         return "note", "Waiting for the first version"
+    if live.skipping and summary.held is not None:
+        return "ok", "Skipping versions"
     if summary.held != summary.newest:
         return "note", "Joining" if summary.held is None else "Catching up"
     if live.is_publisher:

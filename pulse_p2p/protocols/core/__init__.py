@@ -9,6 +9,8 @@
     reachability   finds out whether others can dial us, and reserves a relay if not
     heads          learns of new versions, and tells peers of them
     planner        chooses what to fetch; `bases` and `recipes` choose how to get each base
+    cadence        chooses which versions to follow, and `router` the patches and spans to them
+    spans          spreads the records of spans, and has them made
     transfers      takes each item from empty to complete, with the `scheduler` moving its chunks
     storage        saves records, reports held versions, and prunes
     fleet          sends heartbeats out from the publisher, and reports back to it

@@ -14,7 +14,8 @@ from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
 from pulse_p2p.protocols.core.wishes import Wishes
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Span
+from pulse_p2p.protocols.routes import Price
 
 # A node that has at most this share of a base moves to a newer one, but only so many times.
 EARLY_SHARE, MAX_EARLY_MOVES = 0.1, 2
@@ -22,13 +23,18 @@ EARLY_SHARE, MAX_EARLY_MOVES = 0.1, 2
 
 class Bases:
     def __init__(
-        self, context: Context, inventory: Inventory, transfers: Transfers, storage: Storage
+        self,
+        context: Context,
+        inventory: Inventory,
+        transfers: Transfers,
+        storage: Storage,
+        price: Price,
     ) -> None:
         self.recipe: Recipe | None = None  # for the newest base, until we have it
         self.deriving: Derive | None = None
         self.origins = Origins(context, inventory, transfers)
         self._context, self._inventory = context, inventory
-        self._transfers, self._storage = transfers, storage
+        self._transfers, self._storage, self._price = transfers, storage, price
         self._derived: object = None  # the last attempt, which is not made again
         self._move_count = 0
         on_disk = context.config.items_on_disk
@@ -63,7 +69,7 @@ class Bases:
         partial = [base] if inventory.newest_held() or not begun else [base, begun]
         got_bytes = {m.digest: transfers.got_bytes(m.blocks_item) for m in partial}
         starts = got_bytes, self._context.config.checkpoint_id, self.origins.cost_bytes
-        self.recipe = cheapest_recipe(inventory, base, *starts, room_bytes)
+        self.recipe = cheapest_recipe(inventory, base, *starts, self._price, room_bytes)
         fetch = self._follow(self.recipe, base, wishes)
         wishes.base(base, fetch=fetch)
         if fetch:
@@ -115,7 +121,9 @@ class Bases:
             items += recipe.start.origin_items
             has_start = self.origins.prepare(recipe.start, wishes)
         if not self._inventory.complete.issuperset(items):
-            return transfers.is_stalled(items)
+            spans = (step for step in recipe.steps if isinstance(step, Span))
+            # If nobody has a span, the router gives up on it, and patches are tried next.
+            return all(map(self._inventory.has_patch, spans)) and transfers.is_stalled(items)
         if not has_start or self.deriving or not transfers.is_open(base.blocks_item):
             return False
         if self._derived == (attempt := (base.digest, recipe.source, recipe.start.digest)):

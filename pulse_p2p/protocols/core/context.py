@@ -24,6 +24,8 @@ class Config:
     bootstrap: bool = False  # introduce and relay for any run
     upload: bool = True
     max_up_bytes_per_s: float | None = None
+    max_down_bytes_per_s: float | None = None
+    every: int | None = None  # follow every Nth version; None lets the node choose
     report: bool = True
     name: str = ""
     exit_at_end: bool = False

@@ -11,7 +11,7 @@ from nacl.signing import SigningKey
 from pulse_p2p.protocols.core.recipes import Recipe
 from pulse_p2p.protocols.metainfo import Metainfo
 from pulse_p2p.protocols.origin import Origin
-from pulse_p2p.protocols.records import Claim, Manifest, Record, Segment
+from pulse_p2p.protocols.records import Claim, Manifest, Record, Segment, Span
 from pulse_p2p.protocols.scheduler.events import ChunkLost as ChunkLost
 from pulse_p2p.protocols.scheduler.events import ChunkRefused as ChunkRefused
 from pulse_p2p.protocols.scheduler.events import ChunkStored as ChunkStored
@@ -104,7 +104,20 @@ class Bind(Struct, frozen=True):
     claims: list[Claim]
 
 
-Job = (Dial | Probe | Reserve | OpenOrigin) | (
+class MakeSpans(Struct, frozen=True):
+    """Encode a span from each of these versions. Sign and store those that are worth offering."""
+
+    end: Manifest
+    starts: list[Manifest]
+
+
+class RemakeSpan(Struct, frozen=True):
+    """Encode a span that the publisher has signed, and store it as complete."""
+
+    span: Span
+
+
+Job = (Dial | Probe | Reserve | OpenOrigin | MakeSpans | RemakeSpan) | (
     Save | Scan | ScanSegment | Seal | MarkDamaged | Derive | Prune | Bind
 )
 
@@ -193,6 +206,7 @@ class Conditions(Struct, frozen=True, kw_only=True):
     unix_s: float = 0
     free_bytes: float = float("inf")
     budget_is_spent: bool = False
+    budget_bytes_per_s: float = float("inf")  # what is left of it, over the rest of the month
     cap_share: float = 0  # how much of --max-down the last few seconds used
     publishing_key: SigningKey | None = None
     keep_all: bool = False
@@ -241,6 +255,7 @@ class Mirrored(Struct, frozen=True):
 
     records: list[bytes]
     fork: tuple[bytes, bytes] | None = None
+    spans: list[bytes] = []
 
 
 class StoreFailed(Struct, frozen=True):

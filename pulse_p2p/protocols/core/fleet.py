@@ -149,6 +149,8 @@ class Fleet:
         """A code for what holds this node up, if anything does."""
         if obstacle := self._planner.obstacle:
             return obstacle.code
+        if skipping := self._planner.cadence.skipping:
+            return f"skip_{skipping.limit}"
         if self._context.now >= self._lacking_since + EXPLAIN_AFTER_S:
             return self._planner.bottleneck()
         self.timer.at(self._lacking_since + EXPLAIN_AFTER_S)

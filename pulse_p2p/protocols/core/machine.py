@@ -18,6 +18,7 @@ from pulse_p2p.protocols.core.heads import Heads
 from pulse_p2p.protocols.core.peers import Peer, Peers
 from pulse_p2p.protocols.core.planner import Planner
 from pulse_p2p.protocols.core.reachability import Reachability
+from pulse_p2p.protocols.core.spans import Spans
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
 from pulse_p2p.protocols.inventory import Inventory
@@ -52,7 +53,8 @@ class Core:
         self.heads = Heads(context, inventory, self.peers.members, self._learnt)
         self.transfers = Transfers(context, inventory, self.peers.drop, self._review_timer.after)
         self.storage = Storage(context, inventory, self.transfers, self._review_timer.after)
-        self.planner = Planner(context, inventory, self.transfers, self.storage)
+        self.spans = Spans(context, inventory, self.peers.members, self.storage)
+        self.planner = Planner(context, inventory, self.peers.members, self.transfers, self.storage)
         self.drafts = Drafts(context, inventory, self.transfers, self._review_timer.after)
         self.fleet = Fleet(context, inventory.ledger, self.peers.members, self.heads, self.planner)
         self.admission = Admission(context, inventory, self.peers, self.heads, self.storage)
@@ -125,6 +127,7 @@ class Core:
         held = inventory.newest_held()
         self.heads.review(held.version if held else None)
         self.fleet.timer.after()
+        self.spans.timer.after()
         if not storage.is_saving:
             self.ending.review()
         if self.planner.is_waiting:
@@ -181,8 +184,15 @@ class Core:
                 self.admission.claimed(message)
             case messages.Reported() if peer.is_member:
                 self.fleet.received(peer, message)
+            case messages.Spanned() if peer.is_member:
+                self.spans.offer(message.records, peer)
+            case messages.AskSpan() if peer.is_member:
+                self.spans.asked(peer, message)
+            case messages.NoSpan() if self.planner.router.declined(peer, message):
+                self._review_timer.after()
             case _ if peer.is_member and isinstance(message, messages.SyncMessage):
                 self.heads.received(peer, message)
+                self.spans.heard_head(peer)
 
     def _joined(self, peer: Peer) -> None:
         self.admission.joined(peer)
@@ -197,6 +207,7 @@ class Core:
             self.heads.left()
             self.transfers.left(peer)
             self.fleet.left(peer)
+            self.spans.left(peer)
         self.discovery.left(peer)
         self.reachability.left(peer)
 
@@ -207,6 +218,7 @@ class Core:
         self.heads.offer(event.records)
         if event.fork:
             self.heads.offer_fork(*event.fork)
+        self.spans.offer(event.spans)
 
     def _learnt(self, record: Record) -> None:
         if isinstance(record, Heartbeat):
@@ -223,6 +235,8 @@ class Core:
     def _stored(self, event: events.ChunkStored) -> None:
         if not self.storage.is_saving:
             self.storage.error = None
+        if (transfer := self.transfers.all.get(event.item)) and (event.peer or transfer.wish.blob):
+            self.planner.cadence.arrived(transfer.chunk_bytes)  # it was not derived here
         self.transfers.stored(event)
 
     def _store_failed(self, event: events.StoreFailed) -> None:
@@ -246,6 +260,9 @@ class Core:
                 self._review_timer.after()
             case events.OpenOrigin():
                 self.planner.bases.origins.done(job, event.error)
+                self._review_timer.after()
+            case events.MakeSpans() | events.RemakeSpan():
+                self.spans.done(job, event.error)
                 self._review_timer.after()
             case events.Derive():
                 self.planner.bases.deriving = None

@@ -1,4 +1,4 @@
-"""What to fetch: the cheapest way to the newest base, and then every patch after it.
+"""What to fetch: the cheapest way to the newest base, and from there to the version that we want.
 
 A link can be slower than the run, so while a base is being downloaded, later patches get only a
 small share of the link. Patches are fetched only while the disk budget leaves room for the next
@@ -9,12 +9,15 @@ A review costs in proportion to how far behind the node is, and not to the lengt
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice, starmap, takewhile
+from itertools import islice, starmap
 
 from pulse_p2p.protocols.core.bases import EARLY_SHARE, Bases
+from pulse_p2p.protocols.core.cadence import Cadence
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.events import Warn
 from pulse_p2p.protocols.core.obstacles import Needs, Obstacle, find_obstacle
+from pulse_p2p.protocols.core.peers import Peer
+from pulse_p2p.protocols.core.router import Router
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import (
     Priority,
@@ -27,7 +30,8 @@ from pulse_p2p.protocols.core.transfers import (
 from pulse_p2p.protocols.core.wishes import Wishes
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.pace import AT_CAP
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Step
+from pulse_p2p.protocols.strides import LONGEST
 
 PATCH_SHARE = 0.25  # of the bytes of a base that have arrived
 PATCH_WINDOW = 64  # patches that are fetched at once
@@ -36,11 +40,19 @@ _NEARLY_THERE = 3  # with no more patches missing than this, the newest is as ur
 
 class Planner:
     def __init__(
-        self, context: Context, inventory: Inventory, transfers: Transfers, storage: Storage
+        self,
+        context: Context,
+        inventory: Inventory,
+        members: dict[str, Peer],
+        transfers: Transfers,
+        storage: Storage,
     ) -> None:
-        self.bases = Bases(context, inventory, transfers, storage)
+        self.cadence = Cadence(context, inventory)
+        self.router = Router(context, inventory, members, transfers, self.cadence)
+        self.bases = Bases(context, inventory, transfers, storage, self.router.price)
         self.obstacle: Obstacle | None = None
-        self.postponed_bytes = 0  # needed to hold the newest version, but not yet asked for
+        self.target: Manifest | None = None  # the head, unless we skip versions
+        self.postponed_bytes = 0  # needed to hold the target, but not yet asked for
         self._context, self._inventory = context, inventory
         self._transfers, self._storage = transfers, storage
         self._wishes = Wishes(inventory)
@@ -48,7 +60,8 @@ class Planner:
     @property
     def is_waiting(self) -> bool:
         """Whether the plan can change with time alone."""
-        return self.bases.is_waiting or self.obstacle is not None
+        is_short = self.obstacle is not None or self.target is not self._inventory.ledger.head
+        return is_short or self.bases.is_waiting or self.router.is_searching
 
     def bottleneck(self) -> str:
         """The code, for a report, of what a node that is behind without an obstacle waits for."""
@@ -65,7 +78,9 @@ class Planner:
     def room_for_draft(self, head: Manifest) -> float:
         """How much of the next patch may be fetched before its manifest. Call it after `review`."""
         conditions = self._context.conditions
-        if self.obstacle or conditions.publishing_key or not self._inventory.holds(head):
+        if self.obstacle or conditions.publishing_key or self.cadence.skipping:
+            return 0
+        if not self._inventory.holds(head):
             return 0
         return min(self._room_for_patches(head), conditions.free_bytes)
 
@@ -75,12 +90,11 @@ class Planner:
 
     def review(self) -> dict[bytes, Wish]:
         """Every item that needs more than to be seeded at the usual priority."""
-        inventory, self.bases.recipe = self._inventory, None
+        inventory, self.bases.recipe, self.target = self._inventory, None, None
         wishes = self._wishes = Wishes(inventory)
         self.set_floor()
         if head := inventory.ledger.head:
-            base = inventory.ledger.line.get(head.base_version)
-            self._plan(head, base if base and base.is_base else None)
+            self._plan(head)
             newest = [p for p in patch_parts(inventory, head) if p[0] in inventory.complete]
             wishes.add(newest, Priority.URGENT)
         for item in sorted(inventory.damaged):
@@ -90,46 +104,58 @@ class Planner:
         obstacle = find_obstacle(self._context.conditions, self._storage, self._needs(head))
         if obstacle and not self.obstacle:
             self._context.out.append(Warn(f"paused: {obstacle.text}"))
-        self.obstacle = obstacle
-        if obstacle and obstacle.pauses:
+        self.obstacle, is_paused = obstacle, obstacle is not None and obstacle.pauses
+        self.cadence.set_busy(not is_paused and any(wish.fetch for wish in wishes.values()))
+        if is_paused:
             return {item: wish._replace(fetch=False) for item, wish in wishes.items()}
         return wishes
 
-    def _plan(self, head: Manifest, base: Manifest | None) -> None:
-        inventory = self._inventory
+    def _plan(self, head: Manifest) -> None:
+        inventory, router, wishes = self._inventory, self.router, self._wishes
+        self.target = target = self.cadence.target(head)
+        router.review(target)
         room_bytes = self._room_for_patches(head)
-        download = self.bases.plan(base, room_bytes, self._wishes)
-        steps = self.bases.recipe.steps if self.bases.recipe else []
-        steps = [manifest for manifest in steps if not inventory.has_patch(manifest)]
-        newest_first = reversed(inventory.missing_patches().values())
-        later = list(takewhile(lambda m: m.version > head.base_version, newest_first))[::-1]
-        needed = wanted = steps + later
+        base = inventory.ledger.line.get(target.base_version)
+        download = self.bases.plan(base if base and base.is_base else None, room_bytes, wishes)
+        to_base = self._lacking(self.bases.recipe.steps if self.bases.recipe else [])
+        held = inventory.newest_held()
+        start = max(target.base_version, held.version if held else 0)
+        needed = wanted = to_base + self._lacking(router.route(target, start))
         if download and not inventory.holds(download):
-            wanted = steps + list(self._affordable_after(download))
-        for place, manifest in enumerate(wanted[:PATCH_WINDOW]):
-            if (room_bytes := room_bytes - _patch_bytes([manifest])) < 0:
+            wanted = to_base + self._lacking(self._affordable_after(download, target))
+        router.follow(wanted)
+        for place, step in enumerate(wanted[:PATCH_WINDOW]):
+            if (room_bytes := room_bytes - _patch_bytes([step])) < 0:
                 break
-            is_urgent = not place or (manifest is head and len(needed) <= _NEARLY_THERE)
-            priority = Priority.URGENT if is_urgent else Priority.PATCH
-            self._wishes.patch(manifest, priority)
-        postponed = (m for m in needed if m.patch_items[-1] not in self._wishes)
-        self.postponed_bytes = _patch_bytes(postponed)
-        if download and download.blocks_item not in self._wishes:  # its index has yet to come
+            is_urgent = not place or (step is head and len(needed) <= _NEARLY_THERE)
+            wishes.patch(step, Priority.URGENT if is_urgent else Priority.PATCH)
+        self.postponed_bytes = _patch_bytes(s for s in needed if s.patch_items[-1] not in wishes)
+        if download and download.blocks_item not in wishes:  # its index has yet to come
             self.postponed_bytes += download.base_bytes
         if self._context.conditions.keep_all and not self.bases.recipe:
             self._plan_archive()
+        if self._context.config.bootstrap and room_bytes == math.inf and held is head:
+            self._plan_stock(head)
 
-    def _affordable_after(self, base: Manifest) -> Iterator[Manifest]:
-        """The missing patches that may share the link with a base."""
-        line, version = self._inventory.ledger.line, base.version + 1
+    def _lacking(self, steps: Iterable[Step]) -> list[Step]:
+        return [step for step in steps if not self._inventory.has_patch(step)]
+
+    def _affordable_after(self, base: Manifest, target: Manifest) -> Iterator[Step]:
+        """The first steps after a base, as far as they may share the link with it."""
         got_bytes = self._transfers.got_bytes(base.blocks_item)
         share_bytes = PATCH_SHARE * max(got_bytes, EARLY_SHARE * base.base_bytes)
-        while (manifest := line.get(version)) and manifest.patch:
-            if (share_bytes := share_bytes - manifest.patch.size_bytes) < 0:
+        reached = base.version
+        for step in self.router.route(target, base.version):
+            if step.start != reached or (share_bytes := share_bytes - _patch_bytes([step])) < 0:
                 return
-            if not self._inventory.has_patch(manifest):
-                yield manifest
-            version += 1
+            reached = step.version
+            yield step
+
+    def _plan_stock(self, head: Manifest) -> None:
+        """A node that comes back dials the bootstrap nodes first, so they keep the newest spans."""
+        for manifest in self._inventory.ledger.ancestry(head, LONGEST):
+            for span in self._lacking(self._inventory.spans_to(manifest)):
+                self._wishes.patch(span, Priority.HISTORY)
 
     def _plan_archive(self) -> None:
         inventory = self._inventory
@@ -143,7 +169,8 @@ class Planner:
         inventory, conditions = self._inventory, self._context.conditions
         if conditions.max_disk is None or conditions.keep_all:
             return math.inf
-        stored_bytes = _patch_bytes(filter(inventory.has_patch, inventory.ledger.line.values()))
+        steps: list[Step] = [*inventory.ledger.line.values(), *inventory.spans.values()]
+        stored_bytes = _patch_bytes(filter(inventory.has_patch, steps))
         stored_bytes += sum(map(inventory.origin_bytes, inventory.bases()))
         return conditions.max_disk - 2 * head.base_bytes - stored_bytes
 
@@ -157,5 +184,5 @@ class Planner:
         return Needs(head, fetch_bytes, head.base_bytes if will_derive else 0)
 
 
-def _patch_bytes(manifests: Iterable[Manifest]) -> int:
-    return sum(manifest.patch.size_bytes for manifest in manifests if manifest.patch)
+def _patch_bytes(steps: Iterable[Step]) -> int:
+    return sum(step.patch.size_bytes for step in steps if step.patch)

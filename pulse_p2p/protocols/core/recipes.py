@@ -6,11 +6,11 @@ version, the user's own checkpoint, the blocks that we have of an older base, or
 
 from collections.abc import Callable
 from enum import IntEnum
-from itertools import islice
 from typing import NamedTuple
 
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Step
+from pulse_p2p.protocols.routes import Price, Route, routes_to
 
 MAX_LOOK_BACK = 1024  # versions; beyond two longest chains, nobody keeps the patches
 
@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
 
     source: Source
     start: Manifest
-    steps: list[Manifest]
+    steps: list[Step]
 
     @property
     def is_download(self) -> bool:
@@ -40,34 +40,31 @@ def cheapest_recipe(
     got_bytes: dict[bytes, int],
     checkpoint_id: bytes | None,
     origin_cost_bytes: Callable[[Manifest], float | None],
+    price: Price,
     max_patch_bytes: float,
 ) -> Recipe:
     """The recipe that leaves the fewest bytes to fetch, with at most `max_patch_bytes` of patches.
 
     `got_bytes` says how much we have of partial bases, by the hash of their manifests.
     """
-    path: list[Manifest] = []
-    costs: list[tuple[float, Source, int]] = []
-    patch_bytes = 0
-    for distance, manifest in enumerate(islice(inventory.ledger.ancestors(base), MAX_LOOK_BACK)):
-        path.append(manifest)
-        if inventory.holds(manifest):
-            costs.append((patch_bytes, Source.HELD, distance))
+    choices: list[tuple[float, Source, Manifest, Route]] = []
+    for route in routes_to(inventory, base, price):
+        if route.cost > max(min(max_patch_bytes, base.base_bytes), 0):
             break
-        if manifest.weights_id == checkpoint_id:
-            costs.append((patch_bytes, Source.CHECKPOINT, distance))
-        if manifest is base or manifest.digest in got_bytes:
-            lacking_bytes = max(base.base_bytes - got_bytes.get(manifest.digest, 0), 1)
-            costs.append((patch_bytes + lacking_bytes, Source.PARTIAL_BASE, distance))
-        if manifest.origin_items and (cost_bytes := origin_cost_bytes(manifest)) is not None:
-            costs.append((patch_bytes + cost_bytes, Source.ORIGIN, distance))
-        if not manifest.patch:
+        if not (start := route.start):
+            continue
+        if inventory.holds(start):
+            choices.append((route.cost, Source.HELD, start, route))
             break
-        patch_bytes += 0 if inventory.has_patch(manifest) else manifest.patch.size_bytes
-        if patch_bytes > max(min(max_patch_bytes, base.base_bytes), 0):
-            break
-    _, source, distance = min(costs)
-    return Recipe(source, path[distance], path[:distance][::-1])
+        if start.weights_id == checkpoint_id:
+            choices.append((route.cost, Source.CHECKPOINT, start, route))
+        if start is base or start.digest in got_bytes:
+            lacking_bytes = max(base.base_bytes - got_bytes.get(start.digest, 0), 1)
+            choices.append((route.cost + lacking_bytes, Source.PARTIAL_BASE, start, route))
+        if start.origin_items and (cost_bytes := origin_cost_bytes(start)) is not None:
+            choices.append((route.cost + cost_bytes, Source.ORIGIN, start, route))
+    _, source, start, route = min(choices, key=lambda choice: choice[:2])
+    return Recipe(source, start, route.steps)
 
 
 def lowest_useful_version(inventory: Inventory, partial: Manifest | None, look_far: bool) -> int:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core import events
@@ -17,7 +17,7 @@ from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Part
 from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Manifest, Segment
+from pulse_p2p.protocols.records import Manifest, Segment, Step
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as scheduling
 
@@ -56,9 +56,10 @@ class Transfer:
     sent_at: float = -math.inf
 
 
-def patch_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes, Wish]]:
-    blobs = manifest.patch.layers() if manifest.patch else []
-    return _parts(inventory, manifest, manifest.patch_items, blobs)
+def patch_parts(inventory: Inventory, step: Step) -> Iterator[tuple[bytes, Wish]]:
+    blobs = step.patch.layers() if step.patch else []
+    end = step if isinstance(step, Manifest) else inventory.ledger.records[step.manifest]
+    return _parts(inventory, cast(Manifest, end), step.patch_items, blobs)
 
 
 def base_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes, Wish]]:
@@ -73,7 +74,9 @@ def origin_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[byt
 
 
 def all_parts(inventory: Inventory, manifest: Manifest) -> Iterator[tuple[bytes, Wish]]:
-    for parts in (patch_parts, base_parts, origin_parts):
+    for step in inventory.steps_to(manifest):
+        yield from patch_parts(inventory, step)
+    for parts in (base_parts, origin_parts):
         yield from parts(inventory, manifest)
 
 
@@ -300,7 +303,7 @@ class Transfers:
         size = transfer.chunk_count or 0, transfer.chunk_bytes
         origin, wish = self._context.conditions.publishing_key is not None, transfer.wish
         how = wish.priority, held, origin, wish.fetch
-        is_for_all = not wish.segment and transfer.item not in wish.manifest.origin_items
+        is_for_all = transfer.item in wish.manifest.patch_items + wish.manifest.base_items
         self.schedule(scheduling.Share(transfer.item, *size, *how, is_for_all=is_for_all))
 
     def _close(self, item: bytes) -> None:

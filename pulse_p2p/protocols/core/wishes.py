@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pulse_p2p.protocols.core.transfers import Priority, Wish, base_parts, patch_parts
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records import Manifest, Step
 
 
 class Wishes(dict[bytes, Wish]):
@@ -12,8 +12,8 @@ class Wishes(dict[bytes, Wish]):
         super().__init__()
         self._inventory = inventory
 
-    def patch(self, manifest: Manifest, priority: Priority) -> None:
-        self.add(patch_parts(self._inventory, manifest), priority)
+    def patch(self, step: Step, priority: Priority) -> None:
+        self.add(patch_parts(self._inventory, step), priority)
 
     def base(self, base: Manifest, *, fetch: bool) -> None:
         for part in base_parts(self._inventory, base):

@@ -13,6 +13,7 @@ const TONES = {
   behind: "problem",
   silent: "note",
   joining: "note",
+  skipping: "note",
   fetching: "ok",
   "up to date": "ok",
   proven: "ok",
