@@ -66,6 +66,7 @@ for command in (
     runs.rotate_key,
     node.bootstrap,
     mirror.mirror,
+    mirror.mirrors,
     sim.sim,
     sparsity.sparsity,
 ):

@@ -1,4 +1,4 @@
-"""The mirror command."""
+"""Commands that write a mirror, and that tell volunteers where it is."""
 
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -8,6 +8,7 @@ import typer
 
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption
 from pulse_p2p.cli.output import note, showing_progress
+from pulse_p2p.cli.runs import OwnerKeyOption
 
 
 def mirror(
@@ -28,3 +29,24 @@ def mirror(
         for newest in writer.watch(note) if watch else [writer.update()]:
             line = f"mirrored version {newest.version}" if newest else "nothing is held yet"
             print(line, flush=True)
+
+
+def mirrors(
+    home: HomeOption = DEFAULT_HOME,
+    add: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Where a mirror is served. Repeatable.")
+    ] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="URL", help="Repeatable.")] = None,
+    owner_key: OwnerKeyOption = None,
+) -> None:
+    """List or change the mirrors that the run names."""
+    from pulse_p2p.store import epochs
+    from pulse_p2p.store.home import OWNER_KEY, Home
+
+    store = Home(home)
+    if add or remove:
+        epochs.change_mirrors(store, owner_key or home / OWNER_KEY, add or (), remove or ())
+    for url in store.mirrors():
+        print(url)
+    if not store.mirrors():
+        note("The run names no mirror.")

@@ -141,7 +141,7 @@ def invite(
     print(made.encode())
     if not made.addresses:
         note(
-            "warning: this invite has no address, so it works only with --mirror; "
+            "warning: this invite has no address, so it works only through a mirror; "
             "start `pulse-p2p node` on this home, then ask again"
         )
     elif all(map(is_private, made.addresses)):

@@ -38,6 +38,9 @@ def init(
     bootstrap: Annotated[
         list[str] | None, typer.Option(metavar="MULTIADDR", help="A bootstrap node, for invites.")
     ] = None,
+    mirror: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Where a mirror will be served.")
+    ] = None,
     private: Annotated[
         bool, typer.Option("--private", help="Admit only those who have an invite.")
     ] = False,
@@ -53,10 +56,10 @@ def init(
     if len(addresses) > MAX_ADDRESSES // 2:
         raise BadInput(f"a run may name {MAX_ADDRESSES // 2} bootstrap addresses")
     retention = retention_settings(max_disk, keep_all)
-    store = Home.create(home, addresses, private=private)
+    store = Home.create(home, addresses, private=private, mirrors=mirror or ())
     store.index.set(*retention)
     print(store.run.hex())
-    note(f"Back up {home / OWNER_KEY}. It can be kept offline until `rotate-key` or `end`.")
+    note(f"Back up {home / OWNER_KEY}. Only `rotate-key`, `mirrors` and `end` need it.")
 
 
 def log(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:

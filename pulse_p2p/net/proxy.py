@@ -29,7 +29,7 @@ _PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 async def dial(address: Address, told_by_ip: str | None, meters: Meters) -> tcp.TcpPipe:
     """Like `tcp.connect`, but through a proxy if the environment names one."""
     proxies = getproxies_environment()
-    if not (url := proxies.get("https") or proxies.get("all")) or _is_exempt(address, proxies):
+    if not (url := proxies.get("https") or proxies.get("all")) or is_exempt(address, proxies):
         return await tcp.connect(address, told_by_ip, meters)
     host, ip = address.host, UNKNOWN_IP
     if told_by_ip is None:  # the user's name goes to the proxy, as we may have no DNS of our own
@@ -60,7 +60,7 @@ async def dial(address: Address, told_by_ip: str | None, meters: Meters) -> tcp.
     raise Closed("; ".join(failures))
 
 
-def _is_exempt(address: Address, proxies: dict[str, str]) -> bool:
+def is_exempt(address: Address, proxies: dict[str, str]) -> bool:
     """Whether `NO_PROXY` lists the host, its domain, or a range such as 10.0.0.0/8."""
     for entry in proxies.get("no", "").split(","):
         with suppress(ValueError):

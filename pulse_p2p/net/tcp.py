@@ -56,6 +56,14 @@ class TcpPipe:
     def backlog_bytes(self) -> int:
         return len(self._unsent)
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether data or the end has arrived."""
+        if self._closed:
+            return True
+        (poll := select.poll()).register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
+
     def push(self, data: bytes) -> None:
         if self._closed:
             return

@@ -31,13 +31,10 @@ from pulse_p2p.node.work import Office
 from pulse_p2p.protocols.addresses import parse_address
 from pulse_p2p.protocols.core import Config, Core, events
 from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.mirrors import Needs, Wanted
-from pulse_p2p.protocols.pace import RECENT_VERSIONS, needed_bytes_per_s
 from pulse_p2p.store import state, status
 from pulse_p2p.store.home import IDENTITY_KEY, Home, open_index
 from pulse_p2p.store.index import Index
 from pulse_p2p.store.keys import ensure_key
-from pulse_p2p.store.mirror import MirrorHead
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.snapshot import hash_blocks
 
@@ -88,8 +85,7 @@ class Node:
         tasks.append(self.traffic.run)
         if storage:
             tasks.append(Drafts(driver, storage).watch)
-        if storage and settings.mirrors:
-            self.mirrors = _mirrors(settings.mirrors, driver, storage, self.traffic)
+            self.mirrors = Mirrors(settings.mirrors, driver, storage, self.traffic)
             tasks.append(self.mirrors.run)
         if home:
             make_spans_for(driver, home)
@@ -273,42 +269,6 @@ async def _listen(
         raise Unavailable(f"{error} (this home's usual port; --listen names another)") from None
     index.set(state.PORT(_ports(host)[-1]))
     return host
-
-
-def _mirrors(
-    urls: tuple[str, ...], driver: TrioDriver, storage: Storage, traffic: Traffic
-) -> Mirrors:
-    core, ledger, items = driver.core, storage.home.ledger, storage.items
-
-    def needs() -> Needs:
-        heard_at = core.heads.heartbeat_at
-        recent = ledger.ancestry(ledger.head, RECENT_VERSIONS)[::-1]
-        return Needs(
-            wanted=[
-                Wanted(t.item, t.wish.priority, t.missing, item.chunk_count, item.size_bytes)
-                for t in core.transfers.fetching()
-                for item in [items[t.item]]
-            ],
-            newest=ledger.head.digest if ledger.head else None,
-            gap=ledger.gap.digest if ledger.gap else None,
-            has_peers=bool(core.peers.members),
-            hears_publisher=heard_at is not None and trio.current_time() - heard_at < 40,
-            needed_bytes_per_s=needed_bytes_per_s(recent),
-            max_bytes_per_s=traffic.down.cap,
-            budget_is_spent=traffic.budget_is_spent,
-        )
-
-    def take_records(head: MirrorHead) -> None:
-        try:
-            driver.tell(events.Mirrored(head.records, head.fork, head.spans))
-        finally:
-            driver.tick()  # to act on the true records that came before a forged one
-
-    async def take_chunk(item: bytes, index: int, envelope: bytes) -> None:
-        if item in items and index in core.transfers.missing(item):
-            await storage.write(None, item, index, envelope)
-
-    return Mirrors(urls, traffic.meters, needs, take_records, take_chunk)
 
 
 def _ports(host: Host) -> list[int]:

@@ -7,8 +7,10 @@ host names with an underscore, which containers often have. net/ uses it for the
 
 import enum
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 import base58
 from nacl.signing import SigningKey
@@ -28,6 +30,8 @@ _MULTIADDR = re.compile(
     re.ASCII,
 )
 _DNS_NAME = re.compile(r"(?=.{1,254}$)[\w-]{1,63}(?:\.[\w-]{1,63})*\.?", re.ASCII)
+
+Network = IPv4Network | IPv6Network
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def _unwrap(ip: str) -> IPv4Address | IPv6Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
-def scope_of(ip: str) -> Scope:
+def scope_of(ip: str, own_networks: Iterable[Network] = ()) -> Scope:
     address = _unwrap(ip)
     if address.is_loopback:
         return Scope.LOOPBACK
@@ -139,7 +143,8 @@ def scope_of(ip: str) -> Scope:
     if this_network or address.is_link_local or address.is_multicast or address.is_reserved:
         return Scope.SPECIAL
     site_local = isinstance(address, IPv6Address) and address.is_site_local
-    return Scope.PUBLIC if address.is_global and not site_local else Scope.PRIVATE
+    is_own = site_local or any(address in network for network in own_networks)
+    return Scope.PUBLIC if address.is_global and not is_own else Scope.PRIVATE
 
 
 def trust_of(ip: str) -> Scope:
@@ -155,10 +160,13 @@ def may_dial(ip: str, told_by_ip: str | None) -> bool:
 
 def is_private(address: str) -> bool:
     """Whether strangers on the internet surely cannot use an address. Names are not resolved."""
-    parsed = parse_address(address)
-    if not parsed.is_name:
-        return scope_of(parsed.host) is not Scope.PUBLIC
-    *domains, top = parsed.host.lower().rstrip(".").split(".")
+    return is_private_host(parse_address(address).host)
+
+
+def is_private_host(host: str) -> bool:
+    with suppress(ValueError):
+        return scope_of(host) is not Scope.PUBLIC
+    *domains, top = host.lower().rstrip(".").split(".")
     return not domains or top in ("localhost", "local", "internal", "lan", "arpa")
 
 

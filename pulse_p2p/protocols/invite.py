@@ -29,13 +29,14 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
     secret: Digest | None = None  # a private run's
     common: Digest | None = None  # the seed of the ticket in a private run's plain invites
     ticket: Digest | None = None  # the seed of a named invite's own
+    mirrors: tuple[str, ...] = ()  # those of the epoch `lowest_epoch`
 
     def __repr__(self) -> str:
         return f"Invite(run={self.run.hex()})"  # keeps the secret out of logs
 
     def encode(self) -> str:
         fields = msgspec.structs.astuple(self)
-        body = fields if self.common or self.ticket else fields[:-2]
+        body = fields[: 7 if self.mirrors else 6 if self.common or self.ticket else 4]
         return _spell(bytes([_VERSION]) + msgspec.msgpack.encode(body))
 
     @classmethod

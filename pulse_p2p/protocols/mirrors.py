@@ -3,6 +3,7 @@
 The driver calls `requests` at the `deadline` and after each reply, makes the requests that it gets,
 and reports each one to `succeeded` or `failed`.
 
+- The mirrors are those that the user gave, and those that the run names, which can change.
 - News comes from polling `head`. A cache may freeze that file, so now and then we also ask for the
   manifest that follows our newest, which has a new path at every version.
 - Chunks come from a mirror only while the swarm is too slow. Bundles are taken in random order, so
@@ -11,6 +12,7 @@ and reports each one to `succeeded` or `failed`.
   busy gets its requests spaced out, with polls and downloads taking turns.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -23,6 +25,7 @@ BUNDLE_BYTES, _BUNDLE_CHUNKS = 2 << 20, 256  # few enough files for a bucket tha
 _TICK_S = 0.25  # how often we look at the node's needs
 _DOWNLOADS = 4  # at once, from all mirrors together
 _POLL_S, _POLL_WHILE_HEARING_S = 2.0, 60.0
+_HEARING_S = 40.0  # since the last heartbeat; they come every 20 s, and one may be lost
 _POLLS_PER_PROBE = 4
 _TRIES_PER_POLL = 3  # a download gets this many tries before the next poll may go ahead of it
 _GRACE_S = (5.0, 10.0)  # for the swarm to get going; random, so that a few nodes fall back first
@@ -72,11 +75,13 @@ class Wanted(NamedTuple):
 class Needs(NamedTuple):
     """All that the mirrors need to know of the node."""
 
+    named: Sequence[str] = ()  # the run's mirrors
     wanted: Sequence[Wanted] = ()
     newest: bytes | None = None  # the hash of the ledger's head
     gap: bytes | None = None  # the hash of the manifest that the ledger lacks
     has_peers: bool = False
-    hears_publisher: bool = False  # a heartbeat came lately
+    heard_at: float | None = None  # when the publisher's last heartbeat came
+    expects_news: bool = True  # not in the publisher's own home, nor once the run has ended
     peer_bytes_per_s: float = 0.0
     needed_bytes_per_s: float | None = None  # to keep up with the run
     max_bytes_per_s: float | None = None
@@ -84,7 +89,7 @@ class Needs(NamedTuple):
 
 
 class Get(NamedTuple):
-    server: int  # its place in the node's list of mirrors
+    server: int  # the user's mirrors are numbered first, in order
     kind: Literal["head", "next", "record", "bundle"]
     path: str
     uncached: bool  # ask in a way that gets past caches
@@ -129,9 +134,10 @@ class _Server:
 
 class MirrorPicker:
     def __init__(self, urls: Sequence[str], rng: random.Random, now: float) -> None:
-        """`urls` end in a slash, and are only used in messages."""
+        """`urls` are the user's own. They end in a slash, and have no password."""
         self.deadline = now
-        self._servers, self._rng = [_Server(url) for url in urls], rng
+        self._servers, self._rng = dict(enumerate(map(_Server, urls))), rng
+        self._given, self._numbers = list(urls), itertools.count(len(urls))
         self._dialled_at = self._judge_at = now + _DIALLING_S
         self._downloading: set[str] = set()
         self._bundles: dict[bytes, list[tuple[int, range]]] = {}  # those left, the next one last
@@ -140,7 +146,7 @@ class MirrorPicker:
     def failures(self) -> list[str]:
         """One line for each mirror that has something wrong with it now."""
         found = []
-        for server in self._servers:
+        for server in self._servers.values():
             if setback := server.setbacks.get(HEAD_PATH) or min(
                 server.setbacks.values(), key=lambda each: -each.times, default=None
             ):
@@ -152,15 +158,20 @@ class MirrorPicker:
     @property
     def is_frozen(self) -> bool:
         """Whether every mirror that answers has a frozen `head`, so that none shows new epochs."""
-        answering = [server for server in self._servers if not server.is_down]
+        answering = [server for server in self._servers.values() if not server.is_down]
         return bool(answering) and all(server.is_frozen for server in answering)
 
     @property
     def gives_news(self) -> bool:
         """Whether some mirror answers our polls."""
-        return not all(server.is_down for server in self._servers)
+        return not all(server.is_down for server in self._servers.values())
+
+    def url_of(self, get: Get) -> str:
+        """The mirror of a request that `requests` has just returned."""
+        return self._servers[get.server].url
 
     def requests(self, needs: Needs, now: float) -> list[Get]:
+        self._follow(needs.named)
         wanted = {each.item: each for each in sorted(needs.wanted, key=lambda each: each.priority)}
         self._forget_all_but(wanted, needs.gap)
         fetching = list(wanted.values()) if self._swarm_is_slow(needs, now) else []
@@ -174,7 +185,7 @@ class MirrorPicker:
             else:
                 self._downloading.add(get.path)
             gets.append(get)
-        waking = (server.ready_at for server in self._servers if server.ready_at > now)
+        waking = (each.ready_at for each in self._servers.values() if each.ready_at > now)
         self.deadline = min([now + _TICK_S, *waking])
         return gets
 
@@ -200,7 +211,7 @@ class MirrorPicker:
     def failed(self, get: Get, failure: Failure, now: float) -> str | None:
         """Returns a warning for the log, unless this mirror has had one lately."""
         server = self._finish(get)
-        if get.kind == "next" and failure.kind != "busy":
+        if not server.url or (get.kind == "next" and failure.kind != "busy"):
             return None  # usually there is no newer version yet
         last = server.setbacks.get(get.path)
         times = last.times + 1 if last else 1
@@ -218,8 +229,14 @@ class MirrorPicker:
         is_news, server.failed_at = now - server.failed_at > _WARN_AGAIN_S, now
         return f"{server.url}{get.path}: {failure.reason}" if is_news else None
 
+    def _follow(self, named: Sequence[str]) -> None:
+        urls = [*self._given, *named]
+        self._servers = {n: server for n, server in self._servers.items() if server.url in urls}
+        known = {server.url for server in self._servers.values()}
+        self._servers |= {next(self._numbers): _Server(url) for url in named if url not in known}
+
     def _finish(self, get: Get) -> _Server:
-        server = self._servers[get.server]
+        server = self._servers.get(get.server) or _Server("")  # the run may have dropped it since
         if get.kind in ("head", "next"):
             server.polling = False
         else:
@@ -237,7 +254,7 @@ class MirrorPicker:
         return had_its_chance and needs.peer_bytes_per_s < enough
 
     def _pick(self, needs: Needs, fetching: list[Wanted], now: float) -> Get | None:
-        for number in self._rng.sample(range(len(self._servers)), len(self._servers)):
+        for number in self._rng.sample(list(self._servers), len(self._servers)):
             if now < (server := self._servers[number]).ready_at:
                 continue
             poll = self._poll(number, needs, now)
@@ -248,7 +265,9 @@ class MirrorPicker:
 
     def _poll(self, number: int, needs: Needs, now: float) -> Get | None:
         server = self._servers[number]
-        every_s = _POLL_WHILE_HEARING_S if needs.hears_publisher and needs.has_peers else _POLL_S
+        is_hearing = needs.heard_at is not None and now - needs.heard_at < _HEARING_S
+        is_calm = (is_hearing and needs.has_peers) or not needs.expects_news
+        every_s = _POLL_WHILE_HEARING_S if is_calm else _POLL_S
         every_s = max(every_s, min(4 * server.spacing_s, _POLL_WHILE_HEARING_S))
         probe = next_path(needs.newest) if needs.newest and not server.is_down else None
         is_catching_up = server.found_at not in (None, probe)
@@ -299,7 +318,7 @@ class MirrorPicker:
             return get.path in (HEAD_PATH, gap and record_path(gap))
 
         self._bundles = {item: left for item, left in self._bundles.items() if item in wanted}
-        for server in self._servers:
+        for server in self._servers.values():
             server.setbacks = {
                 p: each for p, each in server.setbacks.items() if is_needed(each.get)
             }

@@ -49,6 +49,7 @@ class Epoch(Record, frozen=True, kw_only=True):
     first_version: Count = 0
     previous: Digest | None = None
     ends_run: bool = False  # no version follows `previous`, so the key signs only heartbeats
+    mirrors: tuple[str, ...] = ()  # URLs, which mirror_urls.py judges
 
     def __post_init__(self) -> None:
         if (self.previous is None) != (self.first_version == 0):

@@ -1,13 +1,15 @@
-"""Start a new epoch: replace the publishing key, or end the run, after a manifest of its line."""
+"""Start a new epoch, to replace the publishing key, to change the mirrors or to end the run."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nacl.signing import SigningKey
 
 from pulse_p2p.disk import locked
 from pulse_p2p.errors import BadInput, Unavailable
+from pulse_p2p.protocols import mirror_urls
 from pulse_p2p.protocols.records import Epoch, Manifest, sign
-from pulse_p2p.store import guestlist, signing, state
+from pulse_p2p.store import guestlist, signing, state, work
 from pulse_p2p.store.home import PUBLISH_LOCK, PUBLISHING_KEY, Home, now_ms
 from pulse_p2p.store.keys import new_key, read_key, write_key
 
@@ -22,7 +24,7 @@ def rotate_key(home: Home, owner_key: Path, after: str | None = None) -> Epoch:
         if not home.ledger.records and not home.damaged_records:
             raise Unavailable("this home has not yet heard from the run; let its node run")
         cut = _head(home) if after is None else _find(home, after.strip().lower())
-        return _start_epoch(home, owner, cut, ends_run=False)
+        return _start_epoch(home, owner, cut, SigningKey(new_key()))
 
 
 def end_run(home: Home, owner_key: Path) -> None:
@@ -32,7 +34,27 @@ def end_run(home: Home, owner_key: Path) -> None:
         if not home.ledger.has_ended:
             signing.catch_up(home)
             signing.check_may_sign(home)
-            _start_epoch(home, _read_owner(home, owner_key), _head(home), ends_run=True)
+            owner = _read_owner(home, owner_key)
+            _start_epoch(home, owner, _head(home), home.publishing_key(), ends_run=True)
+
+
+def change_mirrors(
+    home: Home, owner_key: Path, add: Sequence[str] = (), remove: Sequence[str] = ()
+) -> None:
+    """Sign a new list of mirrors. Every version, the publishing key and the gateway carry on."""
+    with locked(home.path / PUBLISH_LOCK):
+        home.refresh()
+        before, removed = home.mirrors(), [mirror_urls.spell(url) for url in remove]
+        if unknown := [url for url in removed if url not in before]:
+            raise BadInput(f"{unknown[0]} is not one of the run's mirrors")
+        kept = [url for url in before if url not in removed]
+        after = mirror_urls.checked([*kept, *add], private_run=bool(home.secret()))
+        if after != before:
+            signing.catch_up(home)
+            signing.check_is_signer(home)
+            owner, key = _read_owner(home, owner_key), home.publishing_key()
+            ends_run = home.ledger.has_ended
+            _start_epoch(home, owner, _head(home), key, ends_run=ends_run, mirrors=after)
 
 
 def _read_owner(home: Home, path: Path) -> SigningKey:
@@ -44,11 +66,18 @@ def _read_owner(home: Home, path: Path) -> SigningKey:
     return owner
 
 
-def _start_epoch(home: Home, owner: SigningKey, cut: Manifest | None, *, ends_run: bool) -> Epoch:
+def _start_epoch(
+    home: Home,
+    owner: SigningKey,
+    cut: Manifest | None,
+    key: SigningKey | None,
+    *,
+    ends_run: bool = False,
+    mirrors: tuple[str, ...] | None = None,
+) -> Epoch:
+    """An epoch that revokes nothing keeps the key, so that a crash leaves the home able to sign."""
     ledger, lost = home.ledger, home.damaged_records.difference(home.ledger.records)
     highest = max([ledger.lowest_epoch, *(record.epoch for record in ledger.records.values())])
-    # An end revokes nothing, so it keeps the key. After a crash, the home can then still publish.
-    key = home.publishing_key() if ends_run else SigningKey(new_key())
     assert key
     epoch = Epoch(
         run=home.run,
@@ -58,13 +87,15 @@ def _start_epoch(home: Home, owner: SigningKey, cut: Manifest | None, *, ends_ru
         first_version=cut.version + 1 if cut else 0,
         previous=cut.digest if cut else None,
         ends_run=ends_run,
+        mirrors=home.mirrors() if mirrors is None else mirrors,
     )
     epoch = sign(epoch, owner)
     # The key first: after a crash in between, nobody has seen the epoch, so this can rerun.
     write_key(home.path / PUBLISHING_KEY, bytes(key))
     signs = state.SIGNS_END if ends_run else state.SIGNS
+    grant = [] if mirrors is None else work.carried_over(home, epoch, key)
     with guestlist.carried_over(home, epoch, key) as guests:
-        home.index.add([epoch], (), signs(epoch.digest.hex()), *guests)
+        home.index.add([epoch], (), signs(epoch.digest.hex()), *guests, *grant)
     home.index.remove(lost, ())
     home.refresh()
     return epoch

@@ -11,6 +11,7 @@ Any number of processes may read a home while one node and one publisher write t
 
 import stat
 import time
+from collections.abc import Sequence
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from nacl.signing import SigningKey
 from pulse_p2p.disk import locked, make_folder, size_of, sync
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
 from pulse_p2p.formats import digest_of
+from pulse_p2p.protocols import mirror_urls
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite
 from pulse_p2p.protocols.ledger import Ledger
@@ -79,8 +81,11 @@ class Home(Inventory):
         return (path / _INDEX).exists() and Index(path / _INDEX).get(state.RUN) is not None
 
     @classmethod
-    def create(cls, path: Path, bootstrap: list[str], *, private: bool = False) -> "Home":
+    def create(
+        cls, path: Path, bootstrap: list[str], *, private: bool = False, mirrors: Sequence[str] = ()
+    ) -> "Home":
         """Start a run, with this home as its publisher's."""
+        urls = mirror_urls.checked(mirrors, private_run=private)
         with locked(_make(path)):
             if cls.has_run(path):
                 raise BadInput(f"{path} already holds a run; name another --home")
@@ -98,7 +103,8 @@ class Home(Inventory):
             if private:
                 ensure_key(path / SECRET_KEY)
             run, key = bytes(owner.verify_key), bytes(publisher.verify_key)
-            epoch = sign(Epoch(run=run, epoch=0, time_ms=now_ms(), publishing_key=key), owner)
+            epoch = Epoch(run=run, epoch=0, time_ms=now_ms(), publishing_key=key, mirrors=urls)
+            epoch = sign(epoch, owner)
             identity = state.RUN(run.hex()), state.SIGNS(epoch.digest.hex())
             access = state.PRIVATE(private), state.COMMON_TICKET(new_key() if private else None)
             index.add([epoch], (), *identity, *access, state.BOOTSTRAP(bootstrap))
@@ -116,6 +122,8 @@ class Home(Inventory):
                     raise BadInput(f"the invite's secret is not the one that {path} holds")
             elif invite.secret:
                 write_key(path / SECRET_KEY, invite.secret)
+            if invite.lowest_epoch >= index.get(state.LOWEST_EPOCH):
+                index.set(state.INVITED_MIRRORS(invite.mirrors))
             index.set(
                 state.RUN(run),
                 state.LOWEST_EPOCH(max(invite.lowest_epoch, index.get(state.LOWEST_EPOCH))),
@@ -249,12 +257,15 @@ class Home(Inventory):
                 if len(content) <= MAX_KEY_FILE_BYTES and spelt in content:
                     raise BadInput(f"{name!r} holds this home's {path.name}; move it away")
 
+    def mirrors(self) -> tuple[str, ...]:
+        return mirror_urls.of_run(self.ledger, self.index.get(state.INVITED_MIRRORS))
+
     def invite(self, addresses: list[str]) -> Invite:
-        """An invite that leads to `addresses`, and to the run's bootstrap nodes."""
+        """An invite that leads to `addresses`, and to the run's bootstrap nodes and mirrors."""
         epoch = self.ledger.epoch.epoch if self.ledger.epoch else self.ledger.lowest_epoch
         known = [*addresses[: MAX_ADDRESSES // 2], *self.index.get(state.BOOTSTRAP)]
-        common = self.index.get(state.COMMON_TICKET)
-        return Invite(self.run, epoch, tuple(_distinct(known)), self.secret(), common)
+        access = self.secret(), self.index.get(state.COMMON_TICKET)
+        return Invite(self.run, epoch, tuple(_distinct(known)), *access, mirrors=self.mirrors())
 
 
 def open_index(path: Path) -> Index:

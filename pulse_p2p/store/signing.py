@@ -35,6 +35,11 @@ _LAST_SIGNED = state.Key[_Signed | None]("last_signed", _Signed | None, None)
 def check_may_sign(home: Home) -> None:
     """Refuse unless this home is the one that may say how the run goes on."""
     check_not_ended(home)
+    check_is_signer(home)
+
+
+def check_is_signer(home: Home) -> None:
+    """The same, but the run may have ended."""
     if home.damaged_records.difference(home.ledger.records):
         raise Damaged(
             f"a record in {home.path} is damaged, so a version could be signed twice; "

@@ -44,6 +44,7 @@ RUN = Key[str | None]("run", str | None, None)
 LOWEST_EPOCH = Key("lowest_epoch", int, 0)
 PRIVATE = Key("private", bool, False)
 BOOTSTRAP = Key[list[str]]("bootstrap", list[str], [])
+INVITED_MIRRORS = Key[tuple[str, ...]]("invited_mirrors", tuple[str, ...], ())
 STARTING = Key("starting", bool, False)  # `init` has begun, so it may be run again
 SIGNS = Key[str | None]("signs", str | None, None)  # the hash of the epoch that this home started
 # The same, if that epoch ends the run. Release 0.1.0 does not read this, so it cannot publish on.

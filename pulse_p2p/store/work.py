@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 import msgspec
+from nacl.signing import SigningKey
 
 from pulse_p2p.errors import BadInput, PulseError
-from pulse_p2p.protocols.records import Grant, parse, sign
+from pulse_p2p.protocols.records import Epoch, Grant, parse, sign
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home, now_ms
 from pulse_p2p.store.signing import check_not_ended
@@ -25,6 +26,14 @@ GATEWAY_URL = state.Key[str | None]("gateway_url", str | None, None)
 
 def stored_grants(home: Home) -> list[bytes]:
     return [raw for key in (SIGNED_GRANT, HEARD_GRANT) if (raw := home.index.get(key))]
+
+
+def carried_over(home: Home, epoch: Epoch, key: SigningKey) -> list[state.Change]:
+    """The grant that this home signed in the current epoch, signed again for the next one."""
+    raw, current = home.index.get(SIGNED_GRANT), home.ledger.epoch
+    if not (raw and current and (grant := parse(raw)).epoch == current.epoch):
+        return []
+    return [SIGNED_GRANT(sign(msgspec.structs.replace(grant, epoch=epoch.epoch), key).raw)]
 
 
 def delegate(home: Home, gateway: bytes | None) -> Grant:

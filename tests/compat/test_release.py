@@ -6,12 +6,14 @@ import logging
 import runpy
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from pulse_p2p.cli import app
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
+from pulse_p2p.protocols import mirror_urls
 from pulse_p2p.store.invites import read_invite
 from tests.checkpoints import contents, write_chain
 from tests.node.test_mirror import serving
@@ -118,6 +120,22 @@ def test_a_node_follows_a_mirror_that_the_other_release_wrote(sides, chain, tmp_
     with serving(tmp_path / "mirror") as site:
         reader.start(tmp_path / "follower", invite, site.url)
         assert_receives(reader, tmp_path / "follower", 3, chain)
+
+
+def test_an_old_node_joins_a_run_that_names_mirrors_and_passes_them_on(old, new, chain, tmp_path):
+    home = tmp_path / "publisher"
+    with serving(tmp_path) as site, patch.object(mirror_urls, "is_private_host", lambda _: False):
+        new.command("init", "--home", home, "--mirror", site.url)
+        new.command("publish", chain[0], "--home", home)
+        passed_on = old.start(tmp_path / "old", new.start(home))
+        new.command("mirrors", "--home", home, "--add", second := f"{site.url}second/")
+        new.command("publish", chain[1], "--home", home)
+        assert_receives(old, tmp_path / "old", 1, chain)
+        new.stop()
+        new.start(tmp_path / "late", passed_on)
+        assert_receives(new, tmp_path / "late", 1, chain)
+    assert new.command("mirrors", "--home", tmp_path / "late").split() == [site.url, second]
+    assert not old.warnings()
 
 
 def test_old_and_new_nodes_share_a_swarm(sides, chain, tmp_path):

@@ -70,8 +70,21 @@ def test_urgent_items_go_first_and_each_bundle_is_fetched_once_in_random_order()
 def test_polls_are_rare_while_the_publisher_is_heard_and_stop_when_the_budget_is_spent():
     world = World(good)
     assert 25 <= len(world.run(60)) <= 30
-    assert len(world.run(120, has_peers=True, hears_publisher=True)) == 2
+    assert not world.run(39, has_peers=True, heard_at=world.now)
+    assert len(world.run(21)) >= 9  # two heartbeats have been missed
+    assert len(world.run(125, expects_news=False)) == 2
     assert not world.run(120, budget_is_spent=True, wanted=[wanted(b"a", 1)], gap=b"g")
+
+
+def test_the_runs_mirrors_come_and_go_beside_the_users():
+    picker = MirrorPicker(["http://0/"], random.Random(0), 0.0)
+    gets = picker.requests(Needs(named=["http://0/", "http://a/"]), 0.0)
+    by_url = {picker.url_of(get): get for get in gets}
+    assert sorted(by_url) == ["http://0/", "http://a/"] and len(gets) == 2
+    (get,) = picker.requests(Needs(named=["http://b/"]), 0.1)
+    assert picker.url_of(get) == "http://b/" and get.server not in {g.server for g in gets}
+    assert picker.failed(by_url["http://a/"], MISSING, 0.2) is None
+    assert not picker.failures
 
 
 def test_a_mirror_that_refuses_everything_gets_one_warning_and_a_rest():
