@@ -72,10 +72,9 @@ class Attempt:
         self.transcript = Transcript(job, msgspec.json.encode(job))
         self.is_running = True
         self.received = bytearray()
-        self.events: list[Event] = []
+        self.events: list[Event] = []  # that the client does not have yet
         self.manifests: list[Manifest] = []  # one for each `Start`
         self.receipt: bytes | None = None
-        self._given_count = 0  # of the events
         self._start: Start | None = None  # that of the next pieces
         self._is_announced = False
 
@@ -94,29 +93,27 @@ class Attempt:
         fields: dict[str, object] = {"worker": self.worker, "checked": is_checked}
         if not self.is_seeded:
             fields["engine"] = True
-        end = len(self.events) - self.transcript.is_over
+        if self.call.is_streamed:
+            self._give(len(self.events) - self.transcript.is_over, fields)
         if self.receipt:
-            if self.call.is_streamed:
-                self._give(end, fields)
             fields["receipt"], self._is_announced = base64.b64encode(self.receipt).decode(), False
-            end = len(self.events)
-        self._give(end, fields)
+            self._give(len(self.events), fields)
 
     def case(self, reason: str) -> Case:
         job, reply = self.transcript.data.decode(), bytes(self.received)
         return Case(1, self.worker, reason, time.time(), job, reply, self.receipt)
 
-    def _give(self, end: int, fields: dict[str, object]) -> None:
+    def _give(self, count: int, fields: dict[str, object]) -> None:
         """Pieces go in as few lists as they can, since each list is one write to the client."""
         pieces: list[Piece] = []
-        for event in self.events[self._given_count : end]:
+        for event in self.events[:count]:
             if isinstance(event, Start):
                 self._flush(pieces, fields)
                 pieces, self._start, self._is_announced = [], event, False
             else:
                 pieces += event
         self._flush(pieces, fields)
-        self._given_count = max(end, self._given_count)
+        del self.events[:count]
 
     def _flush(self, pieces: list[Piece], fields: dict[str, object]) -> None:
         if pieces:

@@ -11,7 +11,8 @@ from pulse_p2p.serving.server.requests import Chat, Job
 
 @dataclass
 class _Choice:
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)  # a stream keeps none, to spare the collector
+    has_begun: bool = False
     spans: list[Json] = field(default_factory=list)  # which version made which of its tokens
     token_count: int = 0
     call_count: int = 0  # tool calls that have been sent
@@ -39,17 +40,11 @@ class Reply:
         self._names_versions |= start.version != self._first.version
 
     def add(self, piece: Piece) -> None:
-        choice = self._choices[piece.choice]
-        choice.pieces.append(piece)
-        if piece.tokens and not piece.is_prompt:
-            if not choice.spans or choice.spans[-1]["version"] != self._label:
-                choice.spans.append({"version": self._label, "start": choice.token_count})
-            choice.token_count += len(piece.tokens)
-            choice.spans[-1]["end"] = choice.token_count
+        self._count(piece).pieces.append(piece)
 
     def chunk(self, piece: Piece) -> Json:
-        is_first = not self._choices[piece.choice].pieces
-        self.add(piece)
+        choice = self._count(piece)
+        is_first, choice.has_begun = not choice.has_begun, True
         return self._body([self._choice([piece], is_first)], is_first)
 
     def usage_chunk(self) -> Json:
@@ -63,6 +58,15 @@ class Reply:
                 scored = choice.pieces[0].tokens
                 place["prompt_logprobs"] = _prompt_logprobs(scored, self._job.prompt_logprobs)
         return body | self._usage()
+
+    def _count(self, piece: Piece) -> _Choice:
+        choice = self._choices[piece.choice]
+        if piece.tokens and not piece.is_prompt:
+            if not choice.spans or choice.spans[-1]["version"] != self._label:
+                choice.spans.append({"version": self._label, "start": choice.token_count})
+            choice.token_count += len(piece.tokens)
+            choice.spans[-1]["end"] = choice.token_count
+        return choice
 
     def _body(self, choices: list[Json], is_first: bool) -> Json:
         body = {**self._head, "choices": choices}
