@@ -35,8 +35,9 @@ log = logging.getLogger(__name__)
 
 _NAMING_S = 10.0  # for the publisher to accept a newcomer's named invite
 _SEND_S = 60.0  # a volunteer that reads nothing for this long has gone
-_IDLE_BYTES_PER_S, _IDLE_BURST_BYTES = 32_000, 4 << 20  # of frames that bring no token
+_IDLE_BYTES_PER_S, _IDLE_BURST_BYTES = 32_000, 4 << 20  # of frames that do nothing for a reply
 _FRAME_BYTES = 256  # what a frame costs, beside its size
+_LONG_FRAME_BYTES = 1024
 _REFUSALS: dict[int, type[PulseError]] = {400: BadInput, 429: Overloaded, 503: Unavailable}
 
 
@@ -157,10 +158,10 @@ class Relay:
         attempt = Attempt(call, start.worker, start.min_version, is_held=start.is_held)
         self._attempts[start.job] = attempt
         self.counts["jobs"] += 1
-        if len(attempt.transcript.data) > messages.MAX_JOB_BYTES:
+        if len(data := attempt.transcript.data) > messages.MAX_JOB_BYTES:
             call.end(BadInput("the request is too large to send to a volunteer"))
         else:
-            self._send(start.worker, messages.assignment(start.job, attempt.transcript.data))
+            self._send(start.worker, messages.assignment(start.job, data, start.gather_ms))
 
     def _release(self, release: events.Release) -> None:
         attempt = self._attempts.pop(release.job)
@@ -265,7 +266,9 @@ class Relay:
                     attempt.case(reason) if attempt else Case(1, worker, reason, time.time())
                 )
                 return
-            if tokens == self.counts["tokens"] and not (attempt and attempt.receipt):
+            # A reply's size has its own limit. Its prompts and their scores bring no token.
+            is_reply = attempt and (attempt.receipt or len(frame) >= _LONG_FRAME_BYTES)
+            if tokens == self.counts["tokens"] and not is_reply:
                 await idle.spend(len(frame) + _FRAME_BYTES)
 
     def _heard(

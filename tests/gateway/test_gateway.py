@@ -77,6 +77,15 @@ async def test_a_stream_carries_on_elsewhere_and_a_whole_reply_starts_again(swar
     assert {job.seed for job in bob.backend.jobs} == {job.seed for job in ann.backend.jobs}
 
 
+async def test_a_long_prompt_is_not_held_to_the_rate_of_idle_talk(swarm, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.gateway.relay._IDLE_BURST_BYTES", 10_000)
+    monkeypatch.setattr("pulse_p2p.gateway.relay._IDLE_BYTES_PER_S", 1)
+    await swarm.open_gateway()
+    await swarm.add("ann")
+    reply = await swarm.ask(prompt=(prompt := list(range(20_000))))
+    assert reply["choices"][0]["prompt_token_ids"] == prompt
+
+
 async def test_a_connection_is_closed_after_its_reply_if_the_client_asks(swarm):
     await swarm.open_gateway()
     await swarm.add("ann")
@@ -218,7 +227,7 @@ async def test_a_gateway_can_take_engines_only_from_named_volunteers(swarm):
         await until(lambda: "engine without a named invite" in (eve.role._section().trouble or ""))
         swarm.invite = Invite.decode(cli("invite", "--name", "ann", "--home", hub.path))
         ann = await swarm.add("ann", slots=0)
-        await until(lambda: "used" in cli("invite", "--list", "--home", hub.path).split())
+        await until(lambda: swarm.gateway.relay.versions.home.guests.named)
         ann.backend.edit, ann.role.slots = as_engine, 8
     assert {(chunk["worker"], chunk["engine"]) for chunk in replies} == {(ann.id, True)}
     assert not swarm.evidence(eve)

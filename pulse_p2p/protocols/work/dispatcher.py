@@ -17,12 +17,14 @@ from typing import Literal, assert_never
 from pulse_p2p.protocols.work import events
 from pulse_p2p.protocols.work.events import Action, Event, Submitted
 from pulse_p2p.protocols.work.jobs import LONE_STALL_S, SILENT_S, Backlog, Job, Request
+from pulse_p2p.protocols.work.messages import GATHER_MS, MAX_GATHER_MS
 from pulse_p2p.protocols.work.policy import Policy
 from pulse_p2p.protocols.work.roster import Roster, Volunteer
 
 TICK_S = 0.25  # how often the driver sends a `Tick`
 MAX_FAILURES = 10  # of one request's jobs, so that a request that kills volunteers ends
 MAX_QUEUED_S = 600.0  # behind other requests; OpenAI's clients have given up by then
+_WRITES_PER_S = 1000  # to all the clients that stream
 _ANY = 2**63
 
 
@@ -31,7 +33,7 @@ class Dispatcher:
 
     def __init__(self, policy: Policy, rng: random.Random, dropped: Iterable[str] = ()) -> None:
         self.roster = Roster(dropped)
-        self.running_count = 0
+        self.running_count = self._stream_count = 0
         self._policy, self._rng = policy, rng
         self._line: Mapping[int, bytes] = {}
         self._head = 0
@@ -188,10 +190,19 @@ class Dispatcher:
         self._backlog.remove(request)
         self._jobs[job.id] = request.job = job
         self.running_count += 1
+        self._stream_count += asked.is_streamed
         volunteer.take(job.id, asked.sequences, now)
         self.roster.update(volunteer)
         is_held = is_checked or not asked.is_streamed
-        self._out.append(events.Start(job.id, asked.request, volunteer.id, versions.start, is_held))
+        self._out.append(
+            events.Start(
+                job.id, asked.request, volunteer.id, versions.start, is_held, self._gather_ms()
+            )
+        )
+
+    def _gather_ms(self) -> int:
+        """A write to a client costs as much as ten tokens, so many streams get fewer each."""
+        return min(max(self._stream_count * 1000 // _WRITES_PER_S, GATHER_MS), MAX_GATHER_MS)
 
     def _review(self, now: float) -> None:
         """Move the jobs that have stalled, or that an idle volunteer would finish far sooner."""
@@ -312,6 +323,7 @@ class Dispatcher:
     def _vacate(self, job: Job) -> None:
         job.is_running = False
         self.running_count -= 1
+        self._stream_count -= job.request.asked.is_streamed
         self._free(job, job.slots)
 
     def _free(self, job: Job, slots: int) -> None:

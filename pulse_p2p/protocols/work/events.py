@@ -131,6 +131,7 @@ class Start:
     worker: str
     min_version: int
     is_held: bool
+    gather_ms: int
 
 
 @dataclass(frozen=True, slots=True)

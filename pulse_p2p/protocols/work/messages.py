@@ -16,8 +16,10 @@ WORK_PROTOCOL = "/pulse-p2p/work/1.0.0"
 
 MAX_SLOTS = 1024
 MAX_DATA_BYTES = 1 << 20  # of one `Assign` or `Made`; longer data is split over several
+PART_BYTES = 16 << 10  # what we put in one, which takes an eighth of a second at 1 Mb/s
 MAX_JOB_BYTES = 8 << 20  # the largest request, and the tokens to carry on from
 MAX_REASON_CHARS = 500
+GATHER_MS, MAX_GATHER_MS = 200, 1000
 
 _Signed = Annotated[bytes, msgspec.Meta(max_length=10_000)]
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)]
@@ -46,11 +48,15 @@ class Ready(_Message, frozen=True, tag=1):
 
 
 class Assign(_Message, frozen=True, tag=2):
-    """The next bytes of a job, which starts when its last ones arrive."""
+    """The next bytes of a job, which starts when its last ones arrive.
+
+    From now on, the volunteer gathers every job's tokens for `gather_ms` before it sends them.
+    """
 
     job: Count
     data: bytes
     last: bool = True
+    gather_ms: Annotated[int, msgspec.Meta(ge=0, le=MAX_GATHER_MS)] = GATHER_MS
 
 
 class Recall(_Message, frozen=True, tag=3):
@@ -106,6 +112,6 @@ def decode_message(frame: bytes) -> Message | None:
     return message
 
 
-def assignment(job: int, data: bytes) -> list[Assign]:
-    starts = range(0, len(data), MAX_DATA_BYTES)
-    return [Assign(job, data[at : at + MAX_DATA_BYTES], at == starts[-1]) for at in starts]
+def assignment(job: int, data: bytes, gather_ms: int = GATHER_MS) -> list[Assign]:
+    parts = [data[at : at + PART_BYTES] for at in range(0, len(data), PART_BYTES)]
+    return [Assign(job, part, n == len(parts), gather_ms) for n, part in enumerate(parts, 1)]

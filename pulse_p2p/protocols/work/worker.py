@@ -1,8 +1,8 @@
 """A volunteer's side of one session with the gateway: which jobs to take, and when to send.
 
 A job's first and last tokens go at once. Others are gathered for a moment, so that a frame carries
-many. Weights outrank work: while the node is uploading them, replies get a small share of the
-uplink. If replies then pile up, the volunteer offers no slots until they have gone.
+many. While weights are moving, work gets a small share of the link. The volunteer then paces its
+replies, and offers no slots while they pile up or while its jobs have used more than their share.
 """
 
 import math
@@ -13,24 +13,22 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.work import messages
 from pulse_p2p.protocols.work.events import Served
 from pulse_p2p.protocols.work.messages import Assign, Declined, Done, Made, Ready, Recall
+from pulse_p2p.protocols.work.share import IDLE, Load, Share
 
-GATHER_S = 0.2  # one write to a client costs the gateway as much as ten tokens
 SPEAK_EVERY_S = 1.0  # while it has jobs, so that the gateway can tell slow from gone
-SHARE_OF_UPLINK = 0.2  # for replies, while weights are being uploaded
-_THINNEST_BYTES_PER_S = 125_000  # an uncapped uplink is taken to carry at least 1 Mb/s
-_PEAK_HALF_LIFE_S = 300.0
+_AHEAD_S = 0.25  # how far jobs may run ahead of their share, so that small ones never pause us
 _CHOKED_BYTES = 256 << 10
 _MAX_UNSENT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
-    """How the node stands. `other_bytes_per_s` is what it is uploading apart from replies."""
+    """How the node stands."""
 
     served: Served | None
     slots: int
-    other_bytes_per_s: float = 0.0
-    cap_bytes_per_s: float | None = None
+    up: Load = IDLE
+    down: Load = IDLE
     budget_is_spent: bool = False
 
 
@@ -72,13 +70,14 @@ class Worker:
         self._arriving = bytearray()
         self._running: set[int] = set()
         self._unheard: set[int] = set()  # running, with nothing sent yet
-        self._urgent: set[int] = set()  # those whose first tokens are unsent
+        self._due: dict[int, None] = {}  # jobs whose unsent bytes may go now, in turn
         self._unsent: dict[int, bytearray] = {}
         self._unsent_bytes = 0
         self._endings: dict[int, Done | Declined] = {}
         self._is_sending = False
-        self._peak, self._peak_at = 0.0, -math.inf  # the best guess at an uncapped uplink's rate
-        self._gather_until = self._yield_until = self._speak_at = -math.inf
+        self._gather_s = 0.0
+        self._up, self._down = Share(), Share()
+        self._gather_until = self._speak_at = -math.inf
 
     @property
     def running_count(self) -> int:
@@ -101,7 +100,7 @@ class Worker:
                     self._unsent_bytes += len(event.data)
                     if event.job in self._unheard:
                         self._unheard.remove(event.job)
-                        self._urgent.add(event.job)
+                        self._due[event.job] = None
                     if self._unsent_bytes > _MAX_UNSENT_BYTES:
                         actions += self._stop(event.job, "its uplink is too slow for its replies")
             case Done() | Declined():
@@ -109,17 +108,20 @@ class Worker:
                     self._running.remove(event.job)
                     self._unheard.discard(event.job)
                     self._endings[event.job] = event
+                    if event.job in self._unsent:
+                        self._due[event.job] = None
             case Assign():
                 if not self._running:
                     self._speak_at = now + SPEAK_EVERY_S
+                self._down.spend(len(event.data), now)
                 actions += self._assigned(event)
             case Recall():
                 self._said = None  # the gateway may have taken us for gone
                 actions += self._stop(event.job)
             case Conditions():
                 self._conditions = event
-                faded = self._peak * 0.5 ** ((now - self._peak_at) / _PEAK_HALF_LIFE_S)
-                self._peak, self._peak_at = max(faded, event.other_bytes_per_s), now
+                self._up.observe(event.up, now)
+                self._down.observe(event.down, now)
                 for job in list(self._running) if event.budget_is_spent else ():
                     actions += self._stop(job, "its monthly data is spent")
             case Sent():
@@ -142,6 +144,7 @@ class Worker:
         if not part.last:
             return []
         data, self._arriving = bytes(self._arriving), bytearray()
+        self._gather_s = part.gather_ms / 1000
         if len(self._running) >= self._conditions.slots or self._conditions.budget_is_spent:
             self._endings[part.job] = Declined(part.job, "it has no free slot")
             return []
@@ -152,7 +155,7 @@ class Worker:
     def _stop(self, job: int, reason: str | None = None) -> list[Action]:
         self._unsent_bytes -= len(self._unsent.pop(job, b""))
         self._endings.pop(job, None)
-        self._urgent.discard(job)
+        self._due.pop(job, None)
         if reason:
             self._endings[job] = Declined(job, reason)
         if job not in self._running:
@@ -162,13 +165,14 @@ class Worker:
         return [Stop(job)]
 
     def _replies_at(self) -> float:
-        if self._endings or self._urgent:
-            return self._yield_until
-        return max(self._yield_until, self._gather_until) if self._unsent else math.inf
+        if self._due or self._endings:
+            return self._up.free_at
+        return max(self._up.free_at, self._gather_until) if self._unsent else math.inf
 
     def _outgoing(self, now: float) -> list[messages.Message]:
         outgoing = self._take_replies(now) if now >= self._replies_at() else []
-        has_room = self._unsent_bytes < _CHOKED_BYTES and not self._conditions.budget_is_spent
+        is_choked = self._unsent_bytes >= _CHOKED_BYTES or now < self._down.free_at - _AHEAD_S
+        has_room = not (is_choked or self._conditions.budget_is_spent)
         ready = Ready(self._conditions.served, self._conditions.slots if has_room else 0)
         if ready != self._said or (self._running and now >= self._speak_at):
             self._said = ready
@@ -176,32 +180,22 @@ class Worker:
         return outgoing
 
     def _take_replies(self, now: float) -> list[messages.Message]:
-        """As much as the uplink may spare in a second. Jobs take turns, so that none stalls."""
-        rate = self._bytes_per_s()
-        room = allowed = int(min(rate, messages.MAX_DATA_BYTES))
-        taken: list[messages.Message] = []
+        """One part's worth, as a send cannot be called back. Jobs take turns, so none stalls."""
         if now >= self._gather_until:
-            due, self._gather_until = list(self._unsent), now + GATHER_S
-        else:
-            due = [job for job in sorted({*self._urgent, *self._endings}) if job in self._unsent]
-        self._urgent.clear()
-        for job in due:
-            if not room:
-                break
-            unsent = self._unsent.pop(job)
-            taken.append(Made(job, bytes(unsent[:room])))
-            if len(unsent) > room:
-                self._unsent[job] = unsent[room:]
-            room = max(room - len(unsent), 0)
+            self._due |= dict.fromkeys(self._unsent)
+            self._gather_until = now + self._gather_s
+        taken: list[messages.Message] = []
+        room = messages.PART_BYTES
+        while self._due and room:
+            del self._due[job := next(iter(self._due))]
+            taken.append(Made(job, data := bytes(self._unsent[job][:room])))
+            del self._unsent[job][:room]
+            room -= len(data)
+            if self._unsent[job]:
+                self._due[job] = None
+            else:
+                del self._unsent[job]
         taken += [self._endings.pop(job) for job in list(self._endings) if job not in self._unsent]
-        self._unsent_bytes -= allowed - room
-        self._yield_until = now + (allowed - room) / rate
+        self._unsent_bytes -= messages.PART_BYTES - room
+        self._up.spend(messages.PART_BYTES - room, now)
         return taken
-
-    def _bytes_per_s(self) -> float:
-        other, cap = self._conditions.other_bytes_per_s, self._conditions.cap_bytes_per_s
-        uplink = cap or max(self._peak, _THINNEST_BYTES_PER_S)
-        if other < uplink * SHARE_OF_UPLINK:  # no more than control messages, or one slow peer
-            return math.inf
-        # The weights keep room to speed up, until they have all but our share.
-        return max(uplink * SHARE_OF_UPLINK, uplink - other / (1 - SHARE_OF_UPLINK))

@@ -16,11 +16,13 @@ import trio
 
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
 from pulse_p2p.net.link import Channel
+from pulse_p2p.net.meter import HEADER_BYTES, PAYLOAD_BYTES, Meter
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node.work import Office
 from pulse_p2p.protocols.work import messages, worker
 from pulse_p2p.protocols.work.events import Served
 from pulse_p2p.protocols.work.messages import Assign, Declined, Done, Dropped, Made, Recall
+from pulse_p2p.protocols.work.share import Load
 from pulse_p2p.serving.server.backend import NO_MODEL, Backend, Event, Start
 from pulse_p2p.serving.work.transcript import Transcript, read_job
 from pulse_p2p.store import status
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_S = 0.05  # at the backend's version, for which requests may be waiting
 _RATE_WINDOW_S = 1.0
-_PACKET_BYTES = 150  # of headers, which the node's meter counts as well
+_FRAMING_BYTES = 100  # that yamux and Noise add to one send
 _SAVE_S = 10.0
 _FIRST_RETRY_S, _MAX_RETRY_S, _RETRY_DROPPED_S = 0.25, 8.0, 600.0
 
@@ -123,25 +125,45 @@ class Volunteer:
                         await trio.to_thread.run_sync(office.home.index.set, CONTRIBUTED(saved))
 
 
+class _Gauge:
+    """Tells what else than work is moving in one direction."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._work_bytes = meter, 0
+        self._samples = deque[tuple[float, int]]()
+
+    def count(self, size_bytes: int, reverse: "_Gauge") -> None:
+        """Count work as the meter does, with its headers and the acknowledgements of it."""
+        headers_bytes = math.ceil(size_bytes / PAYLOAD_BYTES) * HEADER_BYTES
+        self._work_bytes += size_bytes + headers_bytes + _FRAMING_BYTES
+        reverse._work_bytes += (headers_bytes + HEADER_BYTES) // 2
+
+    def load(self) -> Load:
+        now, other_bytes = trio.current_time(), self._meter.total_bytes - self._work_bytes
+        self._samples.append((now, other_bytes))
+        while len(self._samples) > 1 and self._samples[1][0] <= now - _RATE_WINDOW_S:
+            self._samples.popleft()
+        then, before_bytes = self._samples[0]
+        return Load((other_bytes - before_bytes) / max(now - then, _RATE_WINDOW_S), self._meter.cap)
+
+
 class _Session:
     def __init__(self, volunteer: Volunteer, office: Office, channel: Channel) -> None:
         self.machine = worker.Worker()
         self._volunteer, self._office, self._channel = volunteer, office, channel
         self._jobs: dict[int, trio.CancelScope] = {}
         self._alarm = trio.CancelScope()
-        self._sent_bytes = 0
+        self._up, self._down = _Gauge(office.traffic.up), _Gauge(office.traffic.down)
 
     async def run(self) -> None:
         """Returns once the run has named another gateway, and raises if the session breaks."""
         async with background_tasks() as self._nursery:
             self._nursery.start_soon(self._listen)
             self._nursery.start_soon(self._keep_time)
-            up, others = self._office.traffic.up, deque[int](maxlen=int(_RATE_WINDOW_S / _LOOK_S))
             while self._office.directory.gateway == self._channel.peer:
-                others.append(up.total_bytes - self._sent_bytes)
-                rate = (others[-1] - others[0]) / _RATE_WINDOW_S
+                loads = self._up.load(), self._down.load()
                 is_spent, slots = self._office.traffic.budget_is_spent, self._volunteer.slots
-                self._handle(worker.Conditions(self._served(), slots, rate, up.cap, is_spent))
+                self._handle(worker.Conditions(self._served(), slots, *loads, is_spent))
                 await trio.sleep(_LOOK_S)
 
     def _served(self) -> Served | None:
@@ -176,7 +198,7 @@ class _Session:
     async def _listen(self) -> None:
         while True:
             frame = await self._channel.receive()
-            self._sent_bytes += _PACKET_BYTES
+            self._down.count(len(frame), self._up)
             match message := messages.decode_message(frame):
                 case Assign() | Recall():
                     self._handle(message)
@@ -186,7 +208,7 @@ class _Session:
     async def _send(self, outgoing: list[messages.Message]) -> None:
         frames = list(map(messages.encode_message, outgoing))
         await self._channel.send(*frames)
-        self._sent_bytes += sum(map(len, frames)) + _PACKET_BYTES
+        self._up.count(sum(map(len, frames)), self._down)
         self._handle(worker.Sent())
 
     async def _run_job(self, number: int, data: bytes, scope: trio.CancelScope) -> None:

@@ -210,6 +210,17 @@ def test_a_request_waits_its_turn_even_if_it_may_not_wait_for_a_volunteer_to_com
     assert only(e.Start, desk.finish(start))[0].request == 2
 
 
+def test_the_more_streams_there_are_the_longer_their_tokens_are_gathered():
+    desk = Desk()
+    for _ in range(9):
+        desk.prove("ann", slots=1000)
+    starts = [desk.submit(is_streamed=n % 2 == 0)[0] for n in range(1000)]
+    assert [starts[n].gather_ms for n in (0, 399, 999)] == [200, 200, 500]
+    for start in starts:
+        desk.finish(start, 0)
+    assert desk.submit()[0].gather_ms == 200
+
+
 def test_a_request_that_kills_every_volunteer_ends():
     desk = Desk()
     desk.submit()

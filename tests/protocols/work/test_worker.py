@@ -2,8 +2,8 @@ import pytest
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.work import messages as m
+from pulse_p2p.protocols.work.share import Load
 from pulse_p2p.protocols.work.worker import (
-    GATHER_S,
     Conditions,
     Run,
     Send,
@@ -43,6 +43,10 @@ class Session:
         return sent
 
 
+def made_bytes(sent):
+    return sum(len(each.data) for each in sent if isinstance(each, m.Made))
+
+
 def test_first_and_last_tokens_go_at_once_and_others_are_gathered():
     session = Session()
     assert session(m.Assign(1, b"jo", last=False)) == []
@@ -50,7 +54,7 @@ def test_first_and_last_tokens_go_at_once_and_others_are_gathered():
     for data in (b"a", b"b", b"c"):
         session(m.Made(1, data))
     assert session.take() == [m.Ready(SERVED, 2), m.Made(1, b"a")]
-    session.wait(GATHER_S)
+    session.wait(m.GATHER_MS / 1000)
     assert session.take() == [m.Made(1, b"bc")]
     session.wait(2.5)
     assert session.take() == [m.Ready(SERVED, 2)] * 2
@@ -59,6 +63,16 @@ def test_first_and_last_tokens_go_at_once_and_others_are_gathered():
     session(m.Done(1, b"receipt"))
     session.wait(60)
     assert session.take() == [m.Made(1, b"d"), m.Made(1, b"e"), m.Done(1, b"receipt")]
+
+
+def test_the_gateway_says_how_long_to_gather():
+    session = Session()
+    for event in (m.Assign(1, b"", gather_ms=500), m.Made(1, b"a"), m.Made(1, b"b")):
+        session(event)
+    session.wait(0.49)
+    assert session.take()[-1] == m.Made(1, b"a")
+    session.wait(0.02)
+    assert session.take() == [m.Made(1, b"b")]
 
 
 def test_one_jobs_end_does_not_hurry_the_others():
@@ -81,16 +95,32 @@ def test_work_obeys_the_slots_and_the_data_budget():
 
 @pytest.mark.parametrize("cap", [None, 200_000])
 def test_weights_outrank_replies_on_a_thin_link(cap):
-    session = Session(other_bytes_per_s=200_000, cap_bytes_per_s=cap)
+    session = Session(up=Load(200_000, cap))
     session(m.Assign(1, b""))
     session(m.Made(1, bytes(10**6)))
-    session.wait(9.5)
-    sent = session.take()
-    assert sum(len(each.data) for each in sent if isinstance(each, m.Made)) == 10 * 40_000
-    assert m.Ready(SERVED, 0) in sent
-    session(Conditions(SERVED, 2, 1000, cap))
-    session.wait(1)
-    assert session.take()[-2:] == [m.Ready(SERVED, 2), m.Made(1, bytes(600_000))]
+    session.wait(10)
+    assert m.Ready(SERVED, 0) in session.sent
+    assert 10 * 40_000 <= (sent_bytes := made_bytes(session.take())) <= 10 * 40_000 + m.PART_BYTES
+    session(Conditions(SERVED, 2, Load(1000, cap)))
+    assert m.Ready(SERVED, 2) in session.sent
+    assert sent_bytes + made_bytes(session.take()) == 10**6
+
+
+@pytest.mark.parametrize("cap", [None, 200_000])
+def test_weights_outrank_long_prompts_on_a_thin_link(cap):
+    session, filled = Session(), Conditions(SERVED, 2, down=Load(200_000, cap))
+    for event in (m.Assign(1, bytes(10**6)), filled, m.Assign(2, bytes(1000))):
+        session(event)
+    assert session.take() == [m.Ready(SERVED, 2)]
+    session(m.Assign(3, bytes(200_000), last=False))  # five seconds of its share
+    session.wait(4.5)
+    assert set(session.take()) == {m.Ready(SERVED, 0)}
+    session.wait(0.5)
+    session(filled)
+    assert session.take()[-1] == m.Ready(SERVED, 2)
+    session(m.Assign(3, bytes(200_000), last=False))
+    session(Conditions(SERVED, 2))  # the patch is here
+    assert session.take() == [m.Ready(SERVED, 0), m.Ready(SERVED, 2)]
 
 
 def test_an_endless_job_is_refused():
