@@ -58,19 +58,25 @@ class NodeProcess:
             for line in lines:
                 self.events.append(json.loads(line))
 
-    def wait_for(self, event, **facts):
+    def wait_for(self, event, patience_s=PATIENCE_S, **facts):
         def found():
             wanted = {"event": event, **facts}.items()
             match = next((e for e in self.events if wanted <= e.items()), None)
             assert match or self.process.poll() is None, self.log.read_text()
             return match
 
-        return eventually(found)
+        return eventually(found, patience_s)
 
     @property
     def invite(self):
         return self.wait_for("ready")["invite"]
 
+    @property
+    def url(self):
+        return self.wait_for("api")["url"]
+
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    close = kill

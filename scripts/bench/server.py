@@ -30,8 +30,9 @@ from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
-from scripts.check.processes import Started, serving, until
+from scripts.check.processes import PATIENCE_S, serving
 from tests.compat.released import unpack
+from tests.processes import NodeProcess, eventually
 
 SEEDED: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -53,7 +54,7 @@ def question(number: int) -> str:
     )
 
 
-def connect(server: Started) -> Callable[..., Any]:
+def connect(server: NodeProcess) -> Callable[..., Any]:
     client = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
 
     def complete(prompt: Any, max_tokens: int, stream: bool = False, **fields: Any) -> Any:
@@ -71,7 +72,7 @@ def timed(process: psutil.Process, make_tokens: Callable[[], int]) -> Rate:
     return Rate(count / (time.monotonic() - began), count / (sum(process.cpu_times()[:2]) - cpu_s))
 
 
-def through(server: Started, prompts: list[str], tokens: int) -> Rate:
+def through(server: NodeProcess, prompts: list[str], tokens: int) -> Rate:
     """One client for each prompt."""
     ask = partial(connect(server), max_tokens=tokens)
     with ThreadPoolExecutor(len(prompts)) as clients:
@@ -89,13 +90,13 @@ def directly(manager: Any, prompts: list[list[int]], tokens: int) -> Rate:
     return timed(psutil.Process(), generate)
 
 
-def seeded_replies(server: Started) -> list[Any]:
+def seeded_replies(server: NodeProcess) -> list[Any]:
     ask = partial(connect(server), prompt=question(0), max_tokens=12)
     choices = [choice for fields in SEEDED for choice in ask(**fields).choices]
     return [(each.text, each.token_ids, each.logprobs, each.finish_reason) for each in choices]
 
 
-def overtakes(server: Started) -> bool:
+def overtakes(server: NodeProcess) -> bool:
     """Whether 5 tokens come back while a request for 500 is still running."""
     ask, counted = connect(server), partial(figure, server, "batch_size")
     with ask(question(0), 500, stream=True) as long:
@@ -103,10 +104,10 @@ def overtakes(server: Started) -> bool:
         began = time.monotonic()
         ask(question(1), 5)
         print(f"5 tokens, sent during 500, took {time.monotonic() - began:.2f} s")
-        return bool(until(lambda: counted() == 1))
+        return bool(eventually(lambda: counted() == 1, PATIENCE_S))
 
 
-def figure(server: Started, name: str) -> float:
+def figure(server: NodeProcess, name: str) -> float:
     return next(f.value for f in status.sections(server.home)["serving"].figures if f.name == name)
 
 
@@ -172,7 +173,7 @@ def switching(options: argparse.Namespace) -> bool:
                 break
             publish(home, Checkpoint(options.checkpoints[number % len(options.checkpoints)]))
         took_s = time.monotonic() - began
-        until(lambda: not figure(server, "batch_size"))
+        eventually(lambda: not figure(server, "batch_size"), PATIENCE_S)
         paused_s = figure(server, "paused_seconds_total")
         switches = sum(event["event"] == "serving" for event in server.events) - 1
     whole = [each.result().choices[0] for each in requests if not each.exception()]

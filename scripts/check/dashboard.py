@@ -34,11 +34,10 @@ from pulse_p2p.serving.server.backend import Start
 from pulse_p2p.serving.work.volunteer import Volunteer
 from pulse_p2p.store import state, status
 from pulse_p2p.store.home import Home
-from scripts.check.processes import COMMAND, until
 from tests.commands import cli
 from tests.gateway.swarms import Counter
 from tests.observe.reports import running
-from tests.processes import LOOPBACK
+from tests.processes import COMMAND, LOOPBACK, eventually
 from tests.runs import Run
 
 DESKTOP, PHONE = {"width": 1200, "height": 900}, {"width": 375, "height": 740}
@@ -133,7 +132,7 @@ def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
             start(run.root / name, invite, role=Volunteer(lambda b=backend: b, 8))
         for name, (limit, _) in HELD_UP.items():
             start(run.root / name, invite, **limit)
-        until(lambda: sum(peer.held == 0 for peer in status.known_peers(run.path)) >= 3)
+        eventually(lambda: sum(peer.held == 0 for peer in status.known_peers(run.path)) >= 3)
         with httpx.Client(base_url=gateway.url, timeout=90, trust_env=False) as client:
             for step in range(1, versions + 1):
                 manifest = run.publish(step=10 * step)

@@ -1,83 +1,67 @@
-"""pulse-p2p's commands as processes on loopback, for the server's checks and benchmark."""
+"""Servers for the long checks and benchmarks, on top of tests/processes.py."""
 
 import json
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
-COMMAND = [sys.executable, "-m", "pulse_p2p"]
-PATIENCE_S = 600
+from pulse_p2p.cli import execute
+from tests.processes import LOOPBACK, NodeProcess, cli, eventually
 
-
-def _from(release: Path | None) -> dict[str, Any]:
-    """Popen's options for running the package in another folder."""
-    return {"cwd": release, "env": os.environ | {"PYTHONPATH": str(release)}} if release else {}
-
-
-def cli(*arguments: object, release: Path | None = None) -> str:
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.check_output(command, text=True, **_from(release)).strip()
-
-
-def until(condition: Callable[[], Any]) -> Any:
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError("it never happened")
-        time.sleep(0.1)
-    return value
-
-
-class Started:
-    def __init__(self, process: subprocess.Popen[bytes], home: Path) -> None:
-        self.process, self.home = process, home
-        self.events: list[dict[str, Any]] = []
-
-    def wait_for(self, **facts: object) -> Any:
-        def find() -> Any:
-            if self.process.poll() is not None:
-                raise ChildProcessError("the command ended")
-            return next((each for each in self.events if facts.items() <= each.items()), None)
-
-        return until(find)
-
-    @property
-    def url(self) -> str:
-        return str(self.wait_for(event="api")["url"])
+PATIENCE_S = 600  # a real model is slow to load on a busy machine
+_SLOW_TO_IMPORT = "pulse_p2p.", "transformers.", "tests.", "httpx"
 
 
 @contextmanager
-def started(
-    command: str, home: Path, *arguments: object, release: Path | None = None
-) -> Iterator[Started]:
-    flags = map(str, [command, "--home", home, *arguments, "--listen", "/ip4/127.0.0.1/tcp/0"])
-    with subprocess.Popen(
-        [*COMMAND, *flags, "--json"], stdout=subprocess.PIPE, **_from(release)
-    ) as process:
-        node, lines = Started(process, home), process.stdout or ()
-        reader = threading.Thread(target=lambda: node.events.extend(map(json.loads, lines)))
-        reader.start()
-        try:
-            yield node
-        finally:
-            process.terminate()
-            reader.join()
-
-
-@contextmanager
-def serving(checkpoint: Path, *arguments: object, release: Path | None = None) -> Iterator[Started]:
+def serving(checkpoint: Path, *arguments: object, release: Path | None = None):
     """`serve`, ready to answer, on the home of a new run whose version 0 is `checkpoint`."""
+    options = {"cwd": release, "env": os.environ | {"PYTHONPATH": str(release)}} if release else {}
     with tempfile.TemporaryDirectory() as root:
-        home = Path(root, "home")
-        cli("init", "--home", home, release=release)
-        cli("publish", checkpoint.absolute(), "--home", home, release=release)
-        with started("serve", home, "--port", 0, *arguments, release=release) as server:
-            server.wait_for(event="serving")
+        home, flags = Path(root, "home"), ("--port", 0, *arguments)
+        cli("init", "--home", home, **options)
+        cli("publish", checkpoint.absolute(), "--home", home, **options)
+        with closing(NodeProcess(home, *flags, command="serve", **options)) as server:
+            server.wait_for("serving", PATIENCE_S)
             yield server
+
+
+class Forked:
+    """A command that starts in a second, as it is forked from a process that has imported torch."""
+
+    def __init__(
+        self, home: Path, command: str, *arguments: object, listen: str = LOOPBACK
+    ) -> None:
+        self.home, self.log = home, home.with_suffix(".log")
+        self._output = home.with_suffix(".jsonl")
+        self._output.write_text("")
+        flags = [command, "--home", home, "--listen", listen, "--json", *arguments]
+        context = multiprocessing.get_context("forkserver")
+        loaded = [name for name in sys.modules if name.startswith(_SLOW_TO_IMPORT)]
+        context.set_forkserver_preload([*loaded, "scripts.check.preloaded"])
+        self.process = context.Process(
+            target=_execute, args=(list(map(str, flags)), self._output, self.log)
+        )
+        self.process.start()
+
+    def find(self, event: str, **facts: object) -> dict | None:
+        assert self.process.is_alive(), self.log.read_text()
+        wanted = {"event": event, **facts}.items()
+        with self._output.open() as lines:
+            events = (json.loads(line) for line in lines if line.endswith("\n"))
+            return next((each for each in events if wanted <= each.items()), None)
+
+    def wait_for(self, event: str, **facts: object) -> dict:
+        return eventually(lambda: self.find(event, **facts), PATIENCE_S)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+
+
+def _execute(flags: list[str], output: Path, log: Path) -> None:
+    sys.stdout, sys.stderr = output.open("w", buffering=1), log.open("a", buffering=1)
+    sys.exit(execute(flags))

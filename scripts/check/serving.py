@@ -18,6 +18,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ import openai
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from scripts.check.processes import cli, started, until
+from scripts.check.processes import PATIENCE_S
+from tests.processes import NodeProcess, cli, eventually
 
 TOKENS = 8
 PROMPT = "The capital of France is"
@@ -95,13 +97,13 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
 
     cli("init", "--home", home)
     cli("publish", folders[0], "--home", home)
-    with started("node", home) as seed:
-        joining = root / "volunteer", "--join", seed.wait_for(event="ready")["invite"]
+    with closing(NodeProcess(home)) as seed:
+        flags = "--join", seed.invite, "--port", 0, "--device", "cpu", "--max-batch", 1
         with (
-            started("serve", *joining, "--port", 0, "--device", "cpu", "--max-batch", 1) as server,
+            closing(NodeProcess(root / "volunteer", *flags, command="serve")) as server,
             ThreadPoolExecutor(2) as clients,
         ):
-            server.wait_for(event="serving", version=0)
+            server.wait_for("serving", PATIENCE_S, version=0)
             for is_chat in (False, True):
                 clients.submit(keep_asking, server.url, is_chat)
             try:
@@ -109,10 +111,11 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
                     if version:
                         cli("publish", folder, "--home", home)
                         held, serving = (
-                            server.wait_for(event=e, version=version) for e in ("held", "serving")
+                            server.wait_for(e, PATIENCE_S, version=version)
+                            for e in ("held", "serving")
                         )
                         delays_s.append(serving["time"] - held["time"])
-                    until(partial(both_answered, version))
+                    eventually(partial(both_answered, version), PATIENCE_S)
             finally:
                 done.set()
     return answers, failures, delays_s
