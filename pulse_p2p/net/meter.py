@@ -23,8 +23,12 @@ RATE_WINDOW_S = 5.0
 # The kernel receives megabytes for each connection before we read and count them. Near the end of
 # a budget, we let it hold only a little.
 LOW_BUDGET_BYTES, LOW_BUFFER_BYTES = 128 << 20, 64 << 10
-# The end of a budget is kept for manifests, so that a paused node can say how far behind it is.
-RESERVE_SHARE, MAX_RESERVE_BYTES = 0.05, 10**9
+# The end of a budget is kept for manifests and reports, so that a paused node can say how far
+# behind it is, and why. It is never more than half of the budget.
+RESERVE_SHARE, MIN_RESERVE_BYTES, MAX_RESERVE_BYTES = 0.05, 10**6, 10**9
+# Data that was in flight at the pause can use up the reserve. The node still gets this much, which
+# is enough to link to its peers again and send a report.
+LAST_REPORT_BYTES = 200_000
 
 SPENT = "this month's data budget is spent"
 
@@ -90,7 +94,8 @@ class Meters:
 
     def set_budget(self, budget_bytes: int, used_bytes: int) -> None:
         self._end_bytes = self.total_bytes - used_bytes + budget_bytes
-        self._reserve_bytes = min(budget_bytes * RESERVE_SHARE, MAX_RESERVE_BYTES)
+        share_bytes = max(budget_bytes * RESERVE_SHARE, MIN_RESERVE_BYTES)
+        self._reserve_bytes = min(share_bytes, MAX_RESERVE_BYTES, budget_bytes / 2)
         self._low_at_bytes = self._end_bytes - self._reserve_bytes - LOW_BUDGET_BYTES
         self._review()
 
@@ -112,8 +117,24 @@ class Meters:
         reverse.total_bytes += math.ceil(packets / 2) * HEADER_BYTES
         ready_at = meter.count(size_bytes + packets * HEADER_BYTES)
         if meter.total_bytes + reverse.total_bytes >= self._low_at_bytes:
+            if not self.is_spent and self._end_bytes - self.total_bytes <= self._reserve_bytes:
+                self._pause()
             self._review()
         return ready_at
+
+    def _pause(self) -> None:
+        self.budget = Budget.SPENT
+        low_at_bytes, self._low_at_bytes = self._low_at_bytes, math.inf  # no review while we close
+        self._close_all()
+        self._low_at_bytes = low_at_bytes
+        report_bytes = min(LAST_REPORT_BYTES, self._reserve_bytes)
+        self._end_bytes = max(self._end_bytes, self.total_bytes + report_bytes)
+        self.changed.ring()
+
+    def _close_all(self) -> None:
+        """Only closing a connection stops what was already requested, or restores its buffer."""
+        while self.closers:
+            self.closers.pop()()
 
     def _review(self) -> None:
         left_bytes = self._end_bytes - self.total_bytes
@@ -126,8 +147,6 @@ class Meters:
         if budget is self.budget:
             return
         before, self.budget = self.budget, budget
-        # Only closing a connection stops what was already requested, or restores its buffer.
         if (before, budget) != (Budget.AMPLE, Budget.LOW):
-            while self.closers:
-                self.closers.pop()()
+            self._close_all()
         self.changed.ring()

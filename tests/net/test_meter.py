@@ -44,7 +44,7 @@ async def test_a_cap_slows_a_link_and_loses_nothing(cap):
 
 async def test_a_relay_stops_relaying_when_its_budget_is_spent():
     meters = Meters()
-    meters.set_budget(4_000_000, 3_000_000)
+    meters.set_budget(4_000_000, 2_200_000)
     async with host(relay=True, meters=meters) as relay, hosts(2, hole_punch=False) as (a, b):
         await b.reserve(relay.addresses[0])
         circuit = b.addresses[-1]
@@ -58,6 +58,18 @@ async def test_a_relay_stops_relaying_when_its_budget_is_spent():
         await b.reserve(relay.addresses[0])
         with pytest.raises(Unavailable, match="the relay is full"):
             await a.dial(circuit)
+
+
+async def test_data_in_flight_leaves_enough_of_the_reserve_for_one_report():
+    meters = Meters()
+    meters.set_budget(3_000_000, 1_900_000)
+    meters.closers |= {lambda: meters.received(100_000) for _ in range(24)}  # full buffers
+    meters.received(100_000)
+    assert not meters.closers
+    meters.sent(150_000)
+    assert meters.budget is Budget.SPENT
+    meters.sent(50_000)
+    assert meters.budget is Budget.EXHAUSTED
 
 
 async def test_an_exhausted_budget_ends_and_refuses_all_connections():

@@ -53,6 +53,14 @@ async def test_a_spent_budget_pauses_the_node_across_restarts(tmp_path, start):
     await (await start("node", remember=[state.MONTHLY_DATA(None)])).holds(0)
 
 
+async def test_a_node_with_a_small_budget_tells_the_publisher_why_it_paused(tmp_path, start):
+    budget_bytes = (await publish(Run(tmp_path, weights=1_000_000))).base_bytes // 2
+    publisher = await start("publisher")
+    await start("node", publisher.invite, monthly_bytes=budget_bytes)
+    fleet = publisher.node.core.fleet
+    await until(lambda: [each.report.reason for each in fleet.listings.values()] == ["data_budget"])
+
+
 async def test_a_paused_node_follows_manifests_on_its_reserve(tmp_path, start):
     run = Run(tmp_path)
     await publish(run, 2)
