@@ -75,7 +75,7 @@ async def test_a_reservation_is_renewed_and_ends_with_its_link(monkeypatch):
     async with hosts(2, **HIDDEN) as (a, b):
         async with host(relay=True, relay_limits=limits) as hub:
             await b.reserve(hub.addresses[0])
-            await until(lambda: len(expiries) > 2)
+            await until(lambda: expiries and trio.current_time() > min(expiries))
             await assert_carries(*await linked(a, b))
         await until(lambda: b.addresses == [])
 
