@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -6,6 +7,17 @@ from tests.processes import NodeProcess
 
 # A shell starts a background job with Ctrl-C ignored, and our subprocesses would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives for good, and each full collection would walk all of it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
