@@ -24,10 +24,11 @@ from pulse_p2p.net.pipe import Closed, peer_boundary
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
 from pulse_p2p.protocols.addresses import Address
+from pulse_p2p.protocols.relaying import PUNCH_ROUND_S
 
 PROTOCOL = "/libp2p/dcutr"
 ROUNDS = 3  # for each relayed link, which bounds the dials that a peer can cause
-ROUND_S = 5.0  # three SYNs, then a handshake
+ROUND_S = PUNCH_ROUND_S
 MAX_ADDRESSES = 6
 MAX_OFFERED = 32  # that we look through for those: a stock host also offers other transports
 ATTEMPTS = 4  # to connect, and to accept, in one round

@@ -21,6 +21,7 @@ from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.rate import Throttle
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
+from pulse_p2p.protocols.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"
@@ -30,9 +31,9 @@ INTRODUCTION_BYTES = 32 * 1024  # a circuit's handshake and hole punch never wai
 
 @dataclass(frozen=True)
 class RelayLimits:
-    bytes_per_s: int = 2 * 1024 * 1024  # over all circuits: at most 5.5 TB a month
+    bytes_per_s: int = RELAY_BYTES_PER_S
     circuit_bytes: int = 1024**3  # each way; then the circuit ends, and may be dialled again
-    circuits: int = 256
+    circuits: int = RELAY_CIRCUITS
     reservation_s: int = 3600
 
 

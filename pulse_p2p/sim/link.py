@@ -61,6 +61,15 @@ class Port:
     def burst_bytes(self) -> int:
         return min(max(int(self.up_bytes_per_s * BURST_S), 17 * 1024), 256 * 1024)
 
+    def download(self, size_bytes: int, now: float) -> float:
+        """Queue bytes from a server that is faster than we are. Returns when they are through."""
+        packets = -(-size_bytes // MSS_BYTES)
+        wire_s = (size_bytes + packets * HEADER_BYTES) / self.down_bytes_per_s
+        acks_s = (packets + 1) // 2 * HEADER_BYTES / self.up_bytes_per_s
+        self.up_free_at = max(self.up_free_at, now) + acks_s
+        self.down_free_at = max(self.down_free_at, now) + wire_s
+        return max(self.down_free_at, now + acks_s)
+
 
 @dataclass(frozen=True, slots=True)
 class Path:

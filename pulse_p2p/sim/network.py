@@ -1,4 +1,4 @@
-"""What lies between simulated nodes: dialling, NATs, the relay, partitions, and gossip.
+"""What lies between simulated nodes: dialling, NATs, the relay, the Hub, partitions, and gossip.
 
 On real nodes, py-libp2p's gossipsub router keeps the gossip mesh, outside the core. This is a model
 of it: a message goes from its author to every peer, and onwards over a mesh of degree 6.
@@ -14,6 +14,7 @@ import simpy
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.messages import Part
+from pulse_p2p.protocols.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
 from pulse_p2p.sim import population
 from pulse_p2p.sim.link import Clock, Flow
 from pulse_p2p.sim.node import End, Node
@@ -22,9 +23,10 @@ from pulse_p2p.sim.scenario import Scenario
 Script = Generator[simpy.Event, None, None]
 
 DIAL_RTTS = 6  # TCP, Noise, yamux and a stream, each negotiated
+PUNCH_DIALS = 3  # to the relay from a new port, for the exchange of addresses, and to the peer
 DIAL_TIMEOUT_S = 15.0
 PROBE_TIMEOUT_S = 5.0
-RELAY_BYTES_PER_S = 2 << 20  # a bootstrap node's cap, over all its circuits
+HUB_PIECE_S = 0.1  # the queue that a download from the Hub keeps on the downlink
 MESH_DEGREE, MAX_MESH_DEGREE = 6, 12
 GOSSIP_HEADER_BYTES = 200  # the topic, the author and a signature
 
@@ -41,27 +43,52 @@ class Network:
         self.relay: Node | None = None
         self._cuts: list[set[Node]] = []
         self._relay_free_at = 0.0
+        self._circuits: set[frozenset[Node]] = set()  # that carry links
+        self._calls = 0  # circuits that are being set up
 
     def dial(self, node: Node, job: events.Dial) -> Script:
         program, peer = node.program, self.nodes[job.peer]
         is_direct = peer.address in job.addresses and peer.member.is_reachable
-        is_circuit = peer.circuit in job.addresses and self._is_open(node, self.relay)
-        relayed = not is_direct and not node.member.can_link(peer.member)
-        has_path = is_direct or (is_circuit and (self.scenario.relay or not relayed))
-        rtt_s = population.rtt_s(self.scenario, node.member, peer.member)
-        if has_path and not self._is_cut(node, peer):
-            yield self.clock.timeout(rtt_s * (DIAL_RTTS if is_direct else 3 * DIAL_RTTS))
-        else:
-            has_path = False
-            yield self.clock.timeout(DIAL_TIMEOUT_S)
+        is_circuit = not is_direct and peer.circuit in job.addresses
+        is_circuit = is_circuit and self._is_open(node, self.relay)
+        punches = is_circuit and self._can_punch(node, peer)
+        relayed = is_circuit and self.scenario.relay
+        has_path = (is_direct or punches or relayed) and not self._is_cut(node, peer)
+        dial_s = DIAL_RTTS * population.rtt_s(self.scenario, node.member, peer.member)
+        if is_circuit and len(self._circuits) + self._calls >= RELAY_CIRCUITS:
+            has_path, dial_s = False, dial_s / 3
+        elif not has_path:
+            dial_s = DIAL_TIMEOUT_S
+        elif is_circuit:  # a circuit's round trips are twice as long
+            dial_s *= 2 if relayed else 2 + PUNCH_DIALS
+        is_call = is_circuit and has_path
+        self._calls += is_call
+        yield self.clock.timeout(dial_s)
+        self._calls -= is_call
         if node.program is not program:
             return
-        if has_path and self._is_open(node, peer):
-            if peer.id not in node.ends:
-                self._link(node, peer, relayed)
-            node.tell(events.Dialled(peer.id, peer.address if is_direct else peer.circuit or ""))
-        else:
+        if not (has_path and self._is_open(node, peer)):
             node.tell(events.Done(job, "no answer"))
+            return
+        if peer.id not in node.ends:
+            self._link(node, peer, relayed)
+            if relayed and punches and (end := node.ends.get(peer.id)):
+                self.clock.process(self._punch(node, end, dial_s / 2 * PUNCH_DIALS))
+        node.tell(events.Dialled(peer.id, peer.address if is_direct else peer.circuit or ""))
+
+    def _punch(self, caller: Node, end: End, takes_s: float) -> Script:
+        """A direct link replaces a relayed one."""
+        yield self.clock.timeout(takes_s)
+        if caller.ends.get(end.peer.id) is end and not self._is_cut(caller, end.peer):
+            self.unlink(caller, end.peer)
+            self._link(caller, end.peer, relayed=False)
+
+    def _can_punch(self, a: Node, b: Node) -> bool:
+        """Two NATs that fail together once always do."""
+        if not a.member.can_link(b.member):
+            return False
+        luck = random.Random("".join(sorted((a.id, b.id)))).random()
+        return a.member.is_reachable or luck >= self.scenario.failed_punches
 
     def probe(self, node: Node, job: events.Probe) -> Script:
         program, peer = node.program, self.nodes[job.peer]
@@ -83,8 +110,24 @@ class Network:
             node.tell_conditions()
         node.tell(events.Done(job, None if node.circuit else "refused"))
 
+    def open_origin(self, node: Node, job: events.OpenOrigin) -> Script:
+        """The Hub's CDN fills whatever the swarm leaves of the downlink."""
+        program, port = node.program, node.port
+        if not (job.download or node.has_origin):
+            node.tell(events.NotCached(job))
+            return
+        while not node.has_origin:
+            piece_bytes = int(port.down_bytes_per_s * HUB_PIECE_S) + 1
+            yield self.clock.timeout(port.download(piece_bytes, self.clock.now) - self.clock.now)
+            if node.program is not program:
+                return
+            node.tally.hub_bytes += piece_bytes
+            node.has_origin = node.tally.hub_bytes >= job.origin.size_bytes
+        node.tell(events.Done(job))
+
     def unlink(self, a: Node, b: Node) -> None:
         """Both ends know at once."""
+        self._circuits.discard(frozenset((a, b)))
         for near, far in ((a, b), (b, a)):
             near.ends.pop(far.id).flow.stopped = True
             near.mesh.pop(far.id, None)
@@ -136,6 +179,7 @@ class Network:
         path = population.path_between(self.scenario, caller.member, callee.member)
         if relayed:
             path = replace(path, rtt_s=2 * path.rtt_s)
+            self._circuits.add(frozenset((caller, callee)))
         for near, far in ((caller, callee), (callee, caller)):
             end = near.ends[far.id] = End(far)
             deliver = partial(self._relay if relayed else self._deliver, near, end)

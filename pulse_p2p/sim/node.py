@@ -43,6 +43,7 @@ class Tally:
     expelled_honest: int = 0
     base_up_bytes: int = 0
     base_down_bytes: int = 0
+    hub_bytes: int = 0
     bytes_to_join: int = 0  # received before the first version was held
     most_disk_bytes: int = 0
 
@@ -92,6 +93,7 @@ class Node:
         self.circuit: str | None = None  # its address at the relay
         self.publishing_key: SigningKey | None = None
         self.max_disk: int | None = None
+        self.has_origin = member.has_origin
         self.tally = Tally()
         self.program: Program | None = None
         self.on_patch: Callable[[Node, Manifest], None] = lambda *_: None
@@ -168,6 +170,7 @@ class Program(Driver):
             events.Dial: lambda job: self._clock.process(network.dial(node, job)),
             events.Probe: lambda job: self._clock.process(network.probe(node, job)),
             events.Reserve: lambda job: self._clock.process(network.reserve(node, job)),
+            events.OpenOrigin: lambda job: self._clock.process(network.open_origin(node, job)),
             events.Gossip: lambda action: network.gossip(node, action.data),
             events.Forward: lambda _: None,  # the network looks for it
             events.Held: lambda action: node.on_held(node, action.manifest),

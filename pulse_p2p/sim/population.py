@@ -24,6 +24,7 @@ class Member:
     conduct: Conduct = "honest"
     uploads: bool = True
     newcomer: bool = False
+    has_origin: bool = False  # in its cache
 
     @property
     def is_reachable(self) -> bool:
@@ -55,10 +56,11 @@ def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
     conducts: list[Conduct] = deal([("lying", s.lying), ("stalling", s.stalling)], "honest")
     uploads = deal([(False, s.download_only)], True)
     newcomers = deal([(True, s.newcomers)], False)
-    traits = zip(lines, regions, nats, conducts, uploads, newcomers, strict=True)
+    cached = deal([(True, s.origin_cached)], False) if s.origin_cached else [False] * s.nodes
+    traits = zip(lines, regions, nats, conducts, uploads, newcomers, cached, strict=True)
     return [Member(s.publisher.up, s.publisher.down)] + [
-        Member(line.up, line.down, region, nat, conduct, uploading, newcomer)
-        for line, region, nat, conduct, uploading, newcomer in traits
+        Member(line.up, line.down, region, nat, conduct, uploading, newcomer, has_origin)
+        for line, region, nat, conduct, uploading, newcomer, has_origin in traits
     ]
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.sim import baselines, population, swarm, verdicts
+from pulse_p2p.sim.run import model_bytes
 from pulse_p2p.sim.scenario import Scenario
 from pulse_p2p.sim.swarm import Trace
 from pulse_p2p.units import show_rate
@@ -43,6 +44,9 @@ class Join(msgspec.Struct, frozen=True):
     bound_s: float
     nat_bound_s: float
     times: Times
+    # With an origin, the slowest of those who had it cached, and of those who had to download it.
+    cached_last_s: float | None = None
+    over_own_download: float | None = None  # its time, over the origin's on its downlink alone
 
 
 class Role(msgspec.Struct, frozen=True):
@@ -150,15 +154,18 @@ class Outcome:
         return verdicts.judge(s, self._patch_bytes, self.publisher.member, founders or nodes)
 
     def _join(self) -> Join | None:
-        times_s = [node.completed_at[0] for node in self.nodes if 0 in node.completed_at]
-        if not times_s:
+        joined = [(n.member, n.completed_at[0]) for n in self.nodes if 0 in n.completed_at]
+        if not joined:
             return None
         members = [node.member for node in (self.publisher, *self.nodes)]
         seeds = [member for member in members if not member.newcomer]
         problem = (self.scenario.base_bytes, seeds, [m for m in members if m.newcomer])
-        return Join(
-            population.bound_s(*problem), population.nat_bound_s(*problem), Times.of(times_s)
-        )
+        bounds_s = population.bound_s(*problem), population.nat_bound_s(*problem)
+        origin_bytes = model_bytes(self.scenario.base_bytes)
+        ratios = [at * m.down_bytes_per_s / origin_bytes for m, at in joined if not m.has_origin]
+        cached_last_s = max((at for member, at in joined if member.has_origin), default=None)
+        worst_ratio = max(ratios, default=None) if self.scenario.origin_patch else None
+        return Join(*bounds_s, Times.of([at for _, at in joined]), cached_last_s, worst_ratio)
 
     def _role(self, name: str, traces: list[Trace]) -> Role:
         """A swarm that falls behind takes longer than the run, and so sends less in a month."""

@@ -17,6 +17,10 @@ BLOCK_WIRE_BYTES = 700_000  # 1 MiB of BF16 in its envelope
 _SPAN_EXPONENT = -0.29  # a span of N versions takes N to this power of their patches, in real runs
 
 
+def model_bytes(base_bytes: int) -> int:
+    return base_bytes * 3 // 2
+
+
 class Run:
     """Does to the publisher's inventory what `publish` and `rotate-key` do to a home."""
 
@@ -57,7 +61,7 @@ class Run:
             old_weights_id=parent.weights_id if parent else None,
             weights_id=self._rng.randbytes(DIGEST_BYTES),
             files_id=bytes(DIGEST_BYTES),
-            model_bytes=self._base_bytes * 3 // 2,
+            model_bytes=model_bytes(self._base_bytes),
             patch=self._blob(patch_bytes) if parent else None,
             base_version=chained.base_version if chained else version,
             base_bytes=self._base_bytes,
@@ -73,7 +77,7 @@ class Run:
     def _origin(self, patch_bytes: int) -> Origin:
         files = HubFiles("lab/model", "0" * 40, ("model.safetensors",))
         patch = self._blob(patch_bytes, origin_chunk_bytes(patch_bytes))
-        return Origin(files, self._base_bytes * 3 // 2, self.id, patch)
+        return Origin(files, model_bytes(self._base_bytes), self.id, patch)
 
     def make_spans(self, end: Manifest, starts: list[Manifest], time_ms: int) -> None:
         inventory, epoch = self.inventory, self.inventory.ledger.epoch

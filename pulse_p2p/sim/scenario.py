@@ -95,6 +95,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
     apply: Duration = Duration(0)
     weights: Size | None = None
     base: Size | None = None
+    origin_patch: Size | None = None
     pulse_patch: Size | None = None
     base_every: Annotated[int, Meta(ge=1)] | None = None
     max_disk: Size | None = None
@@ -102,9 +103,11 @@ class Scenario(_Table, frozen=True, kw_only=True):
 
     outbound_only: Share = _NONE
     punchable: Share = _NONE
+    failed_punches: Share = _NONE
     relay: bool = False
     download_only: Share = _NONE
     newcomers: Share = _NONE
+    origin_cached: Share = _NONE
     restarting: Share = _NONE
     downtime: Duration = Duration(5)
     lying: Share = _NONE
@@ -112,7 +115,8 @@ class Scenario(_Table, frozen=True, kw_only=True):
     partitions: tuple[Partition, ...] = ()
 
     def __post_init__(self) -> None:
-        sizes = [self.patch, *self.patches, self.weights, self.base, self.pulse_patch]
+        sizes = [self.patch, *self.patches, self.weights, self.base]
+        sizes += [self.origin_patch, self.pulse_patch]
         rules = {
             "give either `patch` or `patches`": (self.patch is None) == bool(self.patches),
             "sizes must be from 1 B to 2 TB": all(s is None or 0 < s <= 2e12 for s in sizes),
@@ -130,9 +134,10 @@ class Scenario(_Table, frozen=True, kw_only=True):
             "`newcomers` need `weights` or `base`, the size of what they fetch": (
                 not self.newcomers or bool(self.weights or self.base)
             ),
-            "`base_every` and `max_disk` need `weights` or `base`": (
-                not (self.base_every or self.max_disk) or bool(self.weights or self.base)
+            "`base_every`, `max_disk` and `origin_patch` need `weights` or `base`": (
+                not (self.base_every or self.max_disk or self.origin_patch) or self.base_bytes > 0
             ),
+            "`origin_cached` needs `origin_patch`": not self.origin_cached or self.origin_patch,
             "`revoked` must list versions from 1 to `versions`": all(
                 1 <= version <= self.versions for version in self.revoked
             ),

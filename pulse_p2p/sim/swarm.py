@@ -55,7 +55,7 @@ class _Swarm:
         self._clock = network.clock
         base_every = scenario.base_every or (None if scenario.base_bytes else scenario.versions + 1)
         self._run = Run(rng, scenario.base_bytes, base_every)
-        self._line = {0: self._run.append(0, 0)}  # all of it, though the publisher prunes its own
+        self._line = {0: self._append(0)}  # all of it, though the publisher prunes its own
         self._nodes = [
             Node(number, member, network, Disk(self._inventory(member, number)))
             for number, member in enumerate(population.draw(scenario, rng))
@@ -86,6 +86,10 @@ class _Swarm:
             for n in self._nodes
         ]
 
+    def _append(self, patch_bytes: int) -> Manifest:
+        time_ms = round(1000 * self._clock.now)
+        return self._run.append(patch_bytes, time_ms, self._scenario.origin_patch or 0)
+
     def _inventory(self, member: Member, number: int) -> Inventory:
         if not number:
             return self._run.inventory
@@ -93,7 +97,7 @@ class _Swarm:
         if not member.newcomer:
             for record in self._run.inventory.ledger.records.values():
                 inventory.ledger.admit(record)
-            for item in self._line[0].base_items:
+            for item in self._line[0].items:
                 inventory.mark(item, True)
         return inventory
 
@@ -145,12 +149,12 @@ class _Swarm:
             for node in self._rng.sample(others, scenario.count(scenario.restarting)):
                 self._clock.process(self._restart(node))
             if version in scenario.revoked:  # the owner disowns it half a step later
-                self._run.append(patch_bytes, round(1000 * self._clock.now))
+                self._append(patch_bytes)
                 publisher.tell_conditions()
                 yield self._clock.timeout(scenario.interval / 2)
                 self._run.rotate_key(self._line[version - 1])
                 publisher.publishing_key = self._run.key
-            self._line[version] = self._run.append(patch_bytes, round(1000 * self._clock.now))
+            self._line[version] = self._append(patch_bytes)
             publisher.tell_conditions()
             yield self._clock.timeout(START_S + version * scenario.interval - self._clock.now)
 
@@ -176,7 +180,7 @@ class _Swarm:
         while self._clock.now < moved_at + GIVE_UP_S:
             yield self._clock.timeout(0.5)
             before = stored_bytes
-            stored_bytes = sum(node.tally.useful_bytes for node in self._honest)
+            stored_bytes = sum(n.tally.useful_bytes + n.tally.hub_bytes for n in self._honest)
             if stored_bytes > before:
                 moved_at = max(moved_at, self._clock.now)
             progress.get()("simulating delivery", min(stored_bytes, owed_bytes), owed_bytes)

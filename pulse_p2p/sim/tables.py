@@ -99,8 +99,9 @@ def _delivery(point: Point) -> Table:
             "base: bound given the NATs": [join.nat_bound_s for join in joins],
             "base: p50 newcomer": [join.times.p50_s for join in joins],
             "base: last newcomer": [join.times.last_s for join in joins],
+            "base: last with the origin cached": [*filter(None, (j.cached_last_s for j in joins))],
         }.items():
-            rows.append(row(name, times_s, base_bound_s))
+            rows += [row(name, times_s, base_bound_s)] if times_s else []
     waste = point.spread(lambda r: r.duplicate_ratio)[1], point.spread(lambda r: r.control_ratio)[1]
     return Table(
         "From announcement to held ({:.1%} duplicates, {:.1%} control)".format(*waste), rows

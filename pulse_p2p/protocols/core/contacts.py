@@ -39,6 +39,7 @@ class Contact:
     standing: Standing = Standing.HEARSAY
     failures: int = 0
     tried_at: float = -math.inf
+    punch_at: float = -math.inf  # a hole punch has failed, and is not worth trying before this
     is_stock: bool = False  # a libp2p host that is not one of our nodes
 
     def addresses(self) -> dict[str, str | None]:

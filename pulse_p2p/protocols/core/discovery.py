@@ -1,4 +1,10 @@
-"""Finds peers and keeps enough of them: from bootstrap nodes, from other peers, and from memory."""
+"""Finds peers and keeps enough of them: from bootstrap nodes, from other peers, and from memory.
+
+Two nodes behind NAT meet on a relay, and the transport then tries to punch a hole. The relay is far
+too slow to share a base, and each link that stays on it takes a circuit that another punch could
+use. So only direct links count towards the target, and a node keeps a link whose punch has failed
+only while it has few others.
+"""
 
 import math
 
@@ -7,9 +13,14 @@ from pulse_p2p.protocols.core.contacts import MAX_ADDRESSES_EACH, Contacts, Stan
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Dial
 from pulse_p2p.protocols.core.peers import Peer, Peers
+from pulse_p2p.protocols.relaying import PUNCH_S, has_relay
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 
 EXPLORE_S = 120.0  # without new links, the halves of a healed partition would never meet
+FEW_LINKS = TARGET_PEERS // 3
+PUNCH_AGAIN_S = 1800.0  # with the same peer; either end may have moved to another network by then
+# With 70% of punches working, so many failures in a row mean that our own NAT is the cause.
+HOPELESS_PUNCHES = 12
 _MAX_DIALS = 8
 _MAX_RETRY_S, _MAX_RETRY_ALONE_S = 300.0, 10.0
 _GOOD_LINK_S = 10.0  # one that ends sooner counts as a failed dial
@@ -22,6 +33,7 @@ class Discovery:
         self._context, self._peers, self._contacts = context, peers, contacts
         self._dialling: set[str] = set()
         self._asked: set[str] = set()
+        self._failed_punches = 0  # in a row
         self._ask_at, self._ask_every_s = 0.0, _FIRST_ASK_S
         self._explore_at = context.now + EXPLORE_S
         self._timer = Timer(context, self._review)
@@ -29,6 +41,8 @@ class Discovery:
 
     def joined(self, peer: Peer) -> None:
         self.note_addresses(peer)
+        if peer.dialled and not peer.relayed and has_relay(peer.addresses):
+            self._failed_punches = 0
         if self._context.run and (peer.dialled or self._shortfall() > 0):
             self._ask(peer)
         self._timer.after(_FIRST_ASK_S)
@@ -44,7 +58,8 @@ class Discovery:
     def start_afresh(self) -> None:
         """Our own network has changed, so earlier failures say nothing about the peers."""
         for contact in self._contacts.known.values():
-            contact.failures = min(contact.failures, 1)
+            contact.failures, contact.punch_at = min(contact.failures, 1), -math.inf
+        self._failed_punches = 0
         self._timer.after()
 
     def note_addresses(self, peer: Peer) -> None:
@@ -84,14 +99,15 @@ class Discovery:
         if not self._context.run:
             return
         now, rng, linked = self._context.now, self._context.rng, self._peers.linked
+        self._review_relayed()
         wanted_count = self._shortfall()
-        if now >= self._explore_at:
+        if is_exploring := now >= self._explore_at:
             self._explore_at, wanted_count = now + EXPLORE_S, max(wanted_count, 1)
             self._make_room()
         self._timer.at(self._explore_at)
         if wanted_count <= 0:
             return
-        self._dial(wanted_count)
+        self._dial(wanted_count, may_punch=is_exploring or self._failed_punches < HOPELESS_PUNCHES)
         if not linked:
             self._ask_at, self._ask_every_s = 0.0, _FIRST_ASK_S
             return
@@ -101,12 +117,27 @@ class Discovery:
             self._ask_every_s = min(1.5 * self._ask_every_s, _MAX_ASK_S)
         self._timer.at(self._ask_at)
 
+    def _review_relayed(self) -> None:
+        """Note the punches that have failed, and close the relayed links that we can do without."""
+        now, peers = self._context.now, self._peers
+        for peer in [peer for peer in peers.members.values() if peer.relayed]:
+            if self._may_become_direct(peer):
+                self._timer.at(peer.opened_at + PUNCH_S)
+                continue
+            if (contact := self._contacts.known.get(peer.id)) and contact.punch_at < peer.opened_at:
+                contact.punch_at = now + PUNCH_AGAIN_S
+                self._failed_punches += peer.dialled
+            if peer.dialled and len(peers.members) > FEW_LINKS and peer.id not in peers.kept:
+                peers.drop(peer.id)
+
+    def _may_become_direct(self, peer: Peer) -> bool:
+        return self._context.now < peer.opened_at + PUNCH_S
+
     def _shortfall(self) -> int:
-        """Some links must be direct and of our own choosing, so strangers cannot surround us."""
+        """Some links must be of our own choosing, so that strangers cannot surround us."""
         members = self._peers.members.values()
-        dialled = [peer.relayed for peer in members if peer.dialled]
-        shortfall = max(TARGET_PEERS - len(members), TARGET_PEERS // 3 - dialled.count(False))
-        return min(shortfall, 2 * TARGET_PEERS - len(dialled))
+        direct = [p for p in members if not p.relayed or self._may_become_direct(p)]
+        return max(TARGET_PEERS - len(direct), FEW_LINKS - sum(peer.dialled for peer in direct))
 
     def _make_room(self) -> None:
         peers = self._peers
@@ -114,15 +145,19 @@ class Discovery:
         if len(dialled) > TARGET_PEERS:
             peers.drop(self._context.rng.choice(dialled))
 
-    def _dial(self, wanted_count: int) -> None:
+    def _dial(self, wanted_count: int, *, may_punch: bool) -> None:
         """Dial every named contact that is due, and the likeliest of the others."""
         context, peers, known = self._context, self._peers, self._contacts.known
         longest_wait_s = _MAX_RETRY_S if peers.members else _MAX_RETRY_ALONE_S
         room = max(min(wanted_count, _MAX_DIALS) - len(self._dialling), 0)
+        takes_relayed = len(peers.members) + len(self._dialling) < FEW_LINKS
         due, next_at = [], math.inf
         for peer_id, contact in known.items():
             is_busy = peer_id in peers.linked or peer_id in peers.greeting
             if is_busy or peer_id in self._dialling or not (room or contact.named):
+                continue
+            would_fail = not may_punch or context.now < contact.punch_at
+            if would_fail and has_relay(contact.told) and not (takes_relayed or contact.named):
                 continue
             if (due_at := contact.due_at(longest_wait_s)) > context.now:
                 next_at = min(next_at, due_at)
