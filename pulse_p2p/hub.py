@@ -5,33 +5,37 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from pulse_p2p.errors import BadInput, Incomplete, Unavailable, printable
 from pulse_p2p.paths import expanded
+from pulse_p2p.protocols.origin import NAME_PART, REPOSITORY
 from pulse_p2p.weights.files import SHARD_MAP_SUFFIX, is_shard
 from pulse_p2p.weights.selection import choose_files, is_companion
 
 log = logging.getLogger(__name__)
 
-_PART = r"\w[\w.-]{0,95}"
-_MODEL_ID = re.compile(rf"({_PART}/{_PART})(?:@(\w[\w./-]*))?", re.ASCII)
+_MODEL_ID = re.compile(rf"({NAME_PART}/{NAME_PART})(?:@(\w[\w./-]*))?", re.ASCII)
 _ASK_TIMEOUT_S = 5  # the longest that a mistyped path can delay its error
 
 
 def locate(name: str, include: Sequence[str] = (), *, weights: bool = True) -> Path:
-    """The path `name`, or else the model `owner/name[@revision]` in the Hugging Face cache.
-
-    Only the files that the checkpoint is made of are downloaded, and all from one commit.
-    """
+    """The path `name`, or else the model `owner/name[@revision]` in the Hugging Face cache."""
     if not name:
         raise BadInput("the checkpoint's name is empty")
     if (path := expanded(name)).exists():
         return path
-    model = _MODEL_ID.fullmatch(name)
-    if not model or is_shard(name) or Path(path.parts[0]).exists():
-        hint = " (a Hugging Face id is written owner/name)" if re.fullmatch(_PART, name) else ""
+    if not _MODEL_ID.fullmatch(name) or is_shard(name) or Path(path.parts[0]).exists():
+        hint = " (a Hugging Face id is written owner/name)" if re.fullmatch(NAME_PART, name) else ""
         raise Incomplete(f"{name} does not exist{hint}")
+    return download(name, include, weights=weights)
+
+
+def download(name: str, include: Sequence[str] = (), *, weights: bool = True) -> Path:
+    """Download only the files that a model's checkpoint is made of, and all from one commit."""
+    if not (model := _MODEL_ID.fullmatch(name)):
+        raise BadInput(f"{name!r} is not a Hugging Face id, which is written owner/name[@revision]")
     try:
         from huggingface_hub import HfApi, errors, snapshot_download
     except ImportError:
@@ -40,7 +44,7 @@ def locate(name: str, include: Sequence[str] = (), *, weights: bool = True) -> P
         ) from None
     repo, revision = model.groups()
 
-    def download(names: Sequence[str], at: str | None, *, offline: bool = False) -> Path:
+    def fetch(names: Sequence[str], at: str | None, *, offline: bool = False) -> Path:
         patterns = [glob.escape(each) for each in names]
         with _downloading(name):
             folder = Path(
@@ -68,17 +72,37 @@ def locate(name: str, include: Sequence[str] = (), *, weights: bool = True) -> P
         names = [file.rfilename for file in info.siblings or ()]
         small = [n for n in names if is_companion(n, include) or n.endswith(SHARD_MAP_SUFFIX)]
         with suppress(Unavailable):  # only a download by branch tells the cache where that points
-            download(small, revision)
-        folder = download(small, info.sha)
+            fetch(small, revision)
+        folder = fetch(small, info.sha)
         if not weights:
             return folder
-        return download(choose_files(folder, names, include, tensor_names), info.sha)
+        return fetch(choose_files(folder, names, include, tensor_names), info.sha)
     try:
-        folder = download([], revision, offline=True)
+        folder = fetch([], revision, offline=True)
     except Unavailable:
         raise Incomplete(f"{name} does not exist here, and {cause}") from None
     log.warning("using the cached commit %s of %s, because %s", folder.name[:12], name, cause)
     return folder
+
+
+def snapshot_folder(repository: str, commit: str) -> Path:
+    """Where the cache keeps a commit's files, if it has any. Both names must be plain."""
+    from huggingface_hub import constants
+
+    folder = "--".join(["models", *repository.split("/")])
+    return Path(constants.HF_HUB_CACHE, folder, "snapshots", commit)
+
+
+def cached_snapshots(name: str, revision: str | None) -> list[Path]:
+    """The cache's folders from which `from_pretrained(name)` may have read, the likeliest first."""
+    if (path := Path(name).absolute()).match("models--*/snapshots/*"):
+        return [path]
+    if not REPOSITORY.fullmatch(name) or path.exists() or not find_spec("huggingface_hub"):
+        return []
+    snapshots, commit = snapshot_folder(name, ""), revision or "main"
+    with suppress(OSError):
+        commit = (snapshots.with_name("refs") / commit).read_text()
+    return sorted(snapshots.glob("*"), key=lambda folder: folder.name != commit)
 
 
 @contextmanager

@@ -1,81 +1,24 @@
 """The real huggingface_hub client, against a stand-in for the Hub on loopback."""
 
-import hashlib
-import json
-import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
-
 import pytest
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.hub import locate
 from tests.checkpoints import contents, write_chain
+from tests.hubs import COMMIT, serving_hub
 from tests.processes import cli, refusal, run
 
-COMMIT = "c0" * 20
 CLUTTER = ["pytorch_model.bin", "tf_model.h5", "onnx/config.json", "consolidated.safetensors"]
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        headers = {"X-Repo-Commit": self.server.commit}
-        self.server.answers -= 1
-        if self.server.answers < 0:  # the client would retry a listing's 429 for half a minute
-            return self.reply(403 if "/tree/" in path else 429, {}, b"{}")
-        if path.startswith("/api/models/lab/toy/tree/"):
-            listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": oid(data)}
-                for name, data in files.items()
-            ]
-            return self.reply(200, headers, json.dumps(listing).encode())
-        if path.startswith("/api/models/lab/toy"):
-            siblings = [{"rfilename": name} for name in files]
-            info = {"id": "lab/toy", "sha": self.server.commit, "siblings": siblings}
-            return self.reply(200, headers, json.dumps(info).encode())
-        if path.startswith("/lab/toy/resolve/"):
-            name = path.split("/", 5)[5]
-            if "Range" not in self.headers:  # a range is a look at a shard's header
-                self.server.asked.add(name)
-            return self.reply(200, headers | {"ETag": f'"{oid(files[name])}"'}, files[name])
-        return self.reply(404, {"X-Error-Code": "RepoNotFound"}, b"{}")
-
-    do_HEAD = do_GET
-
-    def reply(self, code, headers, body):
-        self.send_response(code)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-def oid(data):
-    return hashlib.sha1(data).hexdigest()
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        (server.folder,) = write_chain(tmp_path, 1, shards=2, weights=2000)
-        server.files = contents(server.folder) | {name: name.encode() for name in CLUTTER}
-        server.files["q4/model.safetensors"] = server.files["model-00001-of-00002.safetensors"]
-        server.asked, server.commit, server.answers = set(), COMMIT, 1000
-        ours = {n: v for n, v in os.environ.items() if not n.startswith(("HF_", "HUGGING"))}
-        server.env = ours | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    (folder,) = write_chain(tmp_path, 1, shards=2, weights=2000)
+    files = contents(folder) | {name: name.encode() for name in CLUTTER}
+    files["q4/model.safetensors"] = files["model-00001-of-00002.safetensors"]
+    with serving_hub(files, tmp_path / "cache") as server:
+        server.folder = folder
         yield server
-        server.shutdown()
 
 
 def test_a_model_id_fetches_only_its_checkpoint_and_says_when_it_is_the_caches(hub):

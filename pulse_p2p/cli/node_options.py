@@ -65,6 +65,12 @@ class NodeOptions:
     ] = None
     mirror: Annotated[list[str] | None, _option("URL", "For when peers are slow or gone.")] = None
     have: Annotated[str | None, _option("CHECKPOINT", "Weights that need not be fetched.")] = None
+    origin: Annotated[
+        bool | None,
+        typer.Option(
+            "--origin/--no-origin", help="Start from the run's model on the Hub. Remembered."
+        ),
+    ] = None
     max_up: Annotated[
         str | None, _option("RATE", "Cap uploads, such as 10Mb/s, or 'none'. Remembered.")
     ] = None

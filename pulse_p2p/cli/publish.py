@@ -44,6 +44,12 @@ def publish(
     base_every: Annotated[
         int | None, typer.Option(min=1, max=512, help="Mark a base every N versions.", metavar="N")
     ] = None,
+    origin: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HF_ID", help="The model that the run began from, or 'none'. Remembered."
+        ),
+    ] = None,
     include: IncludeOption = None,
     allow_partial: Annotated[
         bool, typer.Option("--allow-partial", help="Publish less than the config describes.")
@@ -53,6 +59,7 @@ def publish(
     """Append a checkpoint to the run. A node may be running on the home, or not."""
     from pulse_p2p.hub import locate
     from pulse_p2p.publishing.checkpoints import CheckpointPublisher
+    from pulse_p2p.publishing.origin import name_origin, suggest_origin
     from pulse_p2p.publishing.watch import Watcher
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.spans import make_spans_without_a_node
@@ -81,12 +88,15 @@ def publish(
         with showing_progress():
             make_spans_without_a_node(publisher.home, manifest)
 
+    if origin is not None:
+        name_origin(publisher.home, origin)
     if watch:
         watcher = Watcher(publisher, watch, marker)
         with suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM is how a watcher ends
             watcher.run(showing_progress, lambda new: published(new, event="published"))
     else:
         opened = publisher.open(locate(checkpoint or "", publisher.include))
+        suggest_origin(publisher.home, str(opened.path))
         with showing_progress():
             manifest = publisher.publish(opened, step)
         published(manifest)
@@ -96,6 +106,8 @@ def _report(manifest: "Manifest", json: bool, **event: str) -> None:
     if json:
         print_json({**event, **manifest_facts(manifest, held=True)})
         return
+    if origin := manifest.origin:
+        note(f"joiners can start from {origin.files}, with {show_bytes(origin.patch.size_bytes)}")
     kind = "patch" if manifest.patch else "base"
     size = show_bytes(manifest.patch.size_bytes if manifest.patch else manifest.base_bytes)
     label = f"  step {manifest.step}" if event else ""

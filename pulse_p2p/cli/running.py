@@ -102,7 +102,7 @@ def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
         ]
         if text is not None
     }
-    choices = {"upload": options.upload, "report": options.report, "name": options.name}
+    choices = {name: getattr(options, name) for name in ("upload", "report", "name", "origin")}
     limits |= {field: value for field, value in choices.items() if value is not None}
     changes = [REMEMBERED[field](value) for field, value in limits.items()]
     return Settings(

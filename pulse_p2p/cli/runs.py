@@ -175,6 +175,7 @@ def retention_settings(max_disk: str | None, keep_all: bool | None) -> list[stat
 
 
 def manifest_facts(manifest: "Manifest", *, held: bool) -> dict[str, object]:
+    origin = manifest.origin
     return {
         "version": manifest.version,
         "step": manifest.step,
@@ -186,5 +187,7 @@ def manifest_facts(manifest: "Manifest", *, held: bool) -> dict[str, object]:
         "patch_bytes": manifest.patch.size_bytes if manifest.patch else None,
         "base": manifest.is_base,
         "restores": manifest.restores,
+        "origin": str(origin.files) if origin else None,
+        "origin_patch_bytes": origin.patch.size_bytes if origin else None,
         "held": held,
     }

@@ -140,6 +140,9 @@ class Node:
             named=self._index.get(state.BOOTSTRAP),
             remembered=self._index.get(state.PEERS),
             checkpoint_id=checkpoint_id,
+            origin=settings.origin,
+            is_capped=settings.max_down_bytes_per_s is not None,
+            is_rationed=settings.monthly_bytes is not None,
             items_on_disk={item for item in blocks if home and home.item_path(item).exists()},
         )
 

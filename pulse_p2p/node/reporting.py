@@ -16,6 +16,7 @@ def live(node: "Node") -> status.Live:
     core, settings, traffic = node.core, node.settings, node.traffic
     usage, verdict, heard_at = traffic.usage(), core.reachability.verdict, core.heads.heartbeat_at
     fetching, heartbeat = core.transfers.fetching(), node.home and node.home.ledger.heartbeat
+    opening = core.planner.bases.origins.job
     report = status.Live(
         peer_id=node.host.peer_id,
         addresses=list(node.addresses),
@@ -41,6 +42,7 @@ def live(node: "Node") -> status.Live:
         sources=max((core.transfers.scheduler.sources(t.item) for t in fetching), default=0),
         deriving=core.planner.bases.deriving is not None,
         skipping=core.planner.cadence.skipping,
+        origin=str(opening.origin.files) if opening and opening.download else None,
         obstacle=core.admission.obstacle
         or (core.planner.obstacle.text if core.planner.obstacle else None)
         or next(iter(core.transfers.errors.values()), None),

@@ -23,6 +23,7 @@ REMEMBERED: dict[str, state.Key[Any]] = {
     "upload": state.UPLOAD,
     "report": state.REPORT,
     "name": state.NAME,
+    "origin": state.USE_ORIGIN,
 }
 """The fields of `Settings` that a home remembers, and where it keeps them."""
 
@@ -54,6 +55,7 @@ class Settings:
     monthly_bytes: int | None = None  # up and down together
     name: str = ""
     report: bool = True
+    origin: bool | None = None  # start from the run's origin; None leaves that to the core
     exit_at_end: bool = False  # emit `finished` once the node may stop
     role: Role | None = None
     remember: Sequence[state.Change] = ()  # to be stored in the home

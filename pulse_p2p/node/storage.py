@@ -11,6 +11,7 @@ import trio
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.errors import Damaged, PulseError, Unavailable, describe
 from pulse_p2p.node.driver import TrioDriver
+from pulse_p2p.node.origin import find_origin
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.write_behind import WriteBehind
 from pulse_p2p.protocols.core import events
@@ -19,6 +20,7 @@ from pulse_p2p.store import guestlist, state
 from pulse_p2p.store.base import adopt
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Blob, Blocks, Item
+from pulse_p2p.store.origin import base_from
 from pulse_p2p.store.rebuild import open_base, open_patches, open_version
 from pulse_p2p.store.retention import prune
 from pulse_p2p.store.verify import find_damage
@@ -38,6 +40,7 @@ class Storage:
         self.home = home
         self.items: dict[bytes, Item] = {}
         self._driver, self._checkpoint = driver, checkpoint
+        self._origins: dict[bytes, Snapshot] = {}  # by weights id
         self._scans: dict[bytes, events.Scan] = {}  # those that are running, and still wanted
         self._behind: dict[bytes, WriteBehind] = {}
         self._is_failing = False  # the last write of a chunk failed
@@ -51,6 +54,7 @@ class Storage:
         driver.on_job(events.Save, self._save)
         driver.on_job(events.Bind, self._bind)
         driver.on_job(events.MarkDamaged, self._mark_damaged)
+        driver.on_job(events.OpenOrigin, partial(find_origin, self._origins))
         driver.on_job(events.Derive, self._derive)
         driver.on_job(events.Prune, lambda job: self._with_worker(partial(_prune, job.in_demand)))
         # glibc keeps freed memory in proportion to the largest buffer that it has seen freed.
@@ -201,7 +205,8 @@ class Storage:
 
         def make(home: Home) -> None:
             if not job.recipe.is_download:
-                made.update(adopt(blocks, _follow(home, job.recipe, checkpoint), job.blocks))
+                source = _follow(home, job.recipe, checkpoint, self._origins)
+                made.update(adopt(blocks, source, job.blocks))
             if checkpoint:
                 made.update(adopt(blocks, checkpoint, [i for i in job.blocks if i not in made]))
 
@@ -233,13 +238,19 @@ async def _work_on(item: Item, index: int, job: Callable[[], T]) -> T:
     return job() if item.size_bytes(index) <= _INLINE_BYTES else await trio.to_thread.run_sync(job)
 
 
-def _follow(home: Home, recipe: Recipe, checkpoint: Snapshot | None) -> Snapshot:
+def _follow(
+    home: Home, recipe: Recipe, checkpoint: Snapshot | None, origins: dict[bytes, Snapshot]
+) -> Snapshot:
     try:
         start: Snapshot
         if recipe.source is Source.HELD:
             start = open_version(home, recipe.start)
         elif checkpoint and recipe.source is Source.CHECKPOINT:
             start = checkpoint
+        elif (origin := recipe.start.origin) and recipe.source is Source.ORIGIN:
+            weights = origins.get(origin.weights_id, checkpoint)
+            assert weights  # the user's checkpoint may be the origin
+            start = base_from(home, origin, weights)
         else:
             start = open_base(home, recipe.start)
         return Chain(start, open_patches(home, recipe.steps))

@@ -32,6 +32,8 @@ def describe(summary: Summary, live: Live) -> str:
             else fetching(summary, live)
         )
         return f"{skipping(summary, live.skipping)} {now}"
+    if live.origin:
+        return f"Downloading the run's origin, {live.origin}, from the Hugging Face Hub."
     if summary.held != summary.newest:
         return fetching(summary, live)
     if live.needs_upgrade:  # not a trouble, since any stranger could cause it
@@ -79,7 +81,7 @@ def fetching(summary: Summary, live: Live) -> str:
 
 def is_held_up(summary: Summary, live: Live) -> bool:
     """Whether the node will not catch up as things are."""
-    if live.deriving:
+    if live.deriving or live.origin:
         return False
     if live.skipping and summary.lag is not None and summary.lag <= live.skipping.usual_lag:
         return False

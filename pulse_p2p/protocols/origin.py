@@ -15,7 +15,7 @@ MAX_PATCH_SHARE = 0.9  # of the base; a patch between unrelated weights is about
 MAX_SHARD_NAMES_CHARS = 8 << 10  # so that the manifest fits a record; 200 usual names take 7,000
 
 NAME_PART = r"\w[\w.-]{0,95}"
-_REPOSITORY = re.compile(rf"({NAME_PART}/)?{NAME_PART}", re.ASCII)  # the oldest have no owner
+REPOSITORY = re.compile(rf"({NAME_PART}/)?{NAME_PART}", re.ASCII)  # the oldest have no owner
 _COMMIT = re.compile("[0-9a-f]{40}")
 _SHARD = re.compile(rf"({NAME_PART}/){{0,3}}{NAME_PART}\.safetensors", re.ASCII)
 
@@ -31,7 +31,7 @@ class HubFiles(msgspec.Struct, frozen=True):
     def is_plain(self) -> bool:
         """Whether the names are safe in a path, an address and a terminal. Check before any use."""
         return bool(
-            _REPOSITORY.fullmatch(self.repository)
+            REPOSITORY.fullmatch(self.repository)
             and _COMMIT.fullmatch(self.commit)
             and 0 < sum(map(len, self.shards)) <= MAX_SHARD_NAMES_CHARS
             and all(map(_SHARD.fullmatch, self.shards))

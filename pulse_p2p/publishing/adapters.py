@@ -34,6 +34,16 @@ def base_model(model: Any) -> Any:
     return unwrap(model.base_model.model)
 
 
+def loaded_from(model: Any) -> tuple[str, str | None]:
+    """The name and revision of a model's starting weights. An adapter's config knows them best."""
+    model = unwrap(model)
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.base_model_name_or_path:
+            return str(adapter.base_model_name_or_path), adapter.revision
+    config = getattr(model, "config", None)
+    return str(getattr(config, "name_or_path", "")), getattr(config, "_commit_hash", None)
+
+
 def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost modules that PEFT has wrapped, by path."""
     if not (peft := sys.modules.get("peft")):

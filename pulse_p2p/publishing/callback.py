@@ -36,6 +36,7 @@ class PublishCallback(TrainerCallback):
         self._has_last_step, self.newest = False, None
         if self.publisher.tokenizer is None:
             self.publisher.tokenizer = kwargs.get("processing_class")
+        self.publisher.find_origin(kwargs["model"])
         if state.global_step == 0:  # a resumed trainer carries on with its next step
             self.newest = self.publisher.publish(kwargs["model"], step=0)
 

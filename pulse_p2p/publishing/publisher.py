@@ -23,8 +23,10 @@ from pulse_p2p.errors import BadInput, Unavailable, describe
 from pulse_p2p.paths import expanded
 from pulse_p2p.protocols.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.publishing.adapters import loaded_from
 from pulse_p2p.publishing.capture import Capture, Captured, join_gathers
 from pulse_p2p.publishing.live import Weights
+from pulse_p2p.publishing.origin import name_origin, suggest_origin
 from pulse_p2p.publishing.seeding import Seeder
 from pulse_p2p.publishing.staging import Buffer
 from pulse_p2p.store.home import Home
@@ -95,6 +97,7 @@ class Publisher:
         bootstrap: Sequence[str] = (),
         private: bool = False,
         base_every: int | None = None,
+        origin: str | Literal[False] | None = None,
         rank: int = 0,
         allow_partial: bool = False,
         gateway: bool | Mapping[str, Any] = False,
@@ -107,6 +110,8 @@ class Publisher:
             raise BadInput(f"base_every must be between 1 and {MAX_CHAIN}, not {base_every}")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise BadInput("tokenizer must be a tokenizer or processor; give a folder as `config`")
+        if not (isinstance(origin, str) or origin is None or origin is False):
+            raise BadInput(f"origin must be a Hugging Face id or False, not {origin!r}")
         options = {} if gateway is True else gateway if isinstance(gateway, Mapping) else None
         if options is not None and not seed:
             raise BadInput("a gateway needs a node, so it cannot go with seed=False")
@@ -124,6 +129,8 @@ class Publisher:
         if _is_rank(rank):
             self._capture = Capture(config, dtype, _strings(keep_fp32), allow_partial)
             self._seeder = Seeder(expanded(home), _strings(bootstrap), private=private)
+            if origin is not None:
+                name_origin(Home(self._seeder.path), origin)
             if seed:
                 self._seeder.start(
                     None if listen is None else _strings(listen), _strings(announce), options
@@ -139,6 +146,11 @@ class Publisher:
     def gateway_url(self) -> str | None:
         """An OpenAI client's `base_url`, if a gateway is running on the home."""
         return self._seeder.gateway_url() if self._seeder else None
+
+    def find_origin(self, model: torch.nn.Module) -> None:
+        """Make the Hub's model that this one was loaded from the run's origin, if it has none."""
+        if self._seeder:
+            suggest_origin(Home(self._seeder.path), *loaded_from(model))
 
     def publish(self, weights: Weights, step: int | None = None) -> Publication:
         """Copy a model, a state dict or (name, tensor) pairs, and publish them in the background.

@@ -43,6 +43,7 @@ class Subscriber:
 
     With `join` (an invite, or a file that holds one), a node runs on `home` in this process,
     listening on `listen`. Without it, the home is followed as some other node fills it.
+    `origin=False` is that node's `--no-origin`, and `origin=True` its `--origin`.
     `host_copy` names a folder in which the one host copy is kept as a file, rather than in memory.
     With `strict=False`, tensors for which the model has no place are left out.
     Calls may come from any thread, but one at a time. `current` may be read at any time.
@@ -58,6 +59,7 @@ class Subscriber:
         *,
         join: str | None = None,
         listen: str | Sequence[str] | None = None,
+        origin: bool | None = None,
         host_copy: str | os.PathLike[str] | None = None,
         strict: bool = True,
         on_withdraw: Callable[[Version], object] = lambda _: None,
@@ -75,7 +77,9 @@ class Subscriber:
             from pulse_p2p.node.settings import Settings
 
             addresses = (listen,) if isinstance(listen, str) else listen
-            settings = Settings(listen=None if addresses is None else tuple(addresses))
+            settings = Settings(
+                listen=None if addresses is None else tuple(addresses), origin=origin
+            )
             self._node = BackgroundNode(path, settings, read_invite(join))
         self._home = Home(path)
         self._report = Report(self._home)

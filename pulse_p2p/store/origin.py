@@ -12,7 +12,6 @@ from pulse_p2p.codec.patch import Patch
 from pulse_p2p.disk import size_of
 from pulse_p2p.errors import BadInput, Damaged, PulseError, describe
 from pulse_p2p.protocols.origin import MAX_PATCH_SHARE, HubFiles, Origin
-from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.cast import Matched
@@ -86,8 +85,7 @@ def open_origin(folder: Path, origin: Origin) -> Snapshot:
     return checkpoint
 
 
-def base_from(home: Home, base: Manifest, origin: Snapshot) -> Snapshot:
+def base_from(home: Home, origin: Origin, weights: Snapshot) -> Snapshot:
     """A base's weights, by its patch from the origin. The reader must check each block's hash."""
-    assert base.origin
-    patch = Patch(home.item_path(base.origin.patch.item))
-    return Chain(Matched(origin, patch.layout), [patch])
+    patch = Patch(home.item_path(origin.patch.item))
+    return Chain(Matched(weights, patch.layout), [patch])

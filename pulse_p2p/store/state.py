@@ -64,6 +64,7 @@ MAX_DOWN = Key[float | None]("max_down", float | None, None)
 MONTHLY_DATA = Key[int | None]("monthly_data", int | None, None)  # bytes, up and down together
 UPLOAD = Key("upload", bool, True)
 REPORT = Key("report", bool, True)
+USE_ORIGIN = Key[bool | None]("use_origin", bool | None, None)
 NAME = Key("name", str, "")
 
 # What a node needs at its next start.

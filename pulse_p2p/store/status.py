@@ -100,6 +100,7 @@ class Live(msgspec.Struct, kw_only=True):
     missing_bytes: int = 0  # all that is needed to hold the version that it wants
     sources: int = 0  # peers that offer some of that
     deriving: bool = False
+    origin: str | None = None  # the run's origin, while it is being downloaded
     skipping: Skipping | None = None  # if it follows only every Nth version
     obstacle: str | None = None  # why it cannot keep up, such as a full disk, with the remedy
     needs_upgrade: str | None = None

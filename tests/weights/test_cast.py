@@ -1,10 +1,12 @@
 import json
+from itertools import permutations
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pulse_p2p.weights.cast import AsBf16, main_float, to_bf16
+from pulse_p2p.weights.cast import AsBf16, Matched, main_float, to_bf16
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import export
 from pulse_p2p.weights.snapshot import hash_blocks
@@ -46,6 +48,18 @@ def test_floats_of_any_width_are_cast_and_the_rest_are_left(tmp_path):
     save_file(masters | kept, tmp_path / "model.safetensors")
     out = cast(tmp_path / "model.safetensors", tmp_path / "out", keep=["router.*"])
     assert bits(out) == bits(kept | {name: tensor.bfloat16() for name, tensor in masters.items()})
+
+
+@pytest.mark.parametrize(("old", "new"), permutations(["bfloat16", "float16", "float32"], 2))
+def test_an_origin_takes_the_names_and_types_of_its_run_as_torch_would_cast(tmp_path, old, new):
+    weight = torch.randn(600_001).to(getattr(torch, old))
+    origin = {"h.weight": weight, "grown": torch.zeros(2), "ids": torch.arange(2)}
+    run = {"transformer.h.weight": weight.to(getattr(torch, new))}
+    save_file(origin, tmp_path / "origin")
+    save_file(run, tmp_path / "run")
+    save_file(run | {"grown": torch.zeros(3), "ids": torch.zeros(2)}, tmp_path / "more")
+    matched = Matched(Checkpoint(tmp_path / "origin"), Checkpoint(tmp_path / "more").layout)
+    assert hash_blocks(matched).weights_id == hash_blocks(Checkpoint(tmp_path / "run")).weights_id
 
 
 def test_a_sharded_folder_loads_as_the_models_own_bf16_save(tmp_path):
