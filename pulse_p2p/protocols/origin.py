@@ -12,7 +12,7 @@ from pulse_p2p.formats import Count, Digest
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
 
 MAX_PATCH_SHARE = 0.9  # of the base; a patch between unrelated weights is about as large as it
-MAX_SHARD_NAMES_CHARS = 8 << 10  # so that the manifest fits a record; 200 usual names take 7,000
+MAX_SHARD_NAMES_CHARS = 8 << 10  # so that the manifest fits a record; a usual name has 32
 
 NAME_PART = r"\w[\w.-]{0,95}"
 REPOSITORY = re.compile(rf"({NAME_PART}/)?{NAME_PART}", re.ASCII)  # the oldest have no owner

@@ -1,15 +1,18 @@
 """Joining from the run's origin: real nodes, and the real client against a stand-in for the Hub."""
 
 import os
+import shutil
 import threading
+from unittest.mock import Mock
 
 import pytest
 import trio
 
+from pulse_p2p import hub_download
 from pulse_p2p.publishing.origin import name_origin
 from pulse_p2p.store.home import Home
 from tests.checkpoints import contents, flip_bit
-from tests.hubs import Hub, serving_hub, use_cache
+from tests.hubs import COMMIT, Hub, serving_hub, use_cache
 from tests.node.swarms import publish, until
 from tests.runs import Run
 
@@ -121,6 +124,14 @@ async def test_files_larger_than_the_run_says_are_not_downloaded(hub, join, capl
     (line,) = caplog.messages
     assert "and the run says" in line
     assert hub.asked == set()
+
+
+def test_a_download_may_take_at_most_half_of_the_free_space(tmp_path, monkeypatch):
+    use_cache(monkeypatch, tmp_path)
+    size_bytes = shutil.disk_usage(tmp_path).free * 3 // 4
+    monkeypatch.setattr(hub_download, "get_hf_file_metadata", lambda _: Mock(size=size_bytes))
+    with pytest.raises(ValueError, match="half of the free space"):
+        hub_download.download("lab/toy", COMMIT, size_bytes, ["model.safetensors"])
 
 
 @pytest.mark.slow

@@ -29,7 +29,10 @@ class Origins:
         self._has_downloaded = False
 
     def cost_bytes(self, base: Manifest) -> float | None:
-        """What is left to do to have this base's origin and patch. None if we cannot use them."""
+        """What is left to do to have this base's origin and patch, in bytes from the swarm.
+
+        None if we cannot use them. The first time, a warning says why.
+        """
         origin = base.origin
         if not origin or self._context.config.origin is False or origin.files in self._refused:
             return None
@@ -39,13 +42,16 @@ class Origins:
         if not origin.files.is_plain:
             self._refuse(origin, "its name is not that of safetensors files on the Hub")
             return None
+        if must_download and (reason := self._why_not_download()):
+            self._refuse(origin, f"it is not in the Hugging Face cache, and {reason}")
+            return None
         lacking_bytes = origin.patch.size_bytes - self._transfers.got_bytes(origin.patch.item)
         cost = _HUB_COST if must_download else _CACHE_COST
         return max(lacking_bytes, 0) + cost * origin.size_bytes
 
     def prepare(self, base: Manifest, wishes: Wishes) -> bool:
         """Get this base's origin and patch. Returns whether the origin is at hand."""
-        origin, items = base.origin, base.origin_items
+        origin = base.origin
         assert origin
         wishes.add(origin_parts(self._inventory, base), Priority.URGENT)
         if origin.weights_id in self._checked:
@@ -54,7 +60,7 @@ class Origins:
             return False
         if origin.files not in self._not_cached:
             self._start(OpenOrigin(origin, download=False))
-        elif any(map(self._transfers.got_bytes, items)):
+        elif any(map(self._transfers.got_bytes, base.origin_items)):
             self._has_downloaded = True
             self._not_cached.remove(origin.files)
             self._start(OpenOrigin(origin, download=True))
@@ -71,10 +77,8 @@ class Origins:
             wishes.add(origin_parts(self._inventory, base), Priority.HISTORY)
 
     def not_cached(self, event: NotCached) -> None:
-        origin, self.job = event.job.origin, None
-        self._not_cached.add(origin.files)
-        if not self._inventory.newest_held() and (reason := self._why_not_download()):
-            self._refuse(origin, f"it is not in the Hugging Face cache, and {reason}")
+        self.job = None
+        self._not_cached.add(event.job.origin.files)
 
     def done(self, job: OpenOrigin, error: str | None) -> None:
         self.job = None

@@ -75,7 +75,8 @@ def main(home: str, model_name: str, steps: str, check_share: str) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    publishing = PublishCallback(home, gateway={"check": float(check_share), "device": "cpu"})
+    gateway = {"check": float(check_share), "device": "cpu"}
+    publishing = PublishCallback(home, gateway=gateway, origin=False)  # all crosses the links
     trainer = GRPOTrainer(
         model,
         [right, finished],
