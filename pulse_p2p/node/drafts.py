@@ -10,7 +10,7 @@ import trio
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.core import events
-from pulse_p2p.store.drafts import DraftFolder
+from pulse_p2p.store.drafts import DraftFolder, DraftItem
 
 _POLL_S, _IDLE_POLL_S = 0.02, 1.0  # with and without a key to publish with
 
@@ -21,7 +21,7 @@ class Drafts:
         folder = self._folder = DraftFolder(storage.home)
         folder.clear()  # after a kill
         driver.performers |= {
-            events.ScanSegment: self._scan,
+            events.OpenDraft: self._open,
             events.KeepSegment: partial(_try, lambda it: folder.add(it.segment)),
             events.Promote: partial(_try, lambda it: folder.promote(it.draft, it.patch)),
             events.DropDrafts: partial(_try, lambda it: folder.clear(it.but)),
@@ -41,11 +41,8 @@ class Drafts:
     def _is_publisher(self) -> bool:
         return self._driver.core.conditions.publishing_key is not None
 
-    def _scan(self, job: events.ScanSegment) -> None:
-        """A publisher has all of a segment, and anyone else has yet to fetch it."""
-        blob = self._storage.items[job.item] = self._folder.blob(job.segment)
-        missing = set() if self._is_publisher else set(range(blob.chunk_count))
-        self._driver.tell(events.Scanned(job, blob.chunk_count, missing))
+    def _open(self, action: events.OpenDraft) -> None:
+        self._storage.items[action.draft.item] = DraftItem(self._folder, action.draft)
 
 
 def _try(perform: Callable[[Any], None], action: events.Action) -> None:

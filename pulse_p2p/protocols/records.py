@@ -142,22 +142,14 @@ class Segment(Record, frozen=True, kw_only=True):
             raise ValueError("a segment has a part of a hash")
 
     @cached_property
-    def draft(self) -> str:
-        return f"{self.time_ms}-{self.previous[:ITEM_ID_BYTES].hex()}"
-
-    @cached_property
     def item(self) -> bytes:
-        return self.digest[:ITEM_ID_BYTES]
+        """The id of its draft."""
+        return digest_of(self.previous + self.time_ms.to_bytes(8, "little"))[:ITEM_ID_BYTES]
 
     @cached_property
     def chunks(self) -> range:
         """The chunks of the patch file that `digests` vouches for."""
         return range(self.first_chunk, self.first_chunk + len(self.digests) // DIGEST_BYTES)
-
-    @cached_property
-    def blob(self) -> Metainfo | None:
-        size_bytes = len(self.chunks) * self.chunk_bytes
-        return Metainfo(size_bytes, self.chunk_bytes, self.digests) if size_bytes else None
 
 
 class Span(Record, frozen=True, kw_only=True):

@@ -1,6 +1,10 @@
-"""How a publisher cuts a patch into segments while it writes it."""
+"""How a patch that is being written is cut into segments, and how they join into a draft."""
 
-from pulse_p2p.protocols.records import Manifest
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from pulse_p2p.formats import DIGEST_BYTES
+from pulse_p2p.protocols.records import Manifest, Segment
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 
 MAX_SEGMENTS = 1024  # of one draft: enough for a trillion parameters
@@ -8,6 +12,25 @@ USUAL_SEGMENTS = 32  # sending starts after the first, so this many lose 3% of t
 MIN_WEIGHT_BYTES = 128 << 20  # about 50 ms of encoding
 MIN_SEGMENTS = 4  # a smaller model is encoded in less time than gossip takes
 _USUAL_RATIO = 500  # of a model's size to a patch's
+
+
+class Draft(NamedTuple):
+    """An item that grows: a patch's first chunks, as far as we have their hashes."""
+
+    item: bytes
+    chunk_bytes: int
+    digests: bytes = b""
+
+    @property
+    def chunk_count(self) -> int:
+        return len(self.digests) // DIGEST_BYTES
+
+    def extended(self, segments: Iterable[Segment]) -> Self:
+        """Segments that come after a gap are left out until it is filled."""
+        draft, by_start = self, {each.first_chunk: each for each in segments if each.digests}
+        while segment := by_start.get(draft.chunk_count):
+            draft = draft._replace(digests=draft.digests + segment.digests)
+        return draft
 
 
 def segment_count(model_bytes: int) -> int:

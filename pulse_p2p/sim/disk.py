@@ -32,6 +32,7 @@ class Disk:
         self.sizes: dict[bytes, int] = {}  # the bytes that we have of each
         self.most_bytes = 0
         self._partial: dict[bytes, set[int]] = {}
+        self._drafts: set[bytes] = set()
 
     def scan(self, job: events.Scan, *, boasting: bool) -> events.Scanned:
         blob, is_patch = job.blob, job.item not in job.manifest.base_items
@@ -43,6 +44,27 @@ class Disk:
             return events.Scanned(job, shape.chunk_count, set())
         missing = set(range(shape.chunk_count)).difference(self._partial.get(job.item, ()))
         return events.Scanned(job, shape.chunk_count, missing)
+
+    def open_draft(self, action: events.OpenDraft) -> None:
+        item, chunk_bytes, _ = draft = action.draft
+        self._drafts.add(item)
+        self.shapes[item] = Shape(draft.chunk_count * chunk_bytes, chunk_bytes, is_patch=True)
+
+    def promote(self, action: events.Promote) -> None:
+        """The patch gets each chunk that the draft's chunks cover. They may differ in size."""
+        patch, drafted_bytes = action.patch, self.shapes[action.draft].chunk_bytes
+        drafted = self._partial.get(action.draft, set())
+        self.delete(action.draft)
+        shape = self.shapes[patch.item] = Shape(patch.size_bytes, patch.chunk_bytes, is_patch=True)
+        for index in range(shape.chunk_count):
+            start, end = index * shape.chunk_bytes, (index + 1) * shape.chunk_bytes
+            if drafted.issuperset(range(start // drafted_bytes, -(-end // drafted_bytes))):
+                self.write(patch.item, index)
+
+    def drop_drafts(self, action: events.DropDrafts) -> None:
+        for item in self._drafts - {action.but}:
+            self._drafts.remove(item)
+            self.delete(item)
 
     def write(self, item: bytes, index: int) -> int:
         """Returns the chunk's size."""
@@ -82,7 +104,7 @@ class Disk:
             if unwanted := [digest for digest in manifests if digest not in keep.records]:
                 ledger.forget(unwanted)
             inventory.forget_spans(inventory.spans.keys() - keep.records)
-            for item in (self.sizes.keys() | inventory.complete) - keep.items:
+            for item in (self.sizes.keys() | inventory.complete) - keep.items - self._drafts:
                 self.delete(item)
 
     def _measure(self) -> None:

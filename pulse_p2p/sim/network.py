@@ -33,6 +33,7 @@ GOSSIP_HEADER_BYTES = 200  # the topic, the author and a signature
 
 class Gossip(NamedTuple):
     data: bytes
+    topic: str
     seen_by: set[Node]
 
 
@@ -137,8 +138,9 @@ class Network:
                 near.circuit = None
                 near.tell_conditions()
 
-    def gossip(self, author: Node, data: bytes) -> None:
-        self._spread(author, Gossip(data, {author}), list(author.ends.values()))
+    def gossip(self, author: Node, action: events.Gossip) -> None:
+        gossip = Gossip(action.data, action.topic, {author})
+        self._spread(author, gossip, list(author.ends.values()))
 
     def mend_meshes(self) -> Script:
         while True:
@@ -206,7 +208,8 @@ class Network:
                 program.tell(events.Received(sender.id, payload))
             elif node not in payload.seen_by:
                 payload.seen_by.add(node)
-                if events.Forward() in node.tell(events.Gossiped(sender.id, payload.data)):
+                heard = events.Gossiped(sender.id, payload.data, payload.topic)
+                if events.Forward() in node.tell(heard):
                     self._spread(
                         node, payload, [e for e in node.mesh.values() if e.peer is not sender]
                     )

@@ -171,7 +171,7 @@ class Program(Driver):
             events.Probe: lambda job: self._clock.process(network.probe(node, job)),
             events.Reserve: lambda job: self._clock.process(network.reserve(node, job)),
             events.OpenOrigin: lambda job: self._clock.process(network.open_origin(node, job)),
-            events.Gossip: lambda action: network.gossip(node, action.data),
+            events.Gossip: lambda action: network.gossip(node, action),
             events.Forward: lambda _: None,  # the network looks for it
             events.Held: lambda action: node.on_held(node, action.manifest),
             events.Warn: lambda _: None,
@@ -181,6 +181,10 @@ class Program(Driver):
             self.performers |= {
                 events.Save: lambda job: self.tell(events.Done(job)),
                 events.Scan: lambda job: self.tell(disk.scan(job, boasting=self._boasts)),
+                events.OpenDraft: disk.open_draft,
+                events.KeepSegment: lambda _: None,
+                events.Promote: disk.promote,
+                events.DropDrafts: disk.drop_drafts,
                 events.Seal: self._seal,
                 events.Close: lambda _: None,
                 events.Discard: lambda action: disk.delete(action.item),

@@ -92,6 +92,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
     patches: tuple[Size, ...] = ()
     versions: Annotated[int, Meta(ge=1, le=10_000)] = 1
     interval: Duration = Duration(60)
+    encode: Duration = Duration(0)
     apply: Duration = Duration(0)
     weights: Size | None = None
     base: Size | None = None
@@ -125,6 +126,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
             ),
             "`loss` must be at most 30%, beyond which TCP hardly works": self.loss <= 0.3,
             "`interval` and `buffer` must be above zero": self.interval > 0 and self.buffer > 0,
+            "`encode` must be under half of `interval`": self.encode < self.interval / 2,
             "`outbound_only` and `punchable` add up to more than 100%": (
                 self.outbound_only + self.punchable <= 1.000001
             ),

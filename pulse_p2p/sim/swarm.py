@@ -9,11 +9,13 @@ import random
 from dataclasses import dataclass, replace
 
 from pulse_p2p.protocols.core.contacts import Standing
+from pulse_p2p.protocols.core.events import Drafted
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.ledger import Ledger
 from pulse_p2p.protocols.records import Manifest
 from pulse_p2p.sim import population
 from pulse_p2p.sim.disk import Disk
+from pulse_p2p.sim.drafts import draft
 from pulse_p2p.sim.network import Network, Script
 from pulse_p2p.sim.node import Node, Tally
 from pulse_p2p.sim.population import Member
@@ -154,9 +156,19 @@ class _Swarm:
                 yield self._clock.timeout(scenario.interval / 2)
                 self._run.rotate_key(self._line[version - 1])
                 publisher.publishing_key = self._run.key
+            yield from self._encode(patch_bytes)
             self._line[version] = self._append(patch_bytes)
             publisher.tell_conditions()
             yield self._clock.timeout(START_S + version * scenario.interval - self._clock.now)
+
+    def _encode(self, patch_bytes: int) -> Script:
+        if not (encode_s := self._scenario.encode):
+            return
+        segments = list(draft(self._run, patch_bytes, round(1000 * self._clock.now), self._rng))
+        for segment in segments:
+            yield self._clock.timeout(encode_s / len(segments))
+            self._nodes[0].tell(Drafted(segment))
+        yield self._clock.timeout(0 if segments else encode_s)
 
     def _restart(self, node: Node) -> Script:
         yield self._clock.timeout(self._rng.uniform(0, self._scenario.interval))

@@ -23,7 +23,7 @@ class ArrivingPatch(Patch):
     def __init__(self, folder: DraftFolder, first: Segment, layout: Layout) -> None:
         self.layout, self.began_ms = layout, first.time_ms
         self.ready: deque[BlockRef] = deque()
-        self.path, self._chunk_bytes = folder.patch_path(first.draft), first.chunk_bytes
+        self.path, self._chunk_bytes = folder.patch_path(first.item), first.chunk_bytes
         self._handle: Handle | None = None  # which keeps the file even once the node drops it
         self._spans: dict[BlockRef, range] = {}
         self._awaited: dict[int, bytes] = {}  # the hashes of the chunks that have not arrived

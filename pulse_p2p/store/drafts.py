@@ -12,15 +12,16 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from pulse_p2p.codec.envelope import pack, unpack
 from pulse_p2p.codec.patch import PATCH
 from pulse_p2p.disk import Handle
 from pulse_p2p.formats import digest_of
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
 from pulse_p2p.protocols.records import MAX_SEGMENT_BLOCKS, Manifest, Segment, parse, sign
-from pulse_p2p.protocols.segments import draft_chunk_bytes, segment_count
+from pulse_p2p.protocols.segments import Draft, draft_chunk_bytes, segment_count
 from pulse_p2p.store import status
 from pulse_p2p.store.home import Home, now_ms
-from pulse_p2p.store.items import Blob
+from pulse_p2p.store.items import Item
 from pulse_p2p.weights.table import BlockRef, Layout
 
 DRAFTS = "drafts"
@@ -32,17 +33,12 @@ class DraftFolder:
         self._home, self._path = home, home.path / DRAFTS
         self._known: set[Path] = set()
 
-    def patch_path(self, draft: str) -> Path:
-        return self._path / draft / _PATCH
-
-    def blob(self, segment: Segment) -> Blob:
-        assert segment.blob
-        path, start = self.patch_path(segment.draft), segment.first_chunk * segment.chunk_bytes
-        return Blob(path, segment.blob, segment.digests, compress=False, start=start)
+    def patch_path(self, draft: bytes) -> Path:
+        return self._path / draft.hex() / _PATCH
 
     def add(self, segment: Segment, patch: Path | None = None) -> None:
         """Keep a segment. A publisher also gives the file that it is writing."""
-        (folder := self._path / segment.draft).mkdir(parents=True, exist_ok=True)
+        (folder := self._path / segment.item.hex()).mkdir(parents=True, exist_ok=True)
         if patch and not (folder / _PATCH).exists():
             os.link(patch, folder / _PATCH)
         (folder / segment.digest.hex()).write_bytes(segment.raw)
@@ -60,7 +56,7 @@ class DraftFolder:
         segments = (record for record in found if isinstance(record, Segment))
         return sorted(segments, key=lambda segment: (segment.time_ms, segment.first_block))
 
-    def promote(self, draft: str, patch: Metainfo) -> None:
+    def promote(self, draft: bytes, patch: Metainfo) -> None:
         """Make a draft the start of a patch's item, unless we have some of that already."""
         source, item = self.patch_path(draft), self._home.item_path(patch.item)
         if not item.exists() and source.stat().st_size <= patch.size_bytes:
@@ -69,10 +65,32 @@ class DraftFolder:
             except OSError:  # exFAT has no links
                 shutil.copyfile(source, item)
 
-    def clear(self, but: str | None = None) -> None:
+    def clear(self, but: bytes | None = None) -> None:
         for folder in self._path.glob("*"):
-            if folder.name != but:
+            if not but or folder.name != but.hex():
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+class DraftItem(Item):
+    """Every chunk of a draft is whole."""
+
+    def __init__(self, folder: DraftFolder, draft: Draft) -> None:
+        super().__init__(
+            draft.item, folder.patch_path(draft.item), draft.digests, draft.chunk_count
+        )
+        self._chunk_bytes = draft.chunk_bytes
+
+    def size_bytes(self, number: int) -> int:
+        return self._chunk_bytes
+
+    def save(self, envelopes: dict[int, bytes]) -> None:
+        file = Handle(self.path, write=True)
+        for number, envelope in envelopes.items():
+            file.write(number * self._chunk_bytes, unpack(envelope, self._chunk_bytes).data)
+
+    def _load(self, number: int) -> bytes:
+        raw = Handle(self.path).read_array(number * self._chunk_bytes, self._chunk_bytes)
+        return pack(raw, None)
 
 
 class Announcer:

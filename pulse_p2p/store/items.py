@@ -89,13 +89,11 @@ class Item(ABC):
 
 
 class Blob(Item):
-    """A patch, a base's info or a list of hashes, as a plain file, from its byte `start`."""
+    """A patch, a base's info or a list of hashes, as a plain file."""
 
-    def __init__(
-        self, path: Path, metainfo: Metainfo, digests: bytes, *, compress: bool, start: int = 0
-    ) -> None:
+    def __init__(self, path: Path, metainfo: Metainfo, digests: bytes, *, compress: bool) -> None:
         super().__init__(metainfo.item, path, digests, metainfo.chunk_count)
-        self.metainfo, self._start = metainfo, start
+        self.metainfo = metainfo
         self._dtype = DTYPES["U8"] if compress else None
 
     def size_bytes(self, number: int) -> int:
@@ -110,7 +108,7 @@ class Blob(Item):
         return b"".join(chunk.data for chunk in chunks)
 
     def _offset(self, number: int) -> int:
-        return self._start + number * self.metainfo.chunk_bytes
+        return number * self.metainfo.chunk_bytes
 
     def _raw(self, number: int) -> Block:
         return Handle(self.path).read_array(self._offset(number), self.size_bytes(number))

@@ -6,7 +6,7 @@ import pytest
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.protocols.core import drafts
-from pulse_p2p.store.drafts import DRAFTS, DraftFolder
+from pulse_p2p.store.drafts import DRAFTS
 from pulse_p2p.store.home import Home
 from tests.drafts import MODEL, halfway, small_segments  # noqa: F401
 from tests.node.swarms import publish, until
@@ -26,10 +26,9 @@ async def swarm(tmp_path, start):
 
 
 def drafted_bytes(member):
-    """The size of the segments that a node has whole."""
-    folder = DraftFolder(Home(member.path))
-    blobs = [folder.blob(segment) for segment in folder.news() if segment.blob]
-    return sum(b.metainfo.size_bytes for b in blobs if len(list(b.scan())) == b.chunk_count)
+    """What a node has of a draft, once that is all that it knows of."""
+    drafts = [t for t in member.node.core.transfers.all.values() if t.wish.draft and not t.missing]
+    return sum(member.node.core.transfers.got_bytes(draft.item) for draft in drafts)
 
 
 def refuse_link(*_):

@@ -63,7 +63,7 @@ def test_only_the_blocks_of_the_last_chunk_are_left_for_the_switch(server):
 def test_a_block_waits_until_all_of_its_chunks_match_their_hashes(server):
     server.run.publish()
     folder = DraftFolder(server.home)
-    path = folder.patch_path(folder.news()[0].draft)
+    path = folder.patch_path(folder.news()[0].item)
     flip_bit(path, 20_000)
     assert server.decode_ahead() == []
     flip_bit(path, 20_000)
@@ -75,7 +75,7 @@ def abandon_a_draft(server):
         raise Unavailable("the disk is full")
 
     with pytest.MonkeyPatch.context() as patched, pytest.raises(Unavailable):
-        patched.setattr("pulse_p2p.store.publish.install", fail)
+        patched.setattr("pulse_p2p.store.publish.sign", fail)
         server.run.publish()
     assert server.decode_ahead() == ["embed"]
 

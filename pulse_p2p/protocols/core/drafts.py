@@ -1,9 +1,9 @@
 """Fetches a patch while it is still being encoded. protocols/drafts.md has the rules.
 
-The publisher signs the patch in segments as it writes it, and each is shared as a small item. When
-the manifest comes, the file that the segments went into becomes the patch's item, and the usual
-scan finds which chunks it has. So a draft is only a head start: whatever goes wrong with one, the
-version arrives as it would have without it.
+The publisher signs the patch in segments as it writes it, and each adds chunks to one item, the
+draft. When the manifest comes, the draft's file becomes the patch's, and the usual scan finds which
+chunks it has. So a draft is only a head start: whatever goes wrong with one, the version arrives as
+it would have without it.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,8 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.transfers import Priority, Transfers, Wish
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.metainfo import Metainfo
 from pulse_p2p.protocols.records import Manifest, Segment, check_signature, parse
-from pulse_p2p.protocols.segments import MAX_SEGMENTS
+from pulse_p2p.protocols.segments import MAX_SEGMENTS, Draft
 
 TOPIC = "/drafts"
 KEEP_S = 60.0  # after a draft's last segment; by then its manifest has come, or never will
@@ -33,9 +32,9 @@ class Drafts:
         self._context, self._inventory = context, inventory
         self._transfers, self._on_change = transfers, on_change
         self._rank = 0, 0, 0  # of the newest draft, which is the only one that we keep
-        self._seen: set[bytes] = set()  # its segments, so that none can be replayed
-        self._segments: list[Segment] = []
-        self._on_disk: str | None = None
+        self._seen: dict[bytes, Segment] = {}  # its segments; they outlast it, to stop replays
+        self._draft: Draft | None = None
+        self._on_disk: bytes | None = None
         self._expires_at = 0.0
         self._timer = Timer(context, self._expire)
 
@@ -49,24 +48,20 @@ class Drafts:
                 self._context.out += events.Forward(), events.KeepSegment(segment)
 
     def review(self, room_for: Callable[[Manifest], float]) -> dict[bytes, Wish]:
-        """The segments to share. `room_for` says how large a draft may follow a version."""
-        parent = self._parent(self._segments[0]) if self._segments else None
-        draft, head = self._segments[0].draft if parent else None, self._inventory.ledger.head
-        if draft != self._on_disk:
-            self._on_disk = draft
-            self._context.out.append(events.DropDrafts(but=draft))
+        """The draft to share, if any. `room_for` says how large a one may follow a version."""
+        parent = self._parent(next(iter(self._seen.values()))) if self._draft else None
+        draft, head = self._draft if parent else None, self._inventory.ledger.head
+        if (item := draft.item if draft else None) != self._on_disk:
+            self._on_disk = item
+            self._context.out.append(events.DropDrafts(but=item))
         if not (parent and draft and head):
             return {}
-        if head is not parent and head.patch and self._gives_a_start(head.patch):
-            self._context.out.append(events.Promote(draft, head.patch))
-        # After the manifest we still seed the segments, as peers may have yet to hear of it.
-        room_bytes = room_for(parent) if head is parent else 0
-        wishes = {}
-        for segment in self._segments:
-            if blob := segment.blob:
-                fetch = segment.chunks.stop * blob.chunk_bytes <= room_bytes
-                wishes[segment.item] = Wish(parent, blob, Priority.PATCH, fetch, segment=segment)
-        return wishes
+        patch, transfers = None if head is parent else head.patch, self._transfers
+        if patch and patch.item not in transfers.all and transfers.got_bytes(draft.item):
+            self._context.out.append(events.Promote(draft.item, patch))
+        # After the manifest we still seed the draft, as peers may have yet to hear of it.
+        fetch = head is parent and draft.chunk_count * draft.chunk_bytes < room_for(parent)
+        return {draft.item: Wish(parent, None, Priority.PATCH, fetch, draft=draft)}
 
     def _take(self, segment: Segment) -> bool:
         """Keep a segment if it is true, new and of the newest draft."""
@@ -78,9 +73,12 @@ class Drafts:
             return False
         check_signature(segment, epoch.publishing_key)
         if rank > self._rank:
-            self._rank, self._seen, self._segments = rank, set(), []
-        self._seen.add(segment.digest)
-        self._segments.append(segment)
+            self._rank, self._seen = rank, {}
+            self._draft = Draft(segment.item, segment.chunk_bytes)
+        self._seen[segment.digest] = segment
+        if not self._draft:
+            return False
+        self._draft = self._draft.extended(self._seen.values())
         self._expires_at = self._context.now + KEEP_S
         self._timer.at(self._expires_at)
         self._on_change()
@@ -96,13 +94,9 @@ class Drafts:
         recent = ledger.ancestry(ledger.head, 2)
         return next((each for each in recent if each.digest == segment.previous), None)
 
-    def _gives_a_start(self, patch: Metainfo) -> bool:
-        is_begun = patch.item in self._inventory.complete or patch.item in self._transfers.all
-        return not is_begun and any(self._transfers.got_bytes(s.item) for s in self._segments)
-
     def _expire(self) -> None:
         if self._context.now < self._expires_at:
             self._timer.at(self._expires_at)
         else:
-            self._segments = []
+            self._draft = None
             self._on_change()

@@ -22,6 +22,7 @@ from pulse_p2p.protocols.scheduler.events import Send as Send
 from pulse_p2p.protocols.scheduler.events import Tick as Tick
 from pulse_p2p.protocols.scheduler.events import Upload as Upload
 from pulse_p2p.protocols.scheduler.events import Uploaded as Uploaded
+from pulse_p2p.protocols.segments import Draft
 
 # Jobs.
 
@@ -58,10 +59,6 @@ class Scan(Struct, frozen=True):
     item: ItemId
     manifest: Manifest
     blob: Metainfo | None  # None for the blocks of a base
-
-
-class ScanSegment(Scan, frozen=True):
-    segment: Segment
 
 
 class Seal(Struct, frozen=True):
@@ -118,7 +115,7 @@ class RemakeSpan(Struct, frozen=True):
 
 
 Job = (Dial | Probe | Reserve | OpenOrigin | MakeSpans | RemakeSpan) | (
-    Save | Scan | ScanSegment | Seal | MarkDamaged | Derive | Prune | Bind
+    Save | Scan | Seal | MarkDamaged | Derive | Prune | Bind
 )
 
 # Other actions.
@@ -148,6 +145,12 @@ class Discard(Struct, frozen=True):
     item: ItemId
 
 
+class OpenDraft(Struct, frozen=True):
+    """Share a draft, or more of it. `Close` ends that."""
+
+    draft: Draft
+
+
 class KeepSegment(Struct, frozen=True):
     """Put a segment where a server on this home will find it."""
 
@@ -157,12 +160,12 @@ class KeepSegment(Struct, frozen=True):
 class Promote(Struct, frozen=True):
     """Make what we have of a draft the start of this patch's item."""
 
-    draft: str
+    draft: ItemId
     patch: Metainfo
 
 
 class DropDrafts(Struct, frozen=True):
-    but: str | None
+    but: ItemId | None
 
 
 class Gossip(Struct, frozen=True):
@@ -193,7 +196,7 @@ class Warn(Struct, frozen=True):
 
 
 Action = (Job | Send | Upload | Disconnect | Store | Close | Discard | Gossip | Forward) | (
-    KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
+    OpenDraft | KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
 )
 
 # Events.

@@ -76,7 +76,7 @@ class Core:
             events.Scanned: self.transfers.scanned,
             events.NotCached: self._not_cached,
             events.ChunkStored: self._stored,
-            events.ChunkRefused: self.transfers.schedule,
+            events.ChunkRefused: self._refused,
             events.ChunkLost: self.transfers.lost,
             events.StoreFailed: self._store_failed,
             events.Uploaded: self.transfers.schedule,
@@ -238,6 +238,13 @@ class Core:
         if (transfer := self.transfers.all.get(event.item)) and (event.peer or transfer.wish.blob):
             self.planner.cadence.arrived(transfer.chunk_bytes)  # it was not derived here
         self.transfers.stored(event)
+
+    def _refused(self, event: events.ChunkRefused) -> None:
+        transfer = self.transfers.all.get(event.item)
+        if transfer and transfer.wish.draft:  # the publisher may have signed two hashes for it
+            self.peers.drop(event.peer)
+        else:
+            self.transfers.schedule(event)
 
     def _store_failed(self, event: events.StoreFailed) -> None:
         if event.chunk:

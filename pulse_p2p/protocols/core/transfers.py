@@ -17,9 +17,10 @@ from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Part
 from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Manifest, Segment, Step
+from pulse_p2p.protocols.records import Manifest, Step
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as scheduling
+from pulse_p2p.protocols.segments import Draft
 
 STALL_S = 10.0  # with no chunk and no offer; an item that has offers gets six times as long
 RETRY_S = 2.0
@@ -39,7 +40,7 @@ class Wish(NamedTuple):
     blob: Metainfo | None  # None for the blocks of a base
     priority: Priority
     fetch: bool = False
-    segment: Segment | None = None  # if the item is of a draft that follows `manifest`
+    draft: Draft | None = None  # if the item is the draft of the version after `manifest`
 
 
 @dataclass(eq=False, slots=True)
@@ -141,9 +142,7 @@ class Transfers:
     def fetching(self) -> list[Transfer]:
         """What we lack of signed versions. A draft is none, and no mirror has it."""
         transfers = (self.all[item] for item, wish in self._wishes.items() if wish.fetch)
-        return [
-            transfer for transfer in transfers if transfer.missing and not transfer.wish.segment
-        ]
+        return [each for each in transfers if each.missing and not each.wish.draft]
 
     def missing_bytes(self) -> int:
         """What is still to arrive of the items that are being fetched."""
@@ -218,7 +217,7 @@ class Transfers:
         arrived = scheduling.PartArrived(peer, item, index, len(data))
         self.scheduler.part_arrived(arrived, self._context.now)
         transfer = self.all.get(item) if part.last else None
-        if transfer and transfer.wish.segment and not transfer.wish.fetch:
+        if transfer and transfer.wish.draft and not transfer.wish.fetch:
             return  # its file may be the finished patch by now
         if transfer and index in transfer.missing:
             self._context.out.append(events.Store(peer, item, index, parts))
@@ -296,8 +295,22 @@ class Transfers:
             transfer.wish = transfer.wish._replace(priority=wish.priority, fetch=wish.fetch)
             if transfer.chunk_count is not None:
                 self._tell(transfer, frozenset())
-        if item not in self.errors:
+        if wish.draft:
+            self._grow(transfer, wish.draft)
+        elif item not in self.errors:
             self._advance(transfer)
+
+    def _grow(self, transfer: Transfer, draft: Draft) -> None:
+        """A draft needs no scan: its publisher has all of it, and others start with nothing."""
+        if not (added := range(transfer.chunk_count or 0, draft.chunk_count)):
+            return
+        self._context.out.append(events.OpenDraft(draft))
+        transfer.chunk_count, transfer.chunk_bytes = draft.chunk_count, draft.chunk_bytes
+        if self._context.conditions.publishing_key:
+            self._tell(transfer, added)
+        else:
+            transfer.missing.update(added)
+            self._tell(transfer, frozenset())
 
     def _tell(self, transfer: Transfer, held: frozenset[int] | range) -> None:
         size = transfer.chunk_count or 0, transfer.chunk_bytes
@@ -315,13 +328,9 @@ class Transfers:
     def _advance(self, transfer: Transfer) -> None:
         """Start the next job that would bring the item and the inventory into agreement."""
         item, is_complete = transfer.item, transfer.item in self._inventory.complete
-        if transfer.job:
+        if transfer.job or transfer.wish.draft:  # the inventory never counts a draft
             return
-        if segment := transfer.wish.segment:  # the inventory never counts it
-            if transfer.chunk_count is not None:
-                return
-            transfer.job = events.ScanSegment(item, transfer.wish.manifest, segment.blob, segment)
-        elif transfer.chunk_count is None or (transfer.was_complete and not is_complete):
+        if transfer.chunk_count is None or (transfer.was_complete and not is_complete):
             transfer.job = events.Scan(item, transfer.wish.manifest, transfer.wish.blob)
             transfer.missing_before_scan = frozenset(transfer.missing)
         elif transfer.missing and is_complete and not transfer.was_complete:

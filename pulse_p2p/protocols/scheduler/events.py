@@ -33,7 +33,7 @@ class Share(Struct, frozen=True):
 
     Lower `priority` goes first, in both directions. `chunk_bytes` is a typical chunk's size on
     the wire. `origin` is true on the publisher, which scatters each chunk once before repeating
-    any. Sharing an item again changes only its priority and `fetch`.
+    any. Sharing an item again changes its priority and `fetch`, and may add chunks at its end.
     """
 
     item: ItemId

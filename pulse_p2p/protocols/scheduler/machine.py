@@ -167,7 +167,7 @@ class Scheduler:
             item = self._items[share.item] = ItemState(share, now)
             if share.origin and share.is_for_all and len(item.pages) == 1:
                 self._uploads.presume_wanted(item.pages[0])
-        item.priority = share.priority
+        item.priority, grown = share.priority, item.grow(share)
         self._uploads.review_all()
         if share.fetch:
             self._fetched.add(item.id)
@@ -175,6 +175,8 @@ class Scheduler:
             self._fetched.remove(item.id)
             self._downloads.abandon(item)
         self._interest.update(item, share.fetch, now)
+        for page in grown:
+            self._interest.announce(page)
         self._answer_early_offers(now)
 
     def _forget(self, event: events.Forget, now: float) -> None:

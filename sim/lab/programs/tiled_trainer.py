@@ -28,7 +28,7 @@ def emit(event: str, **facts: object) -> None:
 
 def tiled_weights(folder: Path, tiles: int, depth: int) -> dict[str, torch.Tensor]:
     """The tiles share their memory here, though not in the publisher's copies or in a server."""
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for shard in folder.glob("*.safetensors"):
         for name, mapped in load_file(shard).items():
             tensor, layer = mapped.clone(), _LAYER.search(name)

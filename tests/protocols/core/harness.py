@@ -132,6 +132,12 @@ class Harness(Driver):
                 self.tell(self.disk.scan(action, boasting=False))
             case events.Discard():
                 self.disk.delete(action.item)
+            case events.OpenDraft():
+                self.disk.open_draft(action)
+            case events.Promote():
+                self.disk.promote(action)
+            case events.DropDrafts():
+                self.disk.drop_drafts(action)
             case events.Seal():
                 self.disk.seal(action.item)
             case events.MarkDamaged():
