@@ -7,7 +7,7 @@ SWARM = {"nodes": 6, "patch": "3 MB", "weights": "2 GB"}
 
 def test_encoding_and_delivery_take_little_more_than_the_slower_of_them():
     delivery_s = simulate("lab-10mb", **SWARM).result.last_s
-    both_s = simulate("lab-10mb", **SWARM, encode=f"{0.7 * delivery_s} s").result.last_s
+    both_s = simulate("lab-10mb", **SWARM, encode=f"{0.7 * delivery_s:.2f} s").result.last_s
     assert delivery_s < both_s < 1.35 * delivery_s
 
 
