@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -39,62 +41,69 @@ _QUICK_POLL_S = 0.002
 app = command.new_app()
 
 
-class Times(NamedTuple):
-    """When each stage of one version ended, counted from the call of `publish`."""
+class Trip(NamedTuple):
+    """One version's way to a reply."""
 
-    copied_s: float
-    signed_s: float
-    held_s: float
-    serving_s: float
-    replied_s: float
+    ends_s: list[float]  # of each stage, from the call of `publish`
+    cpu_s: float  # of all processes
+
+    @property
+    def stages_s(self) -> list[float]:
+        return [end - start for start, end in pairwise([0.0, *self.ends_s])]
 
 
 class _Path:
-    def __init__(self, setup: Setup, tiles: int, first: Path, cleanup: ExitStack) -> None:
+    def __init__(self, setup: Setup, layers: int, first: Path, cleanup: ExitStack) -> None:
         self._setup, self._cleanup, self._network = setup, cleanup, Network(setup, cleanup)
-        cores = sorted(os.sched_getaffinity(0))
+        self._processes: list[Process] = []
+        self._patience_s, cores = setup.patience_s(), sorted(os.sched_getaffinity(0))
         self.core_count = len(cores) // 2
         near, far = cores[: self.core_count], cores[-self.core_count :]
+
         note("publishing the base")
         path = setup.folder / setup.publisher.name
-        self.trainer = self._start(
-            setup.publisher, [*program("tiled_trainer"), path, tiles, first], near
-        )
-        self.trainer.order(checkpoint=str(first), overlaps=False)
-        invite = self.trainer.wait_for("published", setup.patience_s(), version=0)["invite"]
+        trainer = [*program("tiled_trainer"), path, layers, first]
+        self.trainer = self._start(setup.publisher, trainer, near)
+        self._load(0, first, overlaps=False)
+        self.trainer.order()
+        invite = self.trainer.wait_for("published", self._patience_s, version=0)["invite"]
         self.home = Home(path)
+
         note("starting the server and the other nodes")
         host, *others = setup.nodes
         for other in others:
             self._start(other, self._follow(other, invite, "node"), cores)
         self._server = self._start(host, self._follow(host, invite, "serve", "--max-batch", 1), far)
-        url = self._server.wait_for("api", setup.patience_s())["url"]
-        asker = [*program("asker"), url]
+        asker = [*program("asker"), self._server.wait_for("api", self._patience_s)["url"]]
         self._asker = self._network[host].start(cleanup, setup.folder / "asker", asker)
-        self._server.wait_for("serving", setup.patience_s(), version=0)
-        wait_until(self._is_linked, setup.patience_s(), "the nodes to link up")
+        self._server.wait_for("serving", self._patience_s, version=0)
+        wait_until(self._is_linked, self._patience_s, "the nodes to link up")
 
-    def time(self, version: int, checkpoint: Path, *, overlaps: bool) -> Times:
-        patience_s = self._setup.patience_s()
-        self.trainer.order(checkpoint=str(checkpoint), overlaps=overlaps)
-        serving = wait_until(
-            lambda: self._server.find("serving", version=version),
-            patience_s,
-            "a switch",
-            _QUICK_POLL_S,
-        )
+    def time(self, version: int, checkpoint: Path, *, overlaps: bool) -> Trip:
+        self._load(version, checkpoint, overlaps=overlaps)
+        cpu_s, patience_s = sum(each.cpu_s for each in self._processes), self._patience_s
+        self.trainer.order()
+        is_served = partial(self._server.find, "serving", version=version)
+        serving = wait_until(is_served, patience_s, "the server to switch", _QUICK_POLL_S)
         self._asker.order()
         reply = self._asker.wait_for("replied", patience_s, version=version)
+        cpu_s = sum(each.cpu_s for each in self._processes) - cpu_s
+
         self.home.refresh()
         if reply["weights_id"] != self.home.require(version).weights_id.hex():
             raise Damaged(f"the reply is not from the weights of version {version}")
         published = self.trainer.wait_for("published", patience_s, version=version)
         held = self._server.wait_for("held", patience_s, version=version)
-        ends = published["copied_at"], published["signed_at"], held["time"], serving["time"]
-        times = Times(*(at - published["began_at"] for at in (*ends, reply["time"])))
-        note(f"version {version}: " + ", ".join(f"{k} {s:.2f}" for k, s in times._asdict().items()))
+        ends = [published["copied_at"], published["signed_at"]]
+        ends += (event["time"] for event in (held, serving, reply))
+        trip = Trip([at - published["began_at"] for at in ends], cpu_s)
+        note(f"version {version}: {' + '.join(f'{each:.2f}' for each in trip.stages_s)} s")
+        return trip
+
+    def _load(self, version: int, checkpoint: Path, *, overlaps: bool) -> None:
+        self.trainer.order(checkpoint=str(checkpoint), overlaps=overlaps)
+        self.trainer.wait_for("loaded", self._patience_s, version=version)
         time.sleep(self._setup.rest_s)
-        return times
 
     def _follow(self, host: Host, invite: str, *words: object) -> list[object]:
         """The command for a node that starts with the base, which its link would take long over."""
@@ -114,7 +123,8 @@ class _Path:
             "OMP_NUM_THREADS": str(len(cores)),
         }
         logs = self._setup.folder / host.name
-        return self._network[host].start(self._cleanup, logs, pinned, **variables)
+        self._processes.append(self._network[host].start(self._cleanup, logs, pinned, **variables))
+        return self._processes[-1]
 
     def _is_linked(self) -> bool:
         swarm, folder = self._setup.swarm, self._setup.folder
@@ -125,7 +135,7 @@ class _Path:
 @app.command()
 def whole_path(
     checkpoints: Annotated[list[Path], typer.Argument(exists=True, help="Consecutive steps.")],
-    tiles: Annotated[int, typer.Option(min=1, help="How often to repeat the layers.")] = 10,
+    layers: Annotated[int, typer.Option(min=1, help="Each has all of the real MLPs.")] = 13,
     nodes: Annotated[int, typer.Option(min=1, max=16, help="Of which one serves.")] = 4,
     up: Annotated[str, typer.Option(help="Every uplink, the publisher's too.")] = "20 Mb/s",
     under: Annotated[
@@ -139,16 +149,16 @@ def whole_path(
     check_machine(scenario, libtorrent=False)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(TemporaryDirectory(prefix="pulse-lab-", dir=under))
-        setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=1)
-        path = _Path(setup, tiles, checkpoints[0], cleanup)
-        times = [
+        setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=0.5)
+        path = _Path(setup, layers, checkpoints[0], cleanup)
+        trips = [
             path.time(version, checkpoint, overlaps=version % 2 == 0)
             for version, checkpoint in enumerate(checkpoints[1:], 1)
         ]
-        _show(setup, path, apart=times[_WARM_UPS::2], overlapped=times[_WARM_UPS + 1 :: 2])
+        _show(setup, path, apart=trips[_WARM_UPS::2], overlapped=trips[_WARM_UPS + 1 :: 2])
 
 
-def _show(setup: Setup, path: _Path, apart: list[Times], overlapped: list[Times]) -> None:
+def _show(setup: Setup, path: _Path, apart: list[Trip], overlapped: list[Trip]) -> None:
     versions = list(path.home.held().values())[_WARM_UPS + 1 :]
     patch_bytes = median(each.patch.size_bytes for each in versions if each.patch)
     one_core = path.trainer.wait_for("limits", 0)
@@ -160,7 +170,10 @@ def _show(setup: Setup, path: _Path, apart: list[Times], overlapped: list[Times]
         "decode, verify and switch": (hash_s, "BLAKE3"),
         "reply with one token": (one_core["read_s"], "reading the weights"),
     }
-    alone, added = _stages_s(apart), _stages_s(overlapped)
+    alone, added = (
+        [median(stage) for stage in zip(*(trip.stages_s for trip in trips), strict=True)]
+        for trips in (apart, overlapped)
+    )
     rows = [["stage", "alone", "limit", "set by", "alone / limit", "added when overlapped"]]
     for (name, (limit_s, cause)), alone_s, added_s in zip(
         limits.items(), alone, added, strict=True
@@ -172,15 +185,15 @@ def _show(setup: Setup, path: _Path, apart: list[Times], overlapped: list[Times]
     model, patch = show_bytes(versions[0].model_bytes), show_bytes(patch_bytes)
     print(f"a model of {model}, patches of {patch}, and {path.core_count} core(s) at each end")
     print_table(rows)
-    for name, times in (("one after another", apart), ("overlapped", overlapped)):
-        whole_s = median(each.replied_s for each in times)
-        print(f"{name}: {whole_s:.2f} s, which is {whole_s / max(alone):.2f} of the slowest stage")
-
-
-def _stages_s(versions: list[Times]) -> list[float]:
-    """The median time from the end of each stage to the end of the next."""
-    steps = ([end - start for start, end in zip((0, *t), t, strict=False)] for t in versions)
-    return [median(stage) for stage in zip(*steps, strict=True)]
+    rows = [["stages", "to the switch", "/ slowest", "to the reply", "/ slowest", "CPU / cores"]]
+    for name, trips in (("one after another", apart), ("overlapped", overlapped)):
+        rows.append([name])
+        for stage in (-2, -1):
+            end_s = median(trip.ends_s[stage] for trip in trips)
+            rows[-1] += f"{end_s:.2f} s", f"{end_s / max(alone):.2f}"
+        rows[-1].append(f"{median(trip.cpu_s for trip in trips) / (2 * path.core_count):.2f} s")
+    print()
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""Publishes real steps of a model whose layers are repeated: HOME TILES CHECKPOINT.
+"""Publishes real steps of a Llama, tiled into a larger one: HOME LAYERS CHECKPOINT.
 
-For each order it loads a checkpoint, publishes it, and prints when each part of that ended.
+The MLP of each layer is all of the real model's MLPs side by side, so the tensors are as few and as
+large as a large model's, and change as real ones do. The result runs, but its output is nonsense.
+An order loads a checkpoint, and the line after it publishes that.
 """
 
 import json
@@ -19,30 +21,37 @@ from safetensors.torch import load_file
 from pulse_p2p import Publisher
 from pulse_p2p.protocols import segments
 
-_LAYER = re.compile(r"(?<=\.layers\.)\d+")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}
 
 
 def emit(event: str, **facts: object) -> None:
     print(json.dumps({"event": event, **facts}), flush=True)
 
 
-def tiled_weights(folder: Path, tiles: int, depth: int) -> dict[str, torch.Tensor]:
-    """The tiles share their memory here, though not in the publisher's copies or in a server."""
-    weights: dict[str, torch.Tensor] = {}
-    for shard in folder.glob("*.safetensors"):
-        for name, mapped in load_file(shard).items():
-            tensor, layer = mapped.clone(), _LAYER.search(name)
-            places = range(int(layer[0]), tiles * depth, depth) if layer else [0]
-            weights |= {_LAYER.sub(str(place), name): tensor for place in places}
+def tiled_weights(folder: Path, layers: int, depth: int) -> dict[str, torch.Tensor]:
+    """The layers share their MLP's memory here, but not in the publisher's copies or a server."""
+    real = load_file(folder / "model.safetensors")
+    kept = (name for name in real if not (layer := _LAYER.match(name)) or int(layer[1]) < layers)
+    weights = {name: real[name].clone() for name in kept}
+    for part, axis in _MLP_AXES.items():
+        names = [f"model.layers.{layer}.mlp.{part}.weight" for layer in range(depth)]
+        weights |= dict.fromkeys(names[:layers], torch.cat([real[name] for name in names], axis))
     return weights
 
 
-def tile_files(source: Path, tiles: int, out: Path) -> int:
-    """Returns how many layers one tile has."""
+def tile_files(source: Path, layers: int, out: Path) -> int:
+    """Returns how many layers the real model has."""
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*"))
     config = json.loads((out / "config.json").read_text())
     depth: int = config["num_hidden_layers"]
-    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": tiles * depth}))
+    if layers > depth:
+        sys.exit(f"the model has only {depth} layers")
+    config |= {
+        "num_hidden_layers": layers,
+        "intermediate_size": depth * config["intermediate_size"],
+    }
+    (out / "config.json").write_text(json.dumps(config))
     return depth
 
 
@@ -65,22 +74,21 @@ def limits_s(weights: dict[str, torch.Tensor]) -> dict[str, float]:
     return {name: scale * min(timed(job) for _ in range(3)) for name, job in jobs.items()}
 
 
-def main(home: Path, tiles: int, first: Path) -> None:
-    depth, usual_bytes = (
-        tile_files(first, tiles, home.with_name("files")),
-        segments.MIN_WEIGHT_BYTES,
-    )
-    emit("limits", **limits_s(tiled_weights(first, tiles, depth)))
-    with Publisher(home, config=home.with_name("files")) as publisher:
+def main(home: Path, layers: int, first: Path) -> None:
+    files, usual_bytes = home.with_name("files"), segments.MIN_WEIGHT_BYTES
+    depth = tile_files(first, layers, files)
+    emit("limits", **limits_s(tiled_weights(first, layers, depth)))
+    with Publisher(home, config=files) as publisher:
         for step, order in enumerate(map(json.loads, sys.stdin)):
             segments.MIN_WEIGHT_BYTES = usual_bytes if order["overlaps"] else sys.maxsize
-            weights = tiled_weights(Path(order["checkpoint"]), tiles, depth)
+            weights = tiled_weights(Path(order["checkpoint"]), layers, depth)
+            emit("loaded", version=step)
+            sys.stdin.readline()
             began_at = time.time()
             publication = publisher.publish(weights, step)
             copied_at, version = time.time(), publication.version
             times = {"began_at": began_at, "copied_at": copied_at, "signed_at": time.time()}
             emit("published", version=version, invite=publisher.invite, **times)
-            del weights
 
 
 if __name__ == "__main__":
