@@ -11,7 +11,9 @@ from pulse_p2p.weights.table import BlockRef
 
 T = TypeVar("T")
 
-_CORES = min(8, os.cpu_count() or 1)  # more would only queue for memory bandwidth
+# A container or `taskset` may allow fewer cores than the machine has. macOS has no such limit.
+_ALLOWED = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_CORES = min(8, _ALLOWED or 1)  # more would only queue for memory bandwidth
 
 threads: ContextVar[int] = ContextVar("threads", default=_CORES)
 
