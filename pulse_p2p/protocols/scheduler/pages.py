@@ -14,29 +14,31 @@ class ItemState:
     def __init__(self, share: Share, now: float) -> None:
         self.id = share.item
         self.priority = share.priority
-        self.chunk_count = 0
+        self.chunk_count = share.chunk_count
         self.chunk_bytes = float(max(1, share.chunk_bytes))
-        self.pages: list[Page] = []
-        self.incomplete: dict[int, Page] = {}
+        self.pages = [
+            Page(self, number, held, share.origin)
+            for number, held in enumerate(_page_masks(share.held, share.chunk_count))
+        ]
+        self.incomplete = {page.number: page for page in self.pages if page.missing}
+        self.bulk = len(self.pages) > 1 or share.chunk_bytes > limits.MAX_PATCH_CHUNK_BYTES
         self.idle_turns = 0
         self.supplied_at = now  # other than through a relay
-        self.grow(share)
 
     def grow(self, share: Share) -> list["Page"]:
         """Add any further chunks that `share` counts. Returns the pages that they are on."""
-        first, count = self.chunk_count // PAGE_CHUNKS, -(-share.chunk_count // PAGE_CHUNKS)
-        self.bulk = count > 1 or share.chunk_bytes > limits.MAX_PATCH_CHUNK_BYTES
         if share.chunk_count <= self.chunk_count:
             return []
-        self.chunk_count, masks = share.chunk_count, _page_masks(share.held, share.chunk_count)
-        self.pages += (Page(self, number) for number in range(len(self.pages), count))
-        for page in self.pages[first:]:
-            page.size = min(PAGE_CHUNKS, self.chunk_count - page.start)
-            page.all = (1 << page.size) - 1
-            page.held |= masks[page.number]
-            page.unsent |= masks[page.number] if share.origin else 0
+        first, self.chunk_count = self.chunk_count // PAGE_CHUNKS, share.chunk_count
+        for number, held in list(enumerate(_page_masks(share.held, share.chunk_count)))[first:]:
+            longer = Page(self, number, held, share.origin)
+            if number == len(self.pages):
+                self.pages.append(longer)
+            page = self.pages[number]  # orders and offers refer to this one, so it must stay
+            page.size, page.all = longer.size, longer.all
+            page.held, page.unsent = page.held | longer.held, page.unsent | longer.unsent
             if page.missing:
-                self.incomplete[page.number] = page
+                self.incomplete[number] = page
         return self.pages[first:]
 
     def observe(self, size_bytes: int) -> None:
@@ -46,15 +48,17 @@ class ItemState:
 
 
 class Page:
-    def __init__(self, item: ItemState, number: int) -> None:
+    def __init__(self, item: ItemState, number: int, held: int, origin: bool) -> None:
         self.item = item
         self.number = number
         self.key: PageKey = (item.id, number)
         self.start = number * PAGE_CHUNKS
-        self.size = self.all = self.held = 0
+        self.size = min(PAGE_CHUNKS, item.chunk_count - self.start)
+        self.all = (1 << self.size) - 1
+        self.held = held
         self.ordered = 0  # expected from some peer in good time
         self.late = 0  # these may have been ordered from several peers
-        self.unsent = 0  # only we have these
+        self.unsent = held if origin else 0  # only we have these
 
     @property
     def missing(self) -> int:
