@@ -127,8 +127,19 @@ class Discovery:
             if (contact := self._contacts.known.get(peer.id)) and contact.punch_at < peer.opened_at:
                 contact.punch_at = now + PUNCH_AGAIN_S
                 self._failed_punches += peer.dialled
-            if peer.dialled and len(peers.members) > FEW_LINKS and peer.id not in peers.kept:
+            if peer.dialled and peer.id not in peers.kept and self._room_for_relayed() < 0:
                 peers.drop(peer.id)
+
+    def _room_for_relayed(self) -> int:
+        """How many more relayed links are worth having.
+
+        Without a peer that all can reach, our direct links may form an island, as on a LAN.
+        """
+        members = self._peers.members.values()
+        direct = [peer for peer in members if not peer.relayed]
+        is_anchored = any(not has_relay(peer.addresses) for peer in direct)
+        relayed_count = sum(peer.relayed and peer.dialled for peer in members)
+        return FEW_LINKS - relayed_count - (len(direct) if is_anchored else 0)
 
     def _may_become_direct(self, peer: Peer) -> bool:
         return self._context.now < peer.opened_at + PUNCH_S
@@ -150,14 +161,14 @@ class Discovery:
         context, peers, known = self._context, self._peers, self._contacts.known
         longest_wait_s = _MAX_RETRY_S if peers.members else _MAX_RETRY_ALONE_S
         room = max(min(wanted_count, _MAX_DIALS) - len(self._dialling), 0)
-        takes_relayed = len(peers.members) + len(self._dialling) < FEW_LINKS
+        takes_relayed = self._room_for_relayed() > len(self._dialling)
         due, next_at = [], math.inf
         for peer_id, contact in known.items():
             is_busy = peer_id in peers.linked or peer_id in peers.greeting
             if is_busy or peer_id in self._dialling or not (room or contact.named):
                 continue
             would_fail = not may_punch or context.now < contact.punch_at
-            if would_fail and has_relay(contact.told) and not (takes_relayed or contact.named):
+            if would_fail and not takes_relayed and has_relay(contact.addresses()):
                 continue
             if (due_at := contact.due_at(longest_wait_s)) > context.now:
                 next_at = min(next_at, due_at)
