@@ -2,7 +2,7 @@
 
 A hunk starts with its mode, and needs only the old block to be applied. The kernel codes nearly
 every block of an RL update. Byte planes are used where a block was replaced, or changed in a
-regular way. The kernel is imported on first use, so dense hunks alone never load numba.
+regular way. The kernel is imported on first use, so dense hunks alone never load LLVM.
 """
 
 import numpy as np
@@ -40,21 +40,26 @@ def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
     return best
 
 
-def apply_hunk(block: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> Positions | None:
-    """Turn `block` into its next version, in place. After `Damaged` its contents are undefined.
+def apply_hunk(
+    block: Bytes, hunk: bytes | memoryview, dtype: Dtype, old: Bytes | None = None
+) -> Positions | None:
+    """Write into `block` the next version of `old` or, by default, of itself.
 
-    If the hunk lists the elements that it changes, as sparse ones do, they are returned.
+    If the hunk lists the elements that it changes, as sparse ones do, they are returned. After
+    `Damaged`, the block's contents are undefined.
     """
+    old = block if old is None else old
     if not hunk:
+        block[:] = old
         return NOWHERE
     if _mode(hunk) == DENSE:
         block[:] = planes.decode(memoryview(hunk)[1:], block.size)
     elif hunk[0] == DIFFERENCE:
-        block ^= planes.decode(memoryview(hunk)[1:], block.size)
+        np.bitwise_xor(old, planes.decode(memoryview(hunk)[1:], block.size), out=block)
     else:
         from pulse_p2p.codec import kernel
 
-        return kernel.apply(block, hunk, dtype)
+        return kernel.apply(old, block, hunk, dtype)
     return None
 
 

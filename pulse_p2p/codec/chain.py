@@ -42,8 +42,8 @@ class Chain(Snapshot):
         changed: Positions | None = NOWHERE
         for patch in self.patches[first:]:
             if hunk := patch.hunk(block):
-                data = data if data.flags.writeable else data.copy()
-                listed = apply_hunk(data, hunk, block.dtype)
+                old, data = data, data if data.flags.writeable else np.empty_like(data)
+                listed = apply_hunk(data, hunk, block.dtype, old)
                 changed = listed if changed is NOWHERE else None
         return data, changed
 

@@ -23,8 +23,7 @@ ROOT = Path(__file__).parents[2]
 MEMORY_BYTES = 2 << 30
 TURN_S = 0.1
 
-# numba does not key its cache on bounds checking, so this needs a cache of its own.
-os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(ROOT / "build" / "bounds-checked"))
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
 sys.path.insert(0, str(ROOT))
 
 from tests.protocols.fuzzing.targets import TARGETS, run_case  # noqa: E402

@@ -1,9 +1,9 @@
 """Check the codec against the reference decoder, on sound hunks and on mutated ones.
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.codec.fuzz ROUNDS [SEED]
+    NUMBA_BOUNDSCHECK=1 python -m tests.codec.fuzz ROUNDS [SEED]
 
-The variable makes the kernel check every index, in its intrinsics too. It needs a cache of its own,
-because numba does not key its cache on that. A round takes about 5 ms.
+The variable makes the kernel check every index, in its intrinsics too. A round takes
+about 5 ms.
 """
 
 import sys
@@ -44,9 +44,9 @@ def decode_both_ways(old, hunk, dtype):
     """The new block or None, on which both decoders agree. Ours runs between guard bytes."""
     arena = np.full(old.size + 2 * GUARD + 1, 0xA5, np.uint8)
     block = arena[GUARD + 1 : -GUARD]
-    block[:] = old
+    block[:] = old if (is_in_place := len(hunk) % 2) else ~old
     try:
-        apply_hunk(block, hunk, dtype)
+        apply_hunk(block, hunk, dtype, None if is_in_place else unaligned(old))
         ours = block.tobytes()
     except Damaged:
         ours = None
@@ -83,8 +83,8 @@ def run_largest_blocks():
         moved = rng.random(old.size) < share
         moved[-1] = True
         new = old + moved * rng.integers(1, 256, old.size, np.uint8)
-        hunk, block = encode_block(old, new, dtype), old.copy()
-        apply_hunk(block, hunk, dtype)
+        hunk, block = encode_block(old, new, dtype), np.empty_like(old)
+        apply_hunk(block, hunk, dtype, old)
         assert np.array_equal(block, new)
         for mutant in (mutate(rng, hunk), b"\x04" + rng.bytes(BLOCK_BYTES - 1) + b"\x01"):
             with suppress(Damaged):

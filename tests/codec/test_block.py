@@ -189,7 +189,7 @@ def test_a_malformed_hunk_is_refused(damage, rng):
         apply_hunk(old, damage(encode_block(old, new, BF16)), BF16)
 
 
-def test_dense_hunks_and_envelopes_need_no_numba():
+def test_dense_hunks_and_envelopes_need_no_llvm():
     program = """
 import sys, numpy
 from pulse_p2p.codec import block, envelope
@@ -197,6 +197,6 @@ from pulse_p2p.weights.dtypes import DTYPES
 raw, dtype = numpy.zeros(100, "u1"), DTYPES["BF16"]
 block.apply_hunk(raw, block.encode_block(None, raw, dtype), dtype)
 envelope.unpack(envelope.pack(raw, dtype), 100)
-sys.exit("numba" in sys.modules)
+sys.exit("llvmlite" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

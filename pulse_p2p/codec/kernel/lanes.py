@@ -1,7 +1,7 @@
 """Operations that numba lacks: unaligned loads, bit counts and vector operations.
 
 This is target-independent LLVM IR, from which LLVM picks the CPU's instructions. It does not
-reliably find two of them, the table lookup and the sum of bytes, so those are named where the CPU
+reliably find three of them (table lookup, sum of bytes, packing), so those are named where the CPU
 has them, and spelled out for the rest.
 
 Every load and store goes through `_Code.pointer`, which obeys NUMBA_BOUNDSCHECK as indexing does.
@@ -10,6 +10,7 @@ In each intrinsic the first parameter is the code being built; callers pass the 
 
 import inspect
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, cast
 
 from llvmlite import ir
@@ -17,10 +18,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pulse_p2p.codec.kernel.workspace import COLUMNS, MAX_CLASSES, TILE
+from pulse_p2p.codec.kernel.workspace import COLUMNS, ENDLESS, MAX_CLASSES, STRIPE, SUMS, TILE
 
 Value = Any  # of LLVM
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_LINE_BYTES = 64  # of a CPU's cache
+_AHEAD_BYTES = 4096  # the CPU's own prefetching stops at the end of each page
 
 
 class _Array(NamedTuple):
@@ -59,6 +62,19 @@ class _Code:
         items = vector.type.count * vector.type.element.width // self._item(array).width
         self.store(vector, self.pointer(array, at, vector.type, items), align=1)
 
+    def prefetch(self, array: _Array, at: Value) -> None:
+        address = self.gep(array.data, [at])
+        signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.module, signature, "llvm.prefetch.p0")
+        self.call(function, [address, I32(0), I32(3), I32(1)])
+
+    def ahead(self, block: _Array, first: Value, word: Any, words: int) -> Value:
+        """The offset of some words in a block. As many words are prefetched, further on."""
+        at = self.mul(first, I64(word.width // 8))
+        for offset in range(0, words * word.width // 8, _LINE_BYTES):
+            self.prefetch(block, self.add(at, I64(_AHEAD_BYTES + offset)))
+        return at
+
     def _item(self, array: _Array) -> Any:
         return array.data.type.pointee
 
@@ -87,9 +103,15 @@ class _Code:
     def mask(self, flags: Value) -> Value:
         return self.resize(self.bitcast(flags, ir.IntType(flags.type.count)), I64)
 
+    def variable(self, value: Value) -> Value:
+        return cgutils.alloca_once_value(self._builder, value)
+
+    def loop(self, count: Value) -> Any:
+        return cgutils.for_range(self._builder, count)
+
     def for_word(self, word_bytes: Value, emit: Callable[[Any], Value]) -> Value:
         """Emit code for each type of word, behind a branch that always goes the same way."""
-        result = cgutils.alloca_once(self._builder, I64)
+        result = self.variable(I64(0))
         for word in (I8, I16, I32):
             with self.if_then(self.icmp_signed("==", word_bytes, I64(word.width // 8))):
                 self.store(emit(word) or I64(0), result)
@@ -104,9 +126,13 @@ class _Code:
         _, _, features = self._context.codegen().magic_tuple()
         return "+avx2" in features.split(",")
 
-    def look_up(self, tables: _Array, table: int, indices: Value) -> Value:
+    def entries(self, tables: _Array, tile: Value) -> list[Value]:
+        """The low, middle and high byte of each lane's entry."""
+        rows = (self.read(tables, I64(row * MAX_CLASSES), I8, MAX_CLASSES) for row in range(3))
+        return [self.look_up(row, tile) for row in rows]
+
+    def look_up(self, entries: Value, indices: Value) -> Value:
         """Each lane's entry in a table of 16 bytes."""
-        entries = self.read(tables, I64(table * MAX_CLASSES), I8, MAX_CLASSES)
         if self._has_avx2():
             twice = self.pick(entries, entries, range(TILE))
             return self.llvm("x86.avx2.pshuf.b", indices.type, twice, indices)
@@ -124,11 +150,31 @@ class _Code:
         return found
 
     def partial_sums(self, tile: Value) -> Value:
-        """A few 64-bit lanes that add up to the sum of a tile of bytes."""
+        """SUMS 64-bit lanes that add up to the sum of a tile of bytes."""
         if self._has_avx2():
-            return self.llvm("x86.avx2.psad.bw", ir.VectorType(I64, 4), tile, tile.type(None))
+            return self.llvm("x86.avx2.psad.bw", ir.VectorType(I64, SUMS), tile, tile.type(None))
         total = self.resize(self.total(self.resize(tile, I16)), I64)
-        return self.bitcast(total, ir.VectorType(I64, 1))
+        return self.insert_element(ir.VectorType(I64, SUMS)(None), total, I32(0))
+
+    def entry_sums(self, entries: list[Value]) -> Value:
+        """The same for a tile of three-byte entries."""
+        sums, *lower = map(self.partial_sums, entries[::-1])
+        for part in lower:
+            sums = self.add(self.shl(sums, sums.type(8)), part)
+        return sums
+
+    def count_set(self, registers: list[Value]) -> Value:
+        """How many lanes are all ones, of TILE that are that or 0."""
+        while (
+            self._has_avx2() and len(registers) > 1
+        ):  # this mixes up the order, which is no matter
+            name, lane = ("packssdw", I32) if len(registers) > 2 else ("packsswb", I16)
+            wide = [self.bitcast(r, ir.VectorType(lane, 256 // lane.width)) for r in registers]
+            narrow = ir.VectorType(ir.IntType(lane.width // 2), 512 // lane.width)
+            pairs = zip(wide[::2], wide[1::2], strict=True)
+            registers = [self.llvm(f"x86.avx2.{name}", narrow, *pair) for pair in pairs]
+        masks = (self.mask(self.icmp_signed("<", each, each.type(None))) for each in registers)
+        return reduce(self.add, map(self.ctpop, masks))
 
     def total(self, vector: Value) -> Value:
         return self.llvm("vector.reduce.add", vector.type.element, vector)
@@ -160,6 +206,14 @@ def trailing_zeros(c: _Code, value: Value) -> Value:
 
 
 @_intrinsic
+def choose(c: _Code, condition: Value, yes: Value, no: Value) -> Value:
+    """A conditional move, which LLVM is told not to turn back into a branch."""
+    chosen = c.select(c.trunc(condition, ir.IntType(1)), yes, no)
+    chosen.set_metadata("unpredictable", c.module.add_metadata([]))
+    return chosen
+
+
+@_intrinsic
 def load_word(c: _Code, data: _Array, index: Value, word_bytes: Value) -> Value:
     def emit(word: Any) -> Value:
         pointer = c.pointer(data, c.mul(index, word_bytes), word, word.width // 8)
@@ -182,50 +236,115 @@ def differing(c: _Code, old: _Array, new: _Array, first: Value, word_bytes: Valu
     """A bit for each of two tiles' words, set where `old` and `new` differ."""
 
     def emit(word: Any) -> Value:
-        words = (c.read(data, c.mul(first, word_bytes), word, 2 * TILE) for data in (old, new))
+        at = c.ahead(new, first, word, 2 * TILE)
+        words = (c.read(data, at, word, 2 * TILE) for data in (old, new))
         return c.mask(c.icmp_unsigned("!=", *words))
 
     return c.for_word(word_bytes, emit)
 
 
 @_intrinsic
-def copy_field(
-    c: _Code, out: _Array, data: _Array, first: Value, word_bytes: Value, shift: Value, mask: Value
-) -> None:
-    """`out[i] = word[i] >> shift & mask` for a tile."""
+def copy_words(c: _Code, out: _Array, data: _Array, first: Value, word_bytes: Value) -> None:
+    """Copy a stripe."""
 
     def emit(word: Any) -> None:
-        words = c.read(data, c.mul(first, word_bytes), word, TILE)
-        fields = c.resize(c.lshr(words, c.splat(shift, words)), I8)
-        c.write(out, first, c.and_(fields, c.splat(mask, fields)))
+        at = c.ahead(out, first, word, STRIPE)
+        for offset in range(0, STRIPE * word.width // 8, _LINE_BYTES):
+            line = c.add(at, I64(offset))
+            c.write(out, line, c.read(data, line, I8, _LINE_BYTES))
+
+    c.for_word(word_bytes, emit)
+
+
+@_intrinsic
+def copy_exponents(
+    c: _Code, out: _Array, data: _Array, first: Value, word_bytes: Value, bits: Value
+) -> None:
+    """Set `out[i]` to the `bits` bits below the top bit of word `i`, for a stripe."""
+
+    def emit(word: Any) -> None:
+        at, mask = c.ahead(data, first, word, STRIPE), c.sub(c.shl(I64(1), bits), I64(1))
+        for tile in range(0, STRIPE, TILE):
+            words = c.read(data, c.add(at, I64(tile * word.width // 8)), word, TILE)
+            fields = c.resize(c.lshr(words, c.splat(c.sub(I64(word.width - 1), bits), words)), I8)
+            c.write(out, c.add(first, I64(tile)), c.and_(fields, c.splat(mask, fields)))
 
     c.for_word(word_bytes, emit)
 
 
 @_intrinsic
 def tally_classes(
-    c: _Code, tallies: _Array, exponents: _Array, first: Value, lowest: Value, classes: Value
+    c: _Code,
+    tallies: _Array,
+    exponents: _Array,
+    first: Value,
+    lowest: Value,
+    classes: Value,
+    tiles: Value,
 ) -> None:
-    """Count four tiles' words by class, into TILE one-byte counters for each class."""
-    tiles = [c.classes(exponents, c.add(first, I64(i * TILE)), lowest, classes) for i in range(4)]
+    """Count up to 15 tiles' words by class, into SUMS counters for each class.
+
+    Two classes share each byte of a register, so one lookup and one addition count both.
+    """
+    kind = ir.VectorType(I8, TILE)
+    pairs = {index: c.variable(kind(None)) for index in range(0, MAX_CLASSES, 2)}
+    with c.loop(tiles) as loop:
+        tile = c.classes(exponents, c.add(first, c.mul(loop.index, I64(TILE))), lowest, classes)
+        for index, counts in pairs.items():
+            ones = [{index: 0x01, index + 1: 0x10}.get(each, 0) for each in range(MAX_CLASSES)]
+            found = c.look_up(ir.VectorType(I8, MAX_CLASSES)(ones), tile)
+            c.store(c.add(c.load(counts), found), counts)
     for index in range(MAX_CLASSES):
-        counters = c.read(tallies, I64(index * TILE), I8, TILE)
-        for tile in tiles:
-            members = c.icmp_unsigned("==", tile, c.splat(I64(index), tile))
-            counters = c.add(counters, c.resize(members, I8))
-        c.write(tallies, I64(index * TILE), counters)
+        counts, at = c.lshr(c.load(pairs[index & -2]), kind(4 * (index & 1))), I64(index * SUMS)
+        sums = c.partial_sums(c.and_(counts, kind(0x0F)))
+        c.write(tallies, at, c.add(c.read(tallies, at, I64, SUMS), sums))
 
 
 @_intrinsic
 def tile_sum(
-    c: _Code, tables: _Array, exponents: _Array, first: Value, lowest: Value, classes: Value
+    c: _Code,
+    tables: _Array,
+    exponents: _Array,
+    first: Value,
+    lowest: Value,
+    classes: Value,
+    words: Value,
 ) -> Value:
-    """The sum over a tile of each word's entry in a three-byte table by class."""
+    """The sum over a tile's first `words` of each one's entry in a three-byte table by class."""
     tile = c.classes(exponents, first, lowest, classes)
-    sums, *lower = (c.partial_sums(c.look_up(tables, table, tile)) for table in (2, 1, 0))
-    for part in lower:
-        sums = c.add(c.shl(sums, c.splat(I64(8), sums)), part)
-    return c.total(sums)
+    is_in = c.icmp_signed("<", tile.type(list(range(TILE))), c.splat(words, tile))
+    entries = [c.select(is_in, part, tile.type(None)) for part in c.entries(tables, tile)]
+    return c.total(c.entry_sums(entries))
+
+
+@_intrinsic
+def tile_ends(
+    c: _Code,
+    out: _Array,
+    tables: _Array,
+    exponents: _Array,
+    first: Value,
+    lowest: Value,
+    classes: Value,
+) -> None:
+    """Extend the running total in `out` by four whole tiles, and keep TILE of ENDLESS after it.
+
+    Adding up a register's lanes takes longer than all the rest, so the four tiles share that work.
+    """
+    starts = (c.add(first, I64(tile * TILE)) for tile in range(SUMS))
+    tiles = [c.classes(exponents, at, lowest, classes) for at in starts]
+    sums = [c.entry_sums(entries) for entries in [c.entries(tables, tile) for tile in tiles]]
+    left, right = (c.or_(sums[at], c.shl(sums[at + 1], sums[0].type(32))) for at in (0, 2))
+    halves = c.add(c.pick(left, right, (0, 4, 2, 6)), c.pick(left, right, (1, 5, 3, 7)))
+    whole = c.add(c.pick(halves, halves, (0, 1)), c.pick(halves, halves, (2, 3)))
+    ends = c.bitcast(whole, kind := ir.VectorType(I32, SUMS))
+    for earlier in ((4, 0, 1, 2), (4, 4, 0, 1)):
+        ends = c.add(ends, c.pick(ends, kind(None), earlier))
+    ends = c.resize(ends, I64)
+    at = c.udiv(first, I64(TILE))
+    start = c.extract_element(c.read(out, at, I64, 1), I32(0))
+    c.write(out, c.add(at, I64(1)), c.add(ends, c.splat(start, ends)))
+    c.write(out, c.add(at, I64(1 + TILE)), ends.type(ENDLESS))
 
 
 @_intrinsic
@@ -244,7 +363,7 @@ def running_sums(
     is from row to row, with no shuffles between lanes.
     """
     tile, row_type = c.classes(exponents, first, lowest, classes), ir.VectorType(I32, COLUMNS)
-    parts = [c.bitcast(c.look_up(tables, table, tile), row_type) for table in range(3)]
+    parts = [c.bitcast(part, row_type) for part in c.entries(tables, tile)]
     rows = [zeros := row_type(None)]
     for row in range(4):
         entries = zeros
@@ -263,24 +382,14 @@ def running_sums(
 @_intrinsic
 def rank(c: _Code, values: _Array, first: Value, limit: Value) -> Value:
     """How many of TILE values are at most `limit`."""
-    lane, count = values.data.type.pointee, I64(TILE)
-    lanes = 256 // lane.width  # counting register by register saves shuffling them together
-    for at in range(0, TILE, lanes):
-        some = c.read(values, c.add(first, I64(at)), lane, lanes)
-        count = c.sub(count, c.ctpop(c.mask(c.icmp_signed(">", some, c.splat(limit, some)))))
-    return count
+    lane, above = values.data.type.pointee, []
+    for at in range(0, TILE, 256 // lane.width):
+        some = c.read(values, c.add(first, I64(at)), lane, 256 // lane.width)
+        above.append(c.sext(c.icmp_signed(">", some, c.splat(limit, some)), some.type))
+    return c.sub(I64(TILE), c.count_set(above))
 
 
 @_intrinsic
 def prefetch(c: _Code, data: _Array, at: Value) -> None:
     """Start loading a cache line. It is no fault if that lies outside `data`."""
-    address = c.gep(data.data, [at])
-    signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
-    function = cgutils.get_or_insert_function(c.module, signature, "llvm.prefetch.p0")
-    c.call(function, [address, I32(0), I32(3), I32(1)])
-
-
-@_intrinsic
-def byte_sum(c: _Code, values: _Array, first: Value) -> Value:
-    """The sum of TILE bytes."""
-    return c.total(c.partial_sums(c.read(values, first, I8, TILE)))
+    c.prefetch(data, at)

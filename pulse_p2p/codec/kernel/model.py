@@ -9,9 +9,10 @@ import math
 
 import numpy as np
 
+from pulse_p2p.codec.kernel.compiler import compiled, inlined
 from pulse_p2p.codec.kernel.lanes import bit_length
 from pulse_p2p.codec.kernel.rans import pop_number, push_number
-from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, OCTAVES, Work, compiled, inlined
+from pulse_p2p.codec.kernel.workspace import MAX_CLASSES, OCTAVES, Work
 
 HALVING_BITS = 20
 HALVING = 1 << HALVING_BITS
@@ -23,8 +24,8 @@ _FIRST_LEVEL = 8  # what class 0 is expected to have
 
 @inlined
 def listed(work: Work, i: int) -> int:
-    """The i-th listed position, widened so that callees compile for one type only."""
-    position: int = work.positions[i] + 0
+    """The i-th listed position. The mask widens it, and spares each index a test of its sign."""
+    position: int = work.positions[i] & 0x7FFFFFFF
     return position
 
 

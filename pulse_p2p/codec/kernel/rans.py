@@ -8,8 +8,9 @@ bits are kept in `state`; the rest lies in `stream` as 32-bit words.
 Any bytes decode to something, without reading outside the stream. A valid hunk leaves the number 0.
 """
 
-from pulse_p2p.codec.kernel.lanes import bit_length, load_word, store_word
-from pulse_p2p.codec.kernel.workspace import MAX_BYTES, Work, compiled, inlined
+from pulse_p2p.codec.kernel.compiler import compiled, inlined
+from pulse_p2p.codec.kernel.lanes import bit_length, choose, load_word, store_word
+from pulse_p2p.codec.kernel.workspace import MAX_BYTES, Work
 
 MAX_BITS = 31  # in one push or pop
 
@@ -48,9 +49,12 @@ def _make_room(work: Work, size: int, bits: int) -> None:
 
 @inlined
 def _refill(work: Work) -> None:
-    if work.state < 1 << MAX_BITS and work.cursor > 0:
-        work.cursor -= 1
-        work.state = work.state << 32 | load_word(work.stream, work.cursor, 4)
+    """This has no branch, since none could predict it."""
+    state, cursor = work.state, work.cursor
+    below = max(cursor - 1, 0)
+    is_low = state < int(cursor > 0) << MAX_BITS
+    work.state = choose(is_low, state << 32 | load_word(work.stream, below, 4), state)
+    work.cursor = cursor - is_low
 
 
 @inlined

@@ -13,8 +13,9 @@ by a table, and as many raw low bits as keep the quotient in the table. Outliers
 import numpy as np
 
 from pulse_p2p.codec.kernel import lanes, model, rans
+from pulse_p2p.codec.kernel.compiler import compiled, inlined
 from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, LEVELS_PER_OCTAVE, class_of, listed
-from pulse_p2p.codec.kernel.workspace import Work, compiled, inlined
+from pulse_p2p.codec.kernel.workspace import AHEAD, Work
 from pulse_p2p.codec.planes import Bytes
 
 _SLOPE = -LEVELS_PER_OCTAVE
@@ -103,6 +104,8 @@ def pop_steps(work: Work, block: Bytes, least: int) -> bool:
     if work.zero_bits >= 8 * size or not model.pop_levels(work, work.step_levels, _SLOPE):
         return False
     for i in range(work.count):
+        lanes.prefetch(block, listed(work, i + AHEAD) * size)
+        lanes.prefetch(work.exponents, listed(work, i + AHEAD))
         position = listed(work, i)
         index = class_of(work, position)
         quotient = raw_bits = 0
@@ -145,6 +148,8 @@ def _fit_levels(work: Work, old: Bytes, new: Bytes, least: int) -> None:
     model.forget_values(work)
     inexact = 0  # a bit for each class that has any excess
     for i in range(work.count):
+        for block in (old, new):
+            lanes.prefetch(block, listed(work, i + AHEAD) * work.word_bytes)
         position = listed(work, i)
         index = class_of(work, position)
         excess = _excess(_step_at(work, old, new, position) >> _zero_bits(work, index), least)

@@ -1,30 +1,37 @@
-"""The kernel's only mutable state: one numpy struct per thread, which numba passes as a pointer.
+"""The kernel's only mutable state: one numpy struct for each call, which numba passes as a pointer.
 
 With nothing to allocate, the kernel compiles without numba's reference counting. A workspace is
 6.5 MB, of which a sparse BF16 block touches under 1 MB.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
 MAX_BYTES = 1 << 20  # of a block, and of the stream that codes it
 MAX_CLASSES = 16  # a table of 16 bytes is one shuffle instruction on x86 and on Arm
 TILE = 32  # words in one vector operation; no part of the format
 COLUMNS = TILE // 4  # see `lanes.running_sums`
+STRIPE = 8 * TILE  # words that are read at a time: about the gap between changes in an RL update
+SUMS = 4  # the partial sums that a vector of counts comes to
+AHEAD = 16  # the changes by which a loop prefetches ahead of itself
 OCTAVES = 33  # the bit lengths that a gap or step can have
+ENDLESS = 1 << 62  # in `tile_starts`, a tile that has not been measured
 MAX_TILES = MAX_BYTES // TILE
 
 WORKSPACE = np.dtype(
     [
-        # The block.
+        # What Python sets and reads, in this order.
         ("words", "i8"),
         ("word_bytes", "i8"),
         ("exponent_bits", "i8"),
-        # The hunk's header.
+        ("mode", "i8"),
+        ("stream_bytes", "i8"),
         ("count", "i8"),  # of positions
+        # The decoder's pass over the block.
+        ("is_copying", "i8"),  # whether the new block lies apart from the old
+        ("scanned", "i8"),  # the words read so far, rounded up to a stripe
+        # The hunk's header.
         ("lowest", "i8"),  # the exponent of class 0
         ("classes", "i8"),
         ("zero_bits", "i8"),  # low bits that are 0 in every step, from class `first_coarse` up
@@ -35,7 +42,7 @@ WORKSPACE = np.dtype(
         ("stream", "u1", MAX_BYTES + 64),
         # By word and by tile, padded so that a vector may start at any of them.
         ("exponents", "u1", MAX_BYTES + 4 * TILE),
-        ("positions", "i4", MAX_BYTES),
+        ("positions", "i4", MAX_BYTES + AHEAD),
         ("tile_starts", "i8", MAX_TILES + 1 + TILE),  # the hazard of all words before each tile
         ("running", "i4", COLUMNS + TILE),  # the same within one tile, by word
         # By class.
@@ -49,22 +56,9 @@ WORKSPACE = np.dtype(
         ("by_exponent", "i8", 256 + MAX_CLASSES),
         ("octave_counts", "i8", (MAX_CLASSES, OCTAVES)),  # of values by class and bit length
         ("octave_sums", "i8", (MAX_CLASSES, OCTAVES)),
-        ("tallies", "u1", MAX_CLASSES * TILE),
+        ("tallies", "i8", MAX_CLASSES * SUMS),
     ],
     align=True,
 )
 
 Work = Any  # one element of that dtype
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
-
-
-def compiled(function: _F) -> _F:
-    """Let compiled code call `function`. Called from Python, it stays plain Python."""
-    return cast(_F, register_jitable(**OPTIONS)(function))
-
-
-def inlined(function: _F) -> _F:
-    """Like `compiled`, but always inlined. It is for the few lines that run once per change."""
-    return cast(_F, register_jitable(forceinline=True, **OPTIONS)(function))
