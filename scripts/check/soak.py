@@ -2,7 +2,7 @@
 
     python -m scripts.check.soak [--versions 2000] [--volunteers 8]
 
-This process is the trainer. It publishes a tiny model, and asks the gateway for two replies at each
+This process is the trainer. It publishes a tiny model, and asks the gateway for a reply at each
 version. Every reply is then recomputed on the trainer's own copy of the weights that it names.
 
 Volunteers are killed, restarted and replaced throughout. The run makes a new base every 50
@@ -40,7 +40,7 @@ from tests.processes import LOOPBACK, eventually
 from tests.serving.models import byte_tokenizer, load, tiny
 
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
-TOKENS, MAX_LAG, AHEAD = 6, 2, 8  # the trainer runs this far ahead of the replies
+TOKENS, MAX_LAG, AHEAD = 16, 2, 8  # the trainer runs this far ahead of the replies
 STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
 SLACK = {"MB": 2.0, "threads": 1.5, "files": 3.0, "disk MB": 0.5}
@@ -166,7 +166,7 @@ def means(samples: list[list[float]]) -> list[float]:
 
 def train(trainer: Trainer, swarm: Swarm, versions: int, stack: ExitStack) -> tuple[Counter, dict]:
     client = stack.enter_context(httpx.Client(base_url=swarm.url, timeout=None, trust_env=False))
-    pool, asked, numbers = ThreadPoolExecutor(2 * AHEAD + 2), deque(), itertools.count()
+    pool, asked = ThreadPoolExecutor(AHEAD + 1), deque()
     stack.callback(pool.shutdown, wait=False)
     watched = {name: (swarm.nodes[name].process.pid, swarm.nodes[name].home) for name in STEADY}
     watched["trainer"] = None, swarm.home
@@ -189,10 +189,9 @@ def train(trainer: Trainer, swarm: Swarm, versions: int, stack: ExitStack) -> tu
             if count == versions * 6 // 10:
                 trainer.revoke_after(trainer.head - 3)
             trainer.step()
-        for number in itertools.islice(numbers, 2):
-            reply = pool.submit(ask, client, number, trainer.head, MAX_LAG, TOKENS)
-            asked.append((number, time.monotonic(), reply))
-        while len(asked) > 2 * AHEAD * (count < versions):
+        reply = pool.submit(ask, client, count, trainer.head, MAX_LAG, TOKENS)
+        asked.append((count, time.monotonic(), reply))
+        while len(asked) > AHEAD * (count < versions):
             take_reply()
         if count == versions * 4 // 10:
             swarm.nodes.pop("bootstrap").close()
@@ -236,7 +235,7 @@ def soak(root: Path, versions: int, volunteer_count: int, stack: ExitStack) -> l
     controls, blind = verdicts.pop("controls", 0), verdicts.pop("blind controls", 0)
     print("replies:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
     print(f"{controls - blind} of {controls} fail when scored on the version before their own")
-    faults += ["some replies are not right"] * (verdicts["right"] != 2 * versions)
+    faults += ["some replies are not right"] * (verdicts["right"] != versions)
     faults += ["the scoring cannot tell versions apart"] * (blind > controls / 10)
     for name, node in swarm.nodes.items():
         faults += [f"{name} is not exact"] * (not is_exact(node, trainer, root / f"{name}-out"))
