@@ -71,9 +71,7 @@ class Dispatcher:
                 if job := self._jobs.get(event.job):
                     self._judged(job, event, now)
             case events.LineChanged():
-                self._line, self._head = event.weights_ids, max(event.weights_ids, default=0)
-                for volunteer in self.roster.present.values():
-                    volunteer.version = self._on_line(volunteer.serves)
+                self._follow(event.weights_ids, now)
             case events.Tick():
                 self._expire(now)
                 if now - self._ticked_at < SILENT_S / 2:  # or it is we who have been silent
@@ -111,6 +109,16 @@ class Dispatcher:
             return range(asked.version, asked.version + 1)
         lagging = max(self._head - self._policy.max_lag, 0)
         return range(lagging if asked.min_version is None else asked.min_version, _ANY)
+
+    def _follow(self, line: Mapping[int, bytes], now: float) -> None:
+        """A new key may revoke versions. Nothing more that they made is returned."""
+        self._line, self._head = line, max(line, default=0)
+        for volunteer in self.roster.present.values():
+            volunteer.version = self._on_line(volunteer.serves)
+        oldest = min(line, default=0)  # any before it were only pruned
+        for job in list(self._jobs.values()):
+            if job.served and job.served[0] >= oldest and self._on_line(job.served) is None:
+                self._abandon(job, f"version {job.served[0]} was revoked", now)
 
     def _on_line(self, served: events.Served | None) -> int | None:
         return served[0] if served and self._line.get(served[0]) == served[1] else None
@@ -266,24 +274,27 @@ class Dispatcher:
 
     def _began(self, job: Job, event: events.Began, now: float) -> None:
         volunteer, version = job.volunteer, self._on_line(event.served)
-        volunteer.is_engine = event.is_engine
+        job.served, volunteer.is_engine = event.served, event.is_engine
         if reason := event.is_engine and self._policy.why_no_engine(is_named=event.is_named):
             self._leave(volunteer.id, f"was sent away: {reason}", now)
             self._out.append(events.Drop(volunteer.id, reason))
         elif version is None or version not in job.versions:
             volunteer.failed(now)
-            job.tokens = 0  # so that none of them is kept
-            self._break_off(job, f"{volunteer.id} answered from another version", now)
+            self._abandon(job, f"{volunteer.id} answered from another version", now)
 
     def _break_off(self, job: Job, reason: str, now: float) -> None:
         """A stream's held tokens are checked even now, or hanging up would dodge every check."""
-        self._stop(job)
         if job.is_checked and job.tokens and job.request.asked.is_streamed:
+            self._stop(job)
             job.failure = reason
             self._out.append(events.Check(job.id))
         else:
-            self._close(job, events.Discard(job.id))
-            self._requeue(job.request, reason, now)
+            self._abandon(job, reason, now)
+
+    def _abandon(self, job: Job, reason: str, now: float) -> None:
+        self._stop(job)
+        self._close(job, events.Discard(job.id))
+        self._requeue(job.request, reason, now)
 
     def _judged(self, job: Job, result: events.Passed | events.Unchecked, now: float) -> None:
         if isinstance(result, events.Passed):
@@ -293,8 +304,7 @@ class Dispatcher:
         if result.is_doubt:
             job.volunteer.is_proven = False
             job.volunteer.failed(now)
-        self._close(job, events.Discard(job.id))
-        self._requeue(job.request, f"its check did not pass: {result.reason}", now)
+        self._abandon(job, f"its check did not pass: {result.reason}", now)
 
     def _release(self, job: Job, now: float) -> None:
         request = job.request
@@ -363,9 +373,7 @@ class Dispatcher:
     def _drop(self, worker: str, reason: str, now: float) -> None:
         """Nothing more that it made is returned, even if that would pass a check."""
         for job in self._jobs_of(self.roster.drop(worker, reason)):
-            self._stop(job)
-            self._close(job, events.Discard(job.id))
-            self._requeue(job.request, f"{worker} was dropped: {reason}", now)
+            self._abandon(job, f"{worker} was dropped: {reason}", now)
         self._out.append(events.Drop(worker, reason))
 
     def _jobs_of(self, volunteer: Volunteer | None) -> list[Job]:

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from pulse_p2p.protocols.work.events import Submitted
+from pulse_p2p.protocols.work.events import Served, Submitted
 from pulse_p2p.protocols.work.roster import Volunteer
 
 SILENT_S = 4.0  # without a word from a volunteer, which speaks every second while it has jobs
@@ -39,6 +39,7 @@ class Job:
     began_at: float
     heard_at: float
     slots: int  # that it still uses
+    served: Served | None = None  # what its latest tokens come from
     tokens: int = 0
     is_running: bool = True
     failure: str | None = None  # why it ended early, while its tokens wait for a check

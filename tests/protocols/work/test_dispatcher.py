@@ -221,6 +221,19 @@ def test_the_more_streams_there_are_the_longer_their_tokens_are_gathered():
     assert desk.submit()[0].gather_ms == 200
 
 
+def test_nothing_more_is_returned_from_a_revoked_version():
+    desk, jobs = Desk(check_share=1), {}
+    for version in (0, 3, 4, 5):
+        desk.offer("ann", version)
+        jobs[version] = desk.submit(min_version=0)[0].job
+        desk(e.Began(jobs[version], served(version)))
+    desk(e.Finished(jobs[5]))  # it waits for its check
+    actions = desk(e.LineChanged({2: b"\2", 3: b"\3", 4: b"other weights"}))  # 0 is only pruned
+    assert actions == [e.Stop(jobs[4]), e.Discard(jobs[4]), e.Discard(jobs[5])]
+    assert desk(e.Passed(jobs[5], True)) == []
+    assert [start.request for start in desk.offer("ann", 3)] == [3, 4]
+
+
 def test_a_request_that_kills_every_volunteer_ends():
     desk = Desk()
     desk.submit()
