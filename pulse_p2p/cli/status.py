@@ -46,7 +46,9 @@ def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
     if json:
         print_json([row._asdict() | {"self_reported": True} for row in rows])
         return
-    print_table([row[:-1] for row in (PeerRow._fields, *rows)])  # `why` spells out the code
+    hidden = ["reason"] if any(row.invite for row in rows) else ["reason", "invite"]
+    shown = [field for field in PeerRow._fields if field not in hidden]
+    print_table([shown, *([getattr(row, field) for field in shown] for row in rows)])
     note("Names, versions and reasons are self-reported: nothing here checks them.")
 
 

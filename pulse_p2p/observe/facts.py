@@ -131,7 +131,7 @@ def _add_run(summary: Summary, home: Home) -> None:
         summary.forecast_month_bytes = round((1 + summary.limits.upload) * needed * MONTH_S)
     # While versions keep coming, they take their share of the link.
     spare = summary.down_bytes_per_s - (needed if needed and _is_training(recent) else 0)
-    if live and live.missing_bytes and spare > 0:
+    if live and live.missing_bytes and spare > 0 and not live.obstacle:
         summary.eta_s = live.missing_bytes / spare
 
 

@@ -1,6 +1,6 @@
 """Who is behind, and why: the rows that `peers` and the dashboard share.
 
-Everything in a row but the time and the link is a node's own word.
+Everything in a row but the time, the link and the invite is a node's own word.
 """
 
 import time
@@ -11,11 +11,21 @@ from typing import Literal, NamedTuple
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.summary import Observer
+from pulse_p2p.protocols.addresses import peer_id_from_key
 from pulse_p2p.protocols.core.fleet import REPEAT_S
+from pulse_p2p.protocols.records import Invitee
 from pulse_p2p.store import status
+from pulse_p2p.store.home import Home
 
 State = Literal[
-    "up to date", "fetching", "skipping", "behind", "joining", "silent", "unknown version"
+    "up to date",
+    "fetching",
+    "skipping",
+    "behind",
+    "joining",
+    "silent",
+    "unknown version",
+    "revoked",
 ]
 
 REASONS = {
@@ -47,6 +57,14 @@ class PeerRow(NamedTuple):
     state: State  # when it last spoke, since a large fleet's reports are minutes apart
     why: str | None
     reason: str | None  # the code that `why` spells out
+    invite: str | None  # the name that `revoke` takes
+
+
+def invitees(home: Home | None) -> dict[str, Invitee]:
+    """Each node's named invite, by its peer id. A valid one outranks one that was revoked."""
+    listed = home.guests.invitees if home and home.guests else ()
+    ranked = sorted(listed, key=lambda each: not each.revoked)
+    return {peer_id_from_key(each.node): each for each in ranked if each.node}
 
 
 def running_summary(observer: Observer) -> Summary:
@@ -65,9 +83,12 @@ def peer_rows(observer: Observer, summary: Summary) -> list[PeerRow]:
     line = list(observer.home.ledger.line.values()) if observer.home else []
     signed_at = list(accumulate((manifest.time_ms / 1000 for manifest in line), max))
     now, silent_s = time.time(), _SILENT_REPORTS * max(live.report_every_s, REPEAT_S)
+    invited = invitees(observer.home)
 
     def state_of(peer: status.FleetEntry) -> State:
         newest = summary.newest
+        if peer.peer_id in invited and invited[peer.peer_id].revoked:
+            return "revoked"
         if peer.peer_id not in links:
             if now - peer.heard_at > silent_s:
                 return "silent"
@@ -96,6 +117,7 @@ def peer_rows(observer: Observer, summary: Summary) -> list[PeerRow]:
                 state_of(peer),
                 REASONS.get(peer.reason, peer.reason) or None,
                 peer.reason or None,
+                invited[peer.peer_id].name if peer.peer_id in invited else None,
             )
             for peer in status.known_peers(observer.path)
         ),

@@ -71,10 +71,10 @@ def _not_following(summary: Summary, live: status.Live, home: Home) -> Iterator[
         yield Trouble(
             "frozen_mirror", f"This node may miss versions and new keys: {live.mirror_failure}."
         )
+    elif live.obstacle:  # which says better why it is behind, or alone
+        return
     elif not summary.peers and not activity.follows_mirror(live):
         yield Trouble("cut_off", f"Waiting for peers: {_why_alone(live, home)}.")
-    elif live.obstacle:  # which says better why it is behind
-        return
     elif _waited_s(summary, home) > _BEHIND_S and activity.is_held_up(summary, live):
         yield Trouble("behind", activity.fetching(summary, live))
 

@@ -1,5 +1,7 @@
 """Named invites, among real nodes."""
 
+import json
+
 import pytest
 
 from pulse_p2p.protocols.invite import Invite
@@ -27,9 +29,17 @@ async def test_a_revoked_volunteer_gets_no_later_version_and_the_others_carry_on
     for member in plain, ann, eve:
         await member.holds(0)
     assert eve.node.host.peer_id in cli("invite", "--list", "--home", run.path)
+
+    def fleet():
+        rows = json.loads(cli("peers", "--json", "--home", run.path))
+        return {row["invite"]: row["state"] for row in rows}
+
+    await until(lambda: fleet().keys() == {None, "ann", "eve"})
     assert "is using the invite" in refusal("invite", "--name", "eve", "--home", run.path)
 
     cli("revoke", "eve", "--home", run.path)
+    assert fleet()["eve"] == "revoked"
+    assert " eve" in cli("peers", "--home", run.path)
     cli("rotate-key", "--home", run.path)
     await publish(run)
     disguised = await start("disguised", eves)
@@ -39,6 +49,7 @@ async def test_a_revoked_volunteer_gets_no_later_version_and_the_others_carry_on
         await member.says("has revoked this node's invite")
     shut_out = {eve.node.host.peer_id, disguised.node.host.peer_id}
     await until(lambda: not any(shut_out & set(m.node.core.peers.members) for m in (plain, ann)))
+    assert [trouble.kind for trouble in eve.summary().troubles] == ["paused"]
     assert (eve.held, disguised.held) == ([0], [])
     run.assert_exact(ann.path)
 

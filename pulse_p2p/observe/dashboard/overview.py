@@ -14,9 +14,10 @@ from pulse_p2p.observe import activity
 from pulse_p2p.observe.dashboard.tiles import Tile, of_bootstrap, of_limits, of_owner, of_volunteer
 from pulse_p2p.observe.doctor import examine
 from pulse_p2p.observe.facts import Summary
-from pulse_p2p.observe.fleet import PeerRow, peer_rows
+from pulse_p2p.observe.fleet import PeerRow, invitees, peer_rows
 from pulse_p2p.observe.summary import Observer
 from pulse_p2p.store import status
+from pulse_p2p.store.home import Home
 
 Tone = Literal["ok", "note", "problem"]
 
@@ -31,7 +32,7 @@ _REMEDIES = {
     "fork": _Remedy("The run is halted"),
     "stopped": _Remedy("Stopped", "Start it with your usual command, or with this one:", "node"),
     "stale": _Remedy("Not reporting", "If this lasts, free some disk space or restart the node."),
-    "paused": _Remedy("Not keeping up", "To change a limit, restart the node with its flag."),
+    "paused": _Remedy("Not keeping up"),
     "disk_full": _Remedy("The disk is full", "Free some space, and the node resumes by itself."),
     "ignored": _Remedy("A version was ignored"),
     "cut_off": _Remedy("Cut off", "Check this machine's network. The node keeps trying."),
@@ -96,7 +97,7 @@ def overview(observer: Observer) -> Overview:
         limits=list(of_limits(home, summary)) if home and not is_owner else [],
         checks=checks,
         fleet=[_fleet_row(peer) for peer in peers] if is_owner else None,
-        workers=_work_rows(workers, peers, has_gateway) if workers or has_gateway else None,
+        workers=_work_rows(workers, peers, home, has_gateway) if workers or has_gateway else None,
     )
 
 
@@ -107,7 +108,7 @@ def _notices(
         return words and printable(f"pulse-p2p {words} --home {shlex.quote(str(observer.path))}")
 
     if summary.ended:
-        words = "" if is_owner else "To free its disk space, stop the node and run:"
+        words = "" if is_owner else "To stop the node and free its disk space, run:"
         forget = command(words and "forget")
         yield Notice("ok", "The run is over", activity.ended(summary), words, forget)
     for trouble in summary.troubles:
@@ -157,12 +158,14 @@ def _verdict(summary: Summary, live: status.Live) -> tuple[Tone, str]:
 
 
 def _fleet_row(peer: PeerRow) -> dict[str, object]:
-    return peer._asdict() | {"name": printable(peer.name), "why": printable(peer.why or "")}
+    texts = {"name": printable(peer.name), "why": printable(peer.why or "")}
+    return peer._asdict() | texts | {"invite": peer.invite and printable(peer.invite)}
 
 
 def _work_rows(
-    workers: list[status.Worker], peers: list[PeerRow], has_gateway: bool
+    workers: list[status.Worker], peers: list[PeerRow], home: Home | None, has_gateway: bool
 ) -> list[dict[str, object]]:
+    invites = {peer_id: printable(each.name) for peer_id, each in invitees(home).items()}
     names = {peer.peer_id: peer.name for peer in peers}
     return [
         msgspec.structs.asdict(worker)
@@ -170,6 +173,7 @@ def _work_rows(
             "name": printable(names.get(worker.peer_id, "")),
             "state": worker.state if has_gateway or worker.state == "dropped" else "away",
             "fault": printable(worker.fault),
+            "invite": invites.get(worker.peer_id),
         }
         for worker in sorted(workers, key=lambda w: (names.get(w.peer_id, ""), w.peer_id))
     ]

@@ -29,6 +29,7 @@ def of_owner(
 ) -> Iterator[Tile]:
     yield _head(home, summary, "Head")
     if summary.running:
+        peers = [peer for peer in peers if peer.state != "revoked"]
         keeping_up = sum(peer.state in ("up to date", "fetching") for peer in peers)
         value = f"{keeping_up:,} of {len(peers):,}" if peers else _NONE
         yield Tile("Keeping up", value, f"{summary.peers:,} connected here", is_claim=bool(peers))

@@ -20,12 +20,14 @@ const TONES = {
   "on probation": "note",
   "not ready": "note",
   away: "quiet",
+  revoked: "quiet",
 };
 const URGENCY = Object.keys(TONES);
 
 const $ = (selector) => document.querySelector(selector);
 
 const name = { title: "Name", key: "name", cell: (text) => element("bdi", {}, text || "–") };
+const invite = { ...name, title: "Invite", key: "invite", isOptional: true };
 const peer = {
   title: "Peer id",
   key: "peer_id",
@@ -44,6 +46,7 @@ const fleet = new Table($("#fleet"), {
   groupOf: (row) => (row.why ? `held up, as ${row.why}` : row.state),
   columns: [
     name,
+    invite,
     state,
     { title: "Why", key: "why", cell: (text) => element("span", {}, ...prose(text)) },
     { title: "Holds", key: "held", isNumber: true },
@@ -59,6 +62,7 @@ const workers = new Table($("#workers"), {
   groupOf: (row) => row.state,
   columns: [
     { ...name, title: "Name (claimed)" },
+    invite,
     state,
     { title: "Replies", key: "replies", isNumber: true },
     { title: "Tokens", key: "tokens", isNumber: true },

@@ -13,8 +13,8 @@ export class Table {
 
   /**
    * A column has a `title` and a `key` into the rows. It may have a `cell` function that draws a
-   * value, a `rank` function to sort rows by, and `isNumber`. `groupOf` names a row's group, which
-   * the menu above the table counts and filters by.
+   * value, a `rank` function to sort rows by, `isNumber`, and `isOptional` to hide it while it is
+   * empty. `groupOf` names a row's group, which the menu above the table counts and filters by.
    */
   constructor(section, { noun, columns, sortedBy, groupOf }) {
     Object.assign(this, { section, noun, columns, groupOf });
@@ -50,6 +50,9 @@ export class Table {
     this.#rows = (rows ?? []).map((row) => {
       const words = this.columns.filter((column) => !column.isNumber).map(({ key }) => row[key]);
       return { ...row, words: words.join("\n").toLowerCase(), group: this.groupOf(row) };
+    });
+    this.columns.forEach(({ key, isOptional }, place) => {
+      this.headers[place].hidden = isOptional && !this.#rows.some((row) => row[key]);
     });
     this.#countGroups();
     this.#turnTo(this.#page);
@@ -110,6 +113,6 @@ export class Table {
       const content = row[key] === null ? "–" : cell(row[key]);
       return element("td", { className: isNumber ? "number" : key }, content);
     });
-    return element("tr", {}, ...cells);
+    return element("tr", {}, ...cells.filter((_, place) => !this.headers[place].hidden));
   }
 }
