@@ -22,6 +22,7 @@ PUNCH_AGAIN_S = 1800.0  # with the same peer; either end may have moved to anoth
 # With 70% of punches working, so many failures in a row mean that our own NAT is the cause.
 HOPELESS_PUNCHES = 12
 _MAX_DIALS = 8
+_SHUT_OUT_LINKS = 2  # enough to hear of a guest list that lets us in
 _MAX_RETRY_S, _MAX_RETRY_ALONE_S = 300.0, 10.0
 _GOOD_LINK_S = 10.0  # one that ends sooner counts as a failed dial
 _FIRST_ASK_S, _MAX_ASK_S = 0.5, 60.0
@@ -146,6 +147,8 @@ class Discovery:
 
     def _shortfall(self) -> int:
         """Some links must be of our own choosing, so that strangers cannot surround us."""
+        if not self._peers.admits(None):
+            return _SHUT_OUT_LINKS - len(self._peers.linked) - len(self._peers.greeting)
         members = self._peers.members.values()
         direct = [p for p in members if not p.relayed or self._may_become_direct(p)]
         return max(TARGET_PEERS - len(direct), FEW_LINKS - sum(peer.dialled for peer in direct))
@@ -159,7 +162,8 @@ class Discovery:
     def _dial(self, wanted_count: int, *, may_punch: bool) -> None:
         """Dial every named contact that is due, and the likeliest of the others."""
         context, peers, known = self._context, self._peers, self._contacts.known
-        longest_wait_s = _MAX_RETRY_S if peers.members else _MAX_RETRY_ALONE_S
+        is_alone = not peers.members and peers.admits(None)  # rather than shut out of the run
+        longest_wait_s = _MAX_RETRY_ALONE_S if is_alone else _MAX_RETRY_S
         room = max(min(wanted_count, _MAX_DIALS) - len(self._dialling), 0)
         takes_relayed = self._room_for_relayed() > len(self._dialling)
         due, next_at = [], math.inf

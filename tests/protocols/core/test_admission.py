@@ -7,7 +7,7 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.admission import CLAIM_AGAIN_S
 from pulse_p2p.protocols.messages import Claimed, Hello, Listed
 from pulse_p2p.protocols.records import MAX_INVITEES, MAX_TIME_MS, Claim, GuestList, Invitee, sign
-from tests.protocols.core.harness import Harness, id_of, ip_of, key_of
+from tests.protocols.core.harness import Harness, address_of, id_of, ip_of, key_of
 from tests.protocols.runs import PaperRun
 
 TICKET, COMMON = 100, 101
@@ -20,9 +20,10 @@ def public(number):
 class Rig:
     """Node 0 of a private run, with the publisher as peer 1."""
 
-    def __init__(self, private=True):
+    def __init__(self, private=True, **config):
         self.run, self.time_ms = PaperRun(), 0
-        self.node = Harness(self.run.follower(), private=private, tickets=[key_of(COMMON)])
+        tickets = [key_of(COMMON)]
+        self.node = Harness(self.run.follower(), private=private, tickets=tickets, **config)
         self.link(1)
 
     def claim(self, node, ticket, by=None):
@@ -113,3 +114,24 @@ def test_the_longest_list_fits_a_record_and_a_revocation_makes_room(rig):
         guestlist.invited(full, Invitee("ann", key), 0)
     guests = guestlist.invited(guestlist.revoked(full, f"{7:032}"), Invitee("ann", key), 0)
     assert len(guests.invitees) == MAX_INVITEES
+
+
+def test_a_node_that_is_shut_out_seldom_dials_until_it_is_let_in():
+    numbers = {id_of(number): number for number in range(2, 42)}
+    rig = Rig(remembered=[([address_of(n)], ip_of(n), 2) for n in numbers.values()])
+    rig.tell(rig.guests(Invitee("us", public(TICKET), public(0), revoked=True)))
+
+    def dials_in(seconds):
+        count = 0
+        for _ in range(seconds):
+            for dial in rig.node.take(events.Dial):
+                count += 1
+                rig.node.link(numbers[dial.peer], dialled=True, swarm=False)
+                rig.node.tell(events.Dialled(dial.peer, next(iter(dial.addresses))))
+            rig.node.wait(1)
+        return count
+
+    assert 0 < dials_in(300) < 80
+    rig.link(1)
+    rig.tell(rig.guests(Invitee("us", public(TICKET), public(0))))
+    assert dials_in(30) >= len(numbers)
