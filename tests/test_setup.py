@@ -1,35 +1,47 @@
-"""scripts/setup, with a stand-in for pip."""
+"""scripts/setup, with stand-ins for pip and uv, and the placeholder that it installs."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-PYTHON = """#!/bin/sh
-[ "$1" = -c ] && echo .venv && exit
-printf '%s\\n' 'Collecting torch (from pulse-p2p)' '  Using cached' 'Installing collected: a'
-exit $PIP_STATUS
-"""
+PLACEHOLDER = ROOT / "node/no-fastecdsa"
+PROGRAMS = {
+    "python": "echo .venv",
+    "pip": """[ $1 = install ] || printf '%s\\n' ":env:.find-links='/a /b'" \
+        "global.extra-index-url='/c'" "global.find-links='/d'" "global.index-url='/e'" """,
+    "uv": 'echo "$@"; exit $UV_STATUS',
+}
 
 
-@pytest.mark.parametrize("pip_status", [0, 1])
-def test_setup_shows_progress_and_remembers_only_a_success(tmp_path, pip_status):
+@pytest.mark.parametrize("status", [0, 1])
+def test_setup_installs_from_where_pip_would_and_remembers_only_a_success(tmp_path, status):
     for name in ("scripts/setup", "scripts/constraints.txt", "pyproject.toml"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (programs := tmp_path / ".venv" / "bin").mkdir(parents=True)
-    for name in ("python", "pip"):
-        (programs / name).write_text(PYTHON)
+    for name, script in PROGRAMS.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
-    variables = os.environ | {"PYTHON": sys.executable, "PIP_STATUS": str(pip_status)}
-    variables["CC"] = str(compiler := tmp_path / "cc")
-    compiler.write_text("#!/bin/sh\ncat >/dev/null\n")
-    compiler.chmod(0o755)
+    variables = os.environ | {"PYTHON": sys.executable, "UV_STATUS": str(status)}
     done = subprocess.run([tmp_path / "scripts/setup"], env=variables, capture_output=True)
-    assert done.returncode == pip_status
-    assert done.stderr.splitlines()[1:] == [b"  Collecting torch", b"  Unpacking the packages"]
-    assert (tmp_path / ".venv" / "installed-dev").exists() == (pip_status == 0)
+    assert done.returncode == status
+    assert b" --index-url=/e --find-links=/a --find-links=/b --constraint " in done.stdout
+    assert b"placeholder stands in for fastecdsa" in done.stderr
+    assert (tmp_path / ".venv" / "installed-dev").exists() == (status == 0)
+
+
+def test_the_placeholder_satisfies_libp2p_and_refuses_to_be_used():
+    pin = next(each for each in map(Requirement, requires("libp2p")) if each.name == "fastecdsa")
+    project = tomllib.loads((PLACEHOLDER / "pyproject.toml").read_text())["project"]
+    assert project["version"] in pin.specifier
+    use = "from libp2p.crypto import ecc; ecc.create_new_key_pair('P-256')"
+    done = subprocess.run([sys.executable, "-c", use], cwd=PLACEHOLDER, capture_output=True)
+    assert b"NotImplementedError: this fastecdsa is pulse-p2p's placeholder" in done.stderr
