@@ -18,6 +18,7 @@ from urllib.request import getproxies
 import httpcore
 import httpx
 import ifaddr
+import socksio
 import trio
 
 from pulse_p2p.errors import Unavailable, describe
@@ -34,10 +35,7 @@ _SILENCE_S = 20.0
 _IDLE_S = 5.0  # for a connection that waits for its next request
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_SKIPPED_BYTES = 16 << 10  # of a body that we read only to keep its connection
-_FAILURES = (
-    *(Closed, OSError, trio.TooSlowError, trio.BrokenResourceError),
-    *(httpcore.ProtocolError, httpcore.ProxyError),
-)
+_FAILURES = Closed, OSError, httpcore.ProtocolError, httpcore.ProxyError, socksio.ProtocolError
 
 
 class Reply(NamedTuple):
@@ -111,7 +109,7 @@ class _Dialler(httpcore.AsyncNetworkBackend):
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> "_Connection":
         name, own = Address("dns", host, port), _own_networks()
-        with trio.fail_after(_SILENCE_S):
+        with _one_step():
             ips = await tcp.resolve(name, None)
             allowed = [Address.of_ip(ip, port) for ip in ips if scope_of(ip, own) <= self._reach]
             if not allowed:
@@ -128,11 +126,11 @@ class _Connection(httpcore.AsyncNetworkStream):
         self._pipe, self._stream, self._scope = pipe, stream, scope
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        with trio.fail_after(_SILENCE_S):
+        with _one_step():
             return bytes(await self._stream.receive_some(max_bytes))
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        with trio.fail_after(_SILENCE_S):
+        with _one_step():
             await self._stream.send_all(buffer)
 
     async def aclose(self) -> None:
@@ -147,7 +145,7 @@ class _Connection(httpcore.AsyncNetworkStream):
         stream = trio.SSLStream(
             self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True
         )
-        with closing_on_error(self._pipe), trio.fail_after(_SILENCE_S):
+        with closing_on_error(self._pipe), _one_step():
             await stream.do_handshake()
         return _Connection(self._pipe, stream, self._scope)
 
@@ -178,14 +176,22 @@ class _PipeStream(trio.abc.Stream):
 
 
 @contextmanager
+def _one_step() -> Iterator[None]:
+    try:
+        with trio.fail_after(_SILENCE_S):
+            yield
+    except trio.TooSlowError:
+        raise Closed(f"no answer in {_SILENCE_S:g} s") from None
+    except trio.BrokenResourceError as error:  # how trio wraps an error of TLS
+        raise Closed(describe(error.__cause__ or error)) from None
+
+
+@contextmanager
 def _explained(prefix: str) -> Iterator[None]:
     try:
         yield
-    except trio.TooSlowError:
-        raise Unavailable(f"{prefix}no answer in {_SILENCE_S:g} s") from None
     except _FAILURES as error:
-        is_tls = isinstance(error.__cause__, ssl.SSLError)
-        raise Unavailable(prefix + describe(error.__cause__ if is_tls else error)) from None
+        raise Unavailable(prefix + describe(error)) from None
 
 
 async def _skip(body: AsyncIterator[bytes]) -> None:

@@ -23,6 +23,7 @@ SERVER_BYTES_PER_S = 1e9 / 8
 _INTERNET = 11  # nodes treat private ranges differently, so this is public; it exists only inside
 _SIMULATOR_ONLY = ["apply", "newcomers", "restarting", "lying", "stalling", "partitions"]
 _SIMULATOR_ONLY += ["encode", "base_every", "max_disk", "revoked", "relay"]
+_SIMULATOR_ONLY += ["failed_punches", "origin_patch"]
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "nft": "nftables"}
 _PACKAGES |= dict.fromkeys(("unshare", "nsenter", "setpriv"), "util-linux")
 _ALLOWED_TCP = Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control")
