@@ -178,15 +178,18 @@ class Outcome:
 
     def _baselines(self) -> list[Delivery]:
         s, root, members = self.scenario, self.publisher.member, [n.member for n in self.nodes]
-        per_month = MONTH_S / s.interval
+
+        def in_a_month(bytes_per_version: float) -> float:
+            return MONTH_S * min(bytes_per_version / s.interval, root.up_bytes_per_s)
+
         pulse_bytes = s.pulse_patch or baselines.PULSE_FACTOR * self._patch_bytes
         found = []
         for name, size_bytes in (("full weights", s.weights), ("PULSE patch", pulse_bytes)):
             if size_bytes:
                 times = Times.of(baselines.one_server(s, root, members, size_bytes))
-                sent_bytes = len(members) * size_bytes * per_month
+                sent_bytes = in_a_month(len(members) * size_bytes)
                 found.append(Delivery(f"{name}, one server", int(size_bytes), times, sent_bytes))
         tree = baselines.relay_tree(s, root, members, self._patch_bytes)
-        sent_bytes = tree.root_children * self._patch_bytes * per_month
+        sent_bytes = in_a_month(tree.root_children * self._patch_bytes)
         found.append(Delivery("relay tree", self._patch_bytes, Times.of(tree.times_s), sent_bytes))
         return found

@@ -33,9 +33,8 @@ def conditions(study: Study) -> str:
 
 def conclusion(study: Study) -> str:
     point = study.points[0]
-    every = (verdict for result in point.results for verdict in result.verdicts)
-    behind = {verdict.name: verdict.bottleneck for verdict in every if not verdict.keeps_up}
-    limit = f"The bottleneck is: {'; '.join(dict.fromkeys(behind.values()))}."
+    behind = _behind(point)
+    limit = f"The bottleneck is: {_bottlenecks(behind)}."
     if study.is_search and behind:
         return f"Raising {study.swept} is not enough to keep up, even to {point.value}. {limit}"
     if study.is_search:
@@ -64,6 +63,16 @@ def tables(study: Study) -> list[Table]:
     point = study.points[0]
     found = [_verdicts(point), _delivery(point), _comparison(point), _traffic(point)]
     return [*found, _sweep(study)] if study.swept else found
+
+
+def _behind(point: Point) -> dict[str, str]:
+    """The bottleneck of each kind of link that cannot keep up."""
+    every = (verdict for result in point.results for verdict in result.verdicts)
+    return {verdict.name: verdict.bottleneck for verdict in every if not verdict.keeps_up}
+
+
+def _bottlenecks(behind: dict[str, str]) -> str:
+    return "; ".join(dict.fromkeys(behind.values()))
 
 
 def _verdicts(point: Point) -> Table:
@@ -133,7 +142,8 @@ def _traffic(point: Point) -> Table:
 def _sweep(study: Study) -> Table:
     rows = [[str(study.swept), "bound T", "p50", "p99", "last", "duplicates", "keeps up"]]
     for point in study.in_order():
-        bound_s, keeps_up = point.spread(lambda r: r.bound_s)[1], "yes" if point.keeps_up else "no"
+        bound_s, causes = point.spread(lambda r: r.bound_s)[1], _bottlenecks(_behind(point))
+        keeps_up = f"no: {causes}" if causes else "yes"
         times = _mean_times([result.deliveries[-1].times for result in point.results])
         waste = f"{point.spread(lambda r: r.duplicate_ratio)[1]:.1%}"
         rows.append([point.value, show_duration(bound_s), *times, waste, keeps_up])

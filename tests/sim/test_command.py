@@ -80,10 +80,14 @@ def test_a_search_finds_the_least_uplink_that_keeps_up():
     found = json.loads(sim(*common, "--json"))
     assert 1 < parse_rate(found["least"]) / 100_000 < 2
     assert {point["keeps_up"] for point in found["sweep"]} == {True, False}
-    assert "is not enough" in sim(*common, "--down", "100kb/s")
+    printed = sim(*common, "--down", "100kb/s")
+    assert "is not enough" in printed and "no: its downlink" in printed
 
 
 def test_a_months_forecast_never_exceeds_what_the_uplink_can_carry():
     slow = ["--up", "1Mb/s", "--set", "publisher.up=1Mb/s", "--set", "interval=0.5s", "--json"]
     (result,) = json.loads(sim(*TINY, *slow))["runs"]
     assert all(0 < role["up_bytes_per_month"] <= 125_000 * MONTH_S for role in result["roles"])
+    assert all(
+        way["publisher_bytes_per_month"] <= 125_000 * MONTH_S for way in result["deliveries"]
+    )
