@@ -1,6 +1,6 @@
 """What spans save and what they cost, on a real chain of checkpoints.
 
-python -m scripts.bench.make_chain typical --steps 96
+python -m scripts.bench.make_chain typical --steps 60
 python -m scripts.bench.spans costs typical    # sizes, and the publisher's CPU and disk
 python -m scripts.bench.spans nodes typical    # real nodes that were away, and a slow one
 python -m scripts.bench.spans links            # simulated swarms with slow links
@@ -25,7 +25,7 @@ from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.processes import NodeProcess, cli
 
 AWAY = 16
-FIRST_STEP = 24  # the first steps of a run change more weights than the rest
+FIRST_STEP = 12  # the first steps of a run change more weights than the rest
 STEP_S = 4.0
 SHARE = 0.7  # of the rate that every version needs
 
@@ -97,21 +97,22 @@ def nodes(home: Home, chain: list[Path], stack: ExitStack) -> None:
 
 
 def links() -> None:
-    """One node in five has a slow downlink, which it does not know of. Steps take a minute."""
-    versions, needed_bits_per_s = 240, 8 * 600_000 / 60
-    for share in (SHARE, 0.45):
-        lines = [
-            {"up": "1 Mb/s", "down": "2 Mb/s", "share": "80%"},
-            {"up": "1 Mb/s", "down": f"{share * needed_bits_per_s:.0f} b/s", "share": "20%"},
-        ]
-        keys = {"nodes": 20, "patch": "600 kB", "versions": versions, "lines": lines}
-        scenario = parse(keys | {"publisher": {"up": "10 Mb/s", "down": "10 Mb/s"}, "rtt": "50 ms"})
-        slow = [t for t in swarm.run(scenario, 0) if t.member.down_bytes_per_s < 1e5]
-        worst = [
-            max(t.completed_at[v] / 60 - (v - 1) for t in slow for v in range(first, first + 60))
-            for first in range(1, versions, 60)
-        ]
-        print(f"at {share}, the worst lag in each hour was", *(f"{lag:.0f}" for lag in worst))
+    """Two of eight nodes have a slow downlink, which nothing tells them of."""
+    step_s, patch_bytes, versions, part = 10, 200_000, 144, 36
+    lines = [
+        {"up": "2 Mb/s", "down": "4 Mb/s", "share": "75%"},
+        {"up": "2 Mb/s", "down": f"{SHARE * patch_bytes / step_s:.0f} B/s", "share": "25%"},
+    ]
+    keys = {"nodes": 8, "lines": lines, "publisher": {"up": "10 Mb/s", "down": "10 Mb/s"}}
+    keys |= {"patch": f"{patch_bytes} B", "versions": versions, "interval": f"{step_s} s"}
+    traces = swarm.run(parse(keys | {"rtt": "50 ms"}), 0)
+    slow = [t for t in traces if t.member.down_bytes_per_s < patch_bytes / step_s]
+    waits = [
+        max(trace.completed_at[version] / step_s - version + 1 for trace in slow)
+        for version in range(1, versions + 1)
+    ]
+    worst = [f"{max(waits[first : first + part]):.0f}" for first in range(0, versions, part)]
+    print(f"at {SHARE} of the rate, the worst lag in each {part} versions:", *worst, flush=True)
 
 
 def main() -> None:

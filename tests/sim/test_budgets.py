@@ -127,3 +127,15 @@ def test_small_patches_stay_quick_as_the_run_goes_on():
         for version in (1, 8)
     )
     assert last_s < 1.15 * first_s
+
+
+@pytest.mark.slow
+def test_a_link_with_07_of_the_rate_needed_stays_within_two_strides():
+    lines = [
+        {"up": "2 Mb/s", "down": "4 Mb/s", "share": "75%"},
+        {"up": "2 Mb/s", "down": "14 kB/s", "share": "25%"},
+    ]
+    run = {"patch": "200 kB", "versions": 84, "interval": "10 s"}
+    nodes = swarm.run(load("lab-2mb", {"nodes": 4, "lines": lines, **run}), seed=0)
+    (slow,) = (node for node in nodes if node.member.down_bytes_per_s < 20_000)
+    assert max(slow.completed_at[version] / 10 - version for version in range(37, 85)) < 24

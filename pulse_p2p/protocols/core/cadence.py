@@ -121,13 +121,13 @@ class Cadence:
         """A node that keeps up learns nothing of its link, as it only gets what there is to get."""
         if head.version >= self._doubt_at_version:
             self._link_bytes_per_s = math.inf
-        every = self.skipping.every if self.skipping else 1
+        if self._busy_s < self._window_s / 2:
+            return
+        rate, every = self._busy_bytes / self._busy_s, self.skipping.every if self.skipping else 1
         is_behind = held and head.version - held.version > usual_lag(every)
-        if is_behind and self._busy_s >= self._window_s / 2:
-            rate = self._busy_bytes / self._busy_s
-            if rate < self._needs().get(every, 0):
-                self._link_bytes_per_s = rate
-                self._doubt_at_version = head.version + _DOUBT_VERSIONS
+        if is_behind and rate < self._needs().get(every, 0):
+            self._link_bytes_per_s, self._doubt_at_version = rate, head.version + _DOUBT_VERSIONS
+        self._link_bytes_per_s = max(self._link_bytes_per_s, rate)
 
     def _needs(self) -> dict[int, float]:
         """The bytes a second that each stride takes, for those that the publisher offers."""
