@@ -31,6 +31,8 @@ import transformers
 
 from pulse_p2p import Publisher
 from pulse_p2p.cli import execute
+from pulse_p2p.serving import follow
+from pulse_p2p.serving.work import volunteer
 from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
@@ -44,6 +46,9 @@ TOKENS, MAX_LAG, AHEAD = 16, 2, 8  # the trainer runs this far ahead of the repl
 STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
 SLACK = {"MB": 2.0, "threads": 1.5, "files": 3.0, "disk MB": 0.5}
+
+# Every forked process runs this too. Looking for a new version less often saves much CPU.
+follow.POLL_S = volunteer._LOOK_S = 0.4
 
 
 class Trainer:
