@@ -35,7 +35,6 @@ from .network import Network
 from .setup import Host, Setup, check_machine
 
 _LINKS = "lab-10mb"
-_WARM_UPS = 2  # the publisher's second buffer and the kernels are first used in these
 _QUICK_POLL_S = 0.002
 
 app = command.new_app()
@@ -143,8 +142,8 @@ def whole_path(
     ] = Path("/var/tmp"),
 ) -> None:
     """Time the whole path, from `publish()` to a reply, with and without overlapping its stages."""
-    if len(checkpoints) < _WARM_UPS + 3 or len(os.sched_getaffinity(0)) < 2:
-        raise BadInput(f"this needs at least {_WARM_UPS + 3} checkpoints, and two cores")
+    if len(checkpoints) < 4 or len(os.sched_getaffinity(0)) < 2:
+        raise BadInput("this needs at least four checkpoints, and two cores")
     scenario = load(_LINKS, {"nodes": nodes, "up": up, "publisher.up": up})
     check_machine(scenario, libtorrent=False)
     with ExitStack() as cleanup:
@@ -152,14 +151,15 @@ def whole_path(
         setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=0.5)
         path = _Path(setup, layers, checkpoints[0], cleanup)
         trips = [
-            path.time(version, checkpoint, overlaps=version % 2 == 0)
+            path.time(version, checkpoint, overlaps=version % 2 == 1)
             for version, checkpoint in enumerate(checkpoints[1:], 1)
         ]
-        _show(setup, path, apart=trips[_WARM_UPS::2], overlapped=trips[_WARM_UPS + 1 :: 2])
+        # Version 1 is left out: it first touches the publisher's second buffer, and the kernel.
+        _show(setup, path, apart=trips[1::2], overlapped=trips[2::2])
 
 
 def _show(setup: Setup, path: _Path, apart: list[Trip], overlapped: list[Trip]) -> None:
-    versions = list(path.home.held().values())[_WARM_UPS + 1 :]
+    versions = list(path.home.held().values())[2:]
     patch_bytes = median(each.patch.size_bytes for each in versions if each.patch)
     one_core = path.trainer.wait_for("limits", 0)
     hash_s, peers = one_core["hash_s"] / path.core_count, [node.member for node in setup.nodes]

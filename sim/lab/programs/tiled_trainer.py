@@ -19,7 +19,7 @@ from blake3 import blake3
 from safetensors.torch import load_file
 
 from pulse_p2p import Publisher
-from pulse_p2p.protocols import segments
+from pulse_p2p.protocols import segments, strides
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}
@@ -76,6 +76,8 @@ def limits_s(weights: dict[str, torch.Tensor]) -> dict[str, float]:
 
 def main(home: Path, layers: int, first: Path) -> None:
     files, usual_bytes = home.with_name("files"), segments.MIN_WEIGHT_BYTES
+    # Spans are made in the lull between real steps, and here there is none.
+    strides.newest_ends = lambda inventory: []
     depth = tile_files(first, layers, files)
     emit("limits", **limits_s(tiled_weights(first, layers, depth)))
     with Publisher(home, config=files) as publisher:
