@@ -15,6 +15,7 @@ from pathlib import Path
 from pulse_p2p.codec.envelope import pack, unpack
 from pulse_p2p.codec.patch import PATCH
 from pulse_p2p.disk import Handle
+from pulse_p2p.errors import PulseError
 from pulse_p2p.formats import digest_of
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
 from pulse_p2p.protocols.records import MAX_SEGMENT_BLOCKS, Manifest, Segment, parse, sign
@@ -25,6 +26,7 @@ from pulse_p2p.store.items import Item
 from pulse_p2p.weights.table import BlockRef, Layout
 
 DRAFTS = "drafts"
+FOLDERS = f"{DRAFTS}/{32 * '[0-9a-f]'}"  # a pattern that spares whatever a user keeps there
 _PATCH = "patch"
 
 
@@ -46,8 +48,8 @@ class DraftFolder:
     def news(self) -> list[Segment]:
         """The segments that were added since the last call, in the order of their signing."""
         found = []
-        with suppress(OSError):  # they are being deleted
-            paths = {path for path in self._path.glob("*/*") if path.name != _PATCH}
+        with suppress(OSError, PulseError):  # they are being deleted, or are a later release's
+            paths = {path for path in self._home.path.glob(f"{FOLDERS}/*") if path.name != _PATCH}
             self._known &= paths
             for path in paths - self._known:
                 if digest_of(raw := path.read_bytes()).hex() == path.name:  # or it is half written
@@ -66,7 +68,7 @@ class DraftFolder:
                 shutil.copyfile(source, item)
 
     def clear(self, but: bytes | None = None) -> None:
-        for folder in self._path.glob("*"):
+        for folder in self._home.path.glob(FOLDERS):
             if not but or folder.name != but.hex():
                 shutil.rmtree(folder, ignore_errors=True)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pulse_p2p.disk import is_locked, locked, sync
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.store import milestones, spans, status
+from pulse_p2p.store import drafts, milestones, spans, status
 from pulse_p2p.store.home import OWNER_KEY, PUBLISH_LOCK, PUBLISHING_KEY, SECRET_KEY, Home
 
 STOP_S = 60.0  # for a node to finish a switch of versions, and stop
@@ -47,7 +47,7 @@ def forget(home: Home) -> int:
         stack.enter_context(status.claim(path, wait=True))
         stack.enter_context(locked(path / PUBLISH_LOCK))
         freed_bytes = sum(map(_delete, list(_contents(path))))
-        for name in ("items", "cache", "tmp", "drafts", "engine", milestones.MILESTONES):
+        for name in ("items", "cache", "tmp", drafts.DRAFTS, "engine", milestones.MILESTONES):
             with suppress(OSError):  # it is missing, or has something of the user's in it
                 (path / name).rmdir()
         sync(path)
@@ -61,7 +61,7 @@ def _contents(path: Path) -> Iterator[Path]:
         "items/*",
         "cache/*",
         "tmp/*",
-        "drafts/*",
+        drafts.FOLDERS,
         milestones.STAGING,
         spans.STAGING,
         *_REPORTS,

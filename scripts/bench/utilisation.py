@@ -1,26 +1,18 @@
 #!/usr/bin/env python3
-"""What one measured update implies for a 7B model.
+"""What one measured update implies for a 7B model's utilisation, against bandwidth.
 
-    links     utilisation against bandwidth: on one link, from one server, and through the swarm
-    latency   encoding, the swarm and applying, one after the other
-
+It compares one link, one server and the swarm.
 Utilisation is T / (T + wait): a node works for T = 50 s, and then idles until it has the update.
 """
 
 import argparse
-import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from pulse_p2p.cli.output import print_table
-from pulse_p2p.codec.chain import Chain
-from pulse_p2p.codec.diff import write_patch
-from pulse_p2p.codec.patch import Patch
 from pulse_p2p.sim import scenario
 from pulse_p2p.sim.results import Outcome, Result
-from pulse_p2p.units import show_bytes, show_duration, show_rate
-from pulse_p2p.weights.snapshot import InMemory, hash_blocks
+from pulse_p2p.units import show_bytes, show_rate
+from pulse_p2p.weights.snapshot import InMemory
 from scripts.bench.codec import as_update, load, patch_bytes, pulse_bytes
 
 STEP_S = 50
@@ -105,48 +97,15 @@ def draw(sizes: dict[str, float], simulated: dict[str, list[float]], path: Path)
     figure.savefig(path, dpi=100)
 
 
-def latency(old: InMemory, new: InMemory, rounds: int = 7) -> None:
-    def best_s(job: Callable[[int], object]) -> float:
-        times_s = []
-        for number in range(rounds):
-            began = time.perf_counter()
-            job(number)
-            times_s.append(time.perf_counter() - began)
-        return min(times_s)
-
-    size_bytes, old_id = sizes_for_7b(old, new)["ours"], hash_blocks(old).weights_id
-    with tempfile.TemporaryDirectory() as folder:
-        encode_s = best_s(lambda n: write_patch(Path(folder, str(n)), old, new, old_id=old_id))
-        apply_s = best_s(lambda n: hash_blocks(Chain(old, [Patch(Path(folder, str(n)))])))
-    scale = FULL_BYTES / new.layout.size_bytes
-    print(f"measured: encode {show_duration(encode_s)}, apply {show_duration(apply_s)}")
-    print(f"scaled by {scale:.1f}, with the simulated time to the last node:\n")
-    rows = [("swarm", "encode", "deliver", "apply", "in all", "utilisation")]
-    for name, deliver_s in {
-        f"{NODES} nodes, 200 Mb/s": swarm_s(size_bytes, 200),
-        f"{NODES} nodes, 60 Mb/s": swarm_s(size_bytes, 60),
-        "the volunteers preset": simulate("volunteers", size_bytes).last_s,
-    }.items():
-        parts_s = scale * encode_s, deliver_s, scale * apply_s
-        times = (f"{seconds:.1f} s" for seconds in (*parts_s, sum(parts_s)))
-        rows.append((name, *times, f"{utilisation(sum(parts_s)):.0%}"))
-    print_table(rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["links", "latency"])
     parser.add_argument("old", type=Path, metavar="OLD")
     parser.add_argument("new", type=Path, metavar="NEW")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="for `links`")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
-    old, new = load(options.old), load(options.new)
-    if options.what == "links":
-        links(old, new, options.plot)
-    else:
-        latency(old, new)
+    links(load(options.old), load(options.new), options.plot)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,15 @@ async def test_the_chunks_of_an_abandoned_draft_never_become_the_patch(swarm, mo
     run.assert_exact(node.path)
 
 
+async def test_a_node_deletes_what_a_crash_left_but_nothing_of_the_users(tmp_path, start):
+    folder = Run(tmp_path).path / DRAFTS
+    for name in ("ab" * 16, "letters"):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "patch").touch()
+    await start("publisher")
+    assert [path.name for path in folder.iterdir()] == ["letters"]
+
+
 def test_without_a_node_there_is_no_draft(tmp_path):
     Run(tmp_path, **MODEL).publish(2)
     assert not (tmp_path / "publisher" / DRAFTS).exists()

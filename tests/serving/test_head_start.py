@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from pulse_p2p import Subscriber
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.serving.host_copy import HostCopy, Preparation
 from pulse_p2p.store import status
@@ -11,6 +14,7 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.checkpoints import flip_bit
 from tests.drafts import MODEL, small_segments  # noqa: F401
+from tests.processes import eventually
 from tests.runs import Run
 
 pytestmark = pytest.mark.usefixtures("small_segments")
@@ -20,30 +24,30 @@ class Server:
     """A host copy at version 0 on the publisher's own home, which says what it decodes."""
 
     def __init__(self, run, monkeypatch):
-        self.run, self.home, self.host, self._decoded = run, Home(run.path), HostCopy(), []
+        self.run, self.home, self.host, self.decoded = run, Home(run.path), HostCopy(), []
         self.host.apply(self.host.changes_to(self.home, self.home.require()))
         decode = Preparation.decode
 
         def note(preparation, block):
-            self._decoded.append(block.tensor.name)
+            self.decoded.append(block.tensor.name)
             return decode(preparation, block)
 
         monkeypatch.setattr(Preparation, "decode", note)
 
     def decode_ahead(self):
-        self._decoded = []
+        self.decoded = []
         while self.host.decode_ahead(self.home):
             pass
-        return sorted(self._decoded)
+        return sorted(self.decoded)
 
     def switch(self):
-        self._decoded = []
+        self.decoded = []
         self.home.refresh()
         self.host.apply(self.host.changes_to(self.home, target := self.home.require()))
         expected = Checkpoint(self.run.folders[target.version])
         for block in expected.layout.blocks:
             assert np.array_equal(self.host.weights.read(block), expected.read(block))
-        return sorted(self._decoded)
+        return sorted(self.decoded)
 
 
 @pytest.fixture
@@ -68,6 +72,20 @@ def test_a_block_waits_until_all_of_its_chunks_match_their_hashes(server):
     assert server.decode_ahead() == []
     flip_bit(path, 20_000)
     assert server.decode_ahead() == ["embed"]
+
+
+def test_a_subscriber_decodes_while_it_waits(server):
+    model = torch.nn.ParameterDict(load_file(server.run.folders[0] / "model.safetensors"))
+    with Subscriber(model, server.run.path) as subscriber:
+        subscriber.prepare()
+        subscriber.commit()
+        server.run.publish()
+        server.decoded.clear()
+        eventually(lambda: not subscriber.wait(2, timeout_s=0.05) and server.decoded == ["embed"])
+        subscriber.prepare()
+        assert (subscriber.commit().version, sorted(server.decoded)) == (1, sorted(model))
+    for name, tensor in load_file(server.run.folders[1] / "model.safetensors").items():
+        assert torch.equal(model[name], tensor)
 
 
 def abandon_a_draft(server):

@@ -48,20 +48,29 @@ class Drafts:
                 self._context.out += events.Forward(), events.KeepSegment(segment)
 
     def review(self, room_for: Callable[[Manifest], float]) -> dict[bytes, Wish]:
-        """The draft to share, if any. `room_for` says how large a one may follow a version."""
-        parent = self._parent(next(iter(self._seen.values()))) if self._draft else None
-        draft, head = self._draft if parent else None, self._inventory.ledger.head
-        if (item := draft.item if draft else None) != self._on_disk:
-            self._on_disk = item
-            self._context.out.append(events.DropDrafts(but=item))
-        if not (parent and draft and head):
+        """The draft to share, if any. `room_for` says how many bytes may follow a version."""
+        draft, head = self._draft, self._inventory.ledger.head
+        parent = self._parent(next(iter(self._seen.values()))) if draft else None
+        if not (draft and parent and head):
+            self._keep_on_disk(None)
             return {}
-        patch, transfers = None if head is parent else head.patch, self._transfers
-        if patch and patch.item not in transfers.all and transfers.got_bytes(draft.item):
-            self._context.out.append(events.Promote(draft.item, patch))
+        self._keep_on_disk(draft.item)
+        if head is not parent:
+            self._promote(draft, head)
         # After the manifest we still seed the draft, as peers may have yet to hear of it.
         fetch = head is parent and draft.chunk_count * draft.chunk_bytes < room_for(parent)
         return {draft.item: Wish(parent, None, Priority.PATCH, fetch, draft=draft)}
+
+    def _keep_on_disk(self, item: bytes | None) -> None:
+        if item != self._on_disk:
+            self._on_disk = item
+            self._context.out.append(events.DropDrafts(but=item))
+
+    def _promote(self, draft: Draft, manifest: Manifest) -> None:
+        """This comes just before the patch is first scanned."""
+        patch, transfers = manifest.patch, self._transfers
+        if patch and patch.item not in transfers.all and transfers.got_bytes(draft.item):
+            self._context.out.append(events.Promote(draft.item, patch))
 
     def _take(self, segment: Segment) -> bool:
         """Keep a segment if it is true, new and of the newest draft."""
