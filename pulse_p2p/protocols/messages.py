@@ -32,6 +32,7 @@ class Feature(IntFlag):
     """Messages that go only to a peer whose `Hello` says that it knows them."""
 
     SPANS = 1
+    PUSH = 2
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True):

@@ -8,6 +8,7 @@ import msgspec
 
 ITEM_ID_BYTES = 16
 PAGE_CHUNKS = 1024
+PUSHES_PER_WANT = 8  # how many chunks a `Want` lets its receiver send without an offer
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True):
@@ -49,4 +50,11 @@ class Withdraw(_Message, frozen=True, tag=20):
     chunks: bytes
 
 
-TransferMessage = Want | Offer | Take | Cancel | Withdraw
+class Push(_Message, frozen=True, tag=21):
+    """These chunks follow, as if you had taken them. Only for a peer with `Feature.PUSH`."""
+
+    wanted: bytes
+    pushed: bytes
+
+
+TransferMessage = Want | Offer | Take | Cancel | Withdraw | Push

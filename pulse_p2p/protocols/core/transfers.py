@@ -15,7 +15,7 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Part
+from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Feature, Part
 from pulse_p2p.protocols.metainfo import Metainfo
 from pulse_p2p.protocols.records import Manifest, Step
 from pulse_p2p.protocols.scheduler import Scheduler
@@ -196,7 +196,9 @@ class Transfers:
         if not self._incoming:
             self._linked_since = self._context.now
         self._incoming[peer.id] = None, [], 0
-        self.schedule(scheduling.PeerUp(peer.id, peer.rtt_s, peer.relayed))
+        self.schedule(
+            scheduling.PeerUp(peer.id, peer.rtt_s, peer.relayed, peer.knows(Feature.PUSH))
+        )
 
     def left(self, peer: Peer) -> None:
         del self._incoming[peer.id]

@@ -7,6 +7,7 @@ copy comes first cancels the other.
 
 import math
 import random
+from collections import deque
 from dataclasses import dataclass, field
 
 from pulse_p2p.errors import BadInput
@@ -30,14 +31,21 @@ class _Order:
 class _Source:
     id: PeerId
     rtt_s: float
+    usual_s: float  # from an order to its chunk
     orders: dict[ChunkKey, _Order] = field(default_factory=dict)
     excused: dict[ChunkKey, int] = field(default_factory=dict)  # bytes received of each
     offered: dict[ItemId, tuple[Page, int]] = field(default_factory=dict)  # the last, by item
     trust_bytes: float = limits.FIRST_ALLOWANCE_BYTES
+    offered_at: float = 0
     heard_at: float = 0  # the last part, or the order that ended an idle spell
     stalled: bool = False
     shun_s: float = limits.STALL_S
     shunned_until: float = 0
+
+    def excuse(self, key: ChunkKey, received_bytes: int) -> None:
+        self.excused[key] = received_bytes
+        if len(self.excused) > limits.MAX_EXCUSED:
+            del self.excused[next(iter(self.excused))]
 
 
 class Downloads:
@@ -47,10 +55,11 @@ class Downloads:
         self._out = out
         self._sources: dict[PeerId, _Source] = {}
         self._usual_s = limits.STALL_S / 4  # from an order to its chunk
+        self._stored_at: deque[float] = deque(maxlen=limits.PACE_SAMPLES)
         self.check_at = math.inf
 
     def add_peer(self, peer: PeerId, rtt_s: float) -> None:
-        self._sources[peer] = _Source(peer, rtt_s)
+        self._sources[peer] = _Source(peer, rtt_s, usual_s=1.5 * rtt_s)
 
     def remove_peer(self, peer: PeerId) -> None:
         self._release(list(self._sources.pop(peer).orders.values()))
@@ -65,24 +74,30 @@ class Downloads:
         """Take the offered chunks that the most of our peers want too."""
         source = self._sources[peer]
         if page in self._interest:
-            source.offered[page.item.id] = (page, offered)
+            source.offered[page.item.id], source.offered_at = (page, offered), now
             if len(source.offered) > limits.MAX_WANTS:
                 del source.offered[next(iter(source.offered))]
         candidates = offered & self._interest.wanted(page)
         for order in source.orders.values():
             if order.page is page:
                 candidates &= ~order.chunk
+        if candidates and page.missing.bit_count() * page.item.chunk_bytes < limits.LAST_BYTES:
+            candidates &= ~self._on_offer_sooner(source, page, now)
         count = min(count, self._room(source, page.item, now))
         taken = masks.rarest(candidates, count, wants, self._rng)
-        if taken:
-            if not source.orders:
-                source.heard_at = now
-            for position in masks.bits(taken):
-                key = (page.item.id, page.start + position)
-                source.orders[key] = _Order(page, 1 << position, now)
-            page.ordered |= taken
-            self.check_at = min(self.check_at, now + limits.TICK_S)
+        self._expect(source, page, taken, now)
         return taken
+
+    def pushed(
+        self, peer: PeerId, key: PageKey, page: Page | None, chunks: int, now: float
+    ) -> None:
+        """Let all of these chunks come, and rely on those that we would have taken."""
+        source, (item, number) = self._sources[peer], key
+        for position in masks.bits(chunks):
+            source.excuse((item, number * PAGE_CHUNKS + position), 0)
+        if page:
+            chunks &= self._interest.wanted(page)
+            self._expect(source, page, masks.first(chunks, self._room(source, page.item, now)), now)
 
     def part_arrived(self, part: PartArrived, now: float) -> None:
         source, key = self._sources[part.peer], (part.item, part.index)
@@ -97,6 +112,7 @@ class Downloads:
         source.heard_at, source.stalled = now, False
 
     def stored(self, peer: PeerId | None, page: Page, index: int, now: float) -> None:
+        self._stored_at.append(now)
         key, sources = (page.item.id, index), self._sources.values()
         sender, was_late = self._sources.get(peer or ""), page.late >> (index - page.start) & 1
         for source in [sender] if sender and key in sender.orders and not was_late else sources:
@@ -109,6 +125,7 @@ class Downloads:
             page.item.observe(order.received_bytes)
             source.trust_bytes += order.received_bytes
             source.shun_s, source.shunned_until = limits.STALL_S, 0
+            source.usual_s += 0.3 * (now - order.at - source.usual_s)
             self._usual_s += 0.1 * (min(now - order.at, 4 * self._usual_s) - self._usual_s)
 
     def lost(self, page: Page, index: int) -> None:
@@ -153,6 +170,33 @@ class Downloads:
         self.check_at = now + pause_s if owing else math.inf
         return [source.id for source in owing if now - source.heard_at > limits.DEAD_S]
 
+    def _on_offer_sooner(self, source: _Source, page: Page, now: float) -> int:
+        """What quicker peers have offered so lately that they will soon offer it again."""
+        chunks, recent_s = 0, min(source.usual_s, limits.STALL_S)
+        recent_count = sum(now - at < recent_s for at in self._stored_at)
+        if self._interest.wanted(page).bit_count() > limits.LAST_DELIVERIES * recent_count:
+            return 0
+        for other in self._sources.values():
+            is_quicker = other.rtt_s + other.usual_s + limits.QUICKER_S < source.usual_s
+            if (
+                is_quicker
+                and now - other.offered_at < recent_s
+                and self._room(other, page.item, now)
+            ):
+                its_page, offered = other.offered.get(page.item.id, (None, 0))
+                chunks |= offered if its_page is page else 0
+        return chunks
+
+    def _expect(self, source: _Source, page: Page, chunks: int, now: float) -> None:
+        if chunks:
+            if not source.orders:
+                source.heard_at, source.stalled = now, False
+            for position in masks.bits(chunks):
+                key = (page.item.id, page.start + position)
+                source.orders[key] = _Order(page, 1 << position, now)
+            page.ordered |= chunks
+            self.check_at = min(self.check_at, now + limits.TICK_S)
+
     def _room(self, source: _Source, item: ItemState, now: float) -> int:
         """How many more chunks we will rely on this peer for."""
         if (source.stalled and source.orders) or now < source.shunned_until:
@@ -161,7 +205,6 @@ class Downloads:
             owing = sum(1 for other in self._sources.values() if other.orders and not other.stalled)
             if owing >= limits.MAX_BULK_SOURCES:
                 return 0
-        source.stalled = False
         trusted = min(limits.MAX_ORDERS, max(2, int(source.trust_bytes / item.chunk_bytes)))
         return max(0, trusted - len(source.orders))
 
@@ -193,8 +236,6 @@ class Downloads:
 
     def _cancel(self, source: _Source, key: ChunkKey) -> None:
         order = source.orders.pop(key)
-        source.excused[key] = order.received_bytes
-        if len(source.excused) > limits.MAX_EXCUSED:
-            del source.excused[next(iter(source.excused))]
+        source.excuse(key, order.received_bytes)
         if not order.received_bytes:
             self._out.append(Send(source.id, Cancel(*order.page.key, masks.pack(order.chunk))))

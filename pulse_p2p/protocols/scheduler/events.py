@@ -22,6 +22,7 @@ class PeerUp(Struct, frozen=True):
     peer: PeerId
     rtt_s: float
     relayed: bool = False
+    knows_push: bool = False
 
 
 class PeerDown(Struct, frozen=True):

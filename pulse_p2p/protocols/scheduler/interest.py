@@ -8,10 +8,11 @@ import math
 from dataclasses import dataclass, field
 from itertools import islice
 
+from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PeerId, Send
 from pulse_p2p.protocols.scheduler.pages import ItemState, Page
-from pulse_p2p.protocols.transfer import Want
+from pulse_p2p.protocols.transfer import PUSHES_PER_WANT, Want
 
 
 @dataclass(slots=True)
@@ -23,7 +24,7 @@ class _Asking:
 class Interest:
     def __init__(self, out: list[Action]) -> None:
         self._out = out
-        self._peers: list[PeerId] = []
+        self._peers: dict[PeerId, int] = {}  # how many chunks each may still push
         self._items: dict[ItemId, ItemState] = {}  # those that are incomplete, and to be fetched
         self._pages: dict[Page, _Asking] = {}
         self.rotate_at = math.inf
@@ -40,12 +41,12 @@ class Interest:
         return len(pages) <= limits.WANTED_PAGES_PER_ITEM and not any(map(self.wanted, pages))
 
     def add_peer(self, peer: PeerId) -> None:
-        self._peers.append(peer)
+        self._peers[peer] = 0
         for page in self._pages:
             self.announce(page)
 
     def remove_peer(self, peer: PeerId) -> None:
-        self._peers.remove(peer)
+        del self._peers[peer]
         for asking in self._pages.values():
             asking.told.pop(peer, None)
 
@@ -64,6 +65,12 @@ class Interest:
                 told = asking.told.get(peer, 0)
                 if wanted & ~told or (told and not wanted):
                     self._out.append(Send(peer, Want(*page.key, self.tell(peer, page))))
+                    self._peers[peer] += PUSHES_PER_WANT if wanted else 0
+
+    def charge_push(self, peer: PeerId, count: int) -> None:
+        self._peers[peer] -= count
+        if not count or self._peers[peer] < 0:
+            raise BadInput("pushed what it was not allowed to")
 
     def supplied(self, page: Page) -> None:
         if asking := self._pages.get(page):

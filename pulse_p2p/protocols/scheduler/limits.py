@@ -20,7 +20,10 @@ MIN_WINDOW_BYTES = 128 * KIB  # we keep uploading even if other programs fill th
 MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms
 CAPPED_WINDOW_S = 0.4  # under a rate cap there is no queue to measure, so the window is fixed
 GAIN = 0.4  # how much the window grows in one round trip if there is no queue
-DELAY_SAMPLES = 2  # the smallest of this many delays is taken as our own queue's
+# It grows faster until the queue first reaches this share of its target.
+FIRST_GAIN, FIRST_QUEUE_SHARE = 1.2, 0.2
+MAX_FIRST_SCATTER_BYTES = 2 * MIB  # a publisher's first window has room for a chunk to each peer
+DELAY_SAMPLES = 3  # the smallest of this many delays is taken as our own queue's
 # If a recent offer met no queue, a long delay is one lossy flow's own, and the window need not
 # shrink. That holds only up to a window that keeps 16 such flows busy.
 RECENT_SAMPLES, SLOW_FLOWS_BYTES = 32, 1 * MIB
@@ -30,16 +33,27 @@ OFFERS_PER_WINDOW = 10  # fewer would save messages, but spread a new chunk to f
 # A small patch must reach many peers, so each gets its share of a page in several offers. For a
 # peer that is further away than NEAR_S, the round trips cost too much, and it gets one.
 ROUNDS_PER_PAGE, NEAR_S = 4, 0.02
-MIN_OFFER_BYTES = 64 * KIB  # an offer and its answer cost as much CPU as 32 KiB of data
+# An offer and its answer cost as much CPU as 32 KiB of data. Only a small patch has smaller offers,
+# so that it comes from all peers at once, and no flow has to wait for TCP's slow start.
+MIN_OFFER_BYTES = 64 * KIB
 MAX_OFFER_CHUNKS = 256  # tiny tensors make tiny chunks, and each offer costs a round trip
+
+# A chunk that none of a node's peers has yet goes to the furthest of them without an offer, which
+# saves a round trip. Pushing more than this of a page only fills slow uplinks with duplicates.
+PUSH_BYTES = 128 * KIB
 
 # Who gets the next offer.
 MIN_BUSY_PEERS = 2  # even with huge chunks, we send to one peer while another answers
+# A home uplink's window holds only a block or two. With so few flows, each waiting for an answer or
+# for ACKs that queue at a busy peer, a third of it would stand idle.
+MIN_BULK_PEERS = 4
 MAX_BULK_PEERS = 20  # that get a base at once; more would take the uplink from patches
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.05, 1.0  # for a peer that wants chunks, but took none
 # A peer that lacks a whole page goes this far ahead in the line. It has used that up once it has
 # taken this share of the page from us.
 HEAD_START_S, HEAD_START_SHARE = 20.0, 0.3
+# It must outlast a round of the line, which is long with a block for each of 88 peers.
+BULK_HEAD_START_S = 300.0
 
 # One peer's queue of uploads.
 FIRST_ALLOWANCE_BYTES = 128 * KIB  # all that we let an untried peer hold up, in either direction
@@ -58,6 +72,12 @@ MAX_SHUN_S = 60.0  # each stall in a row doubles the time for which we decline a
 # At the end of an item, a chunk is also asked of others if it is this many times slower than
 # usual, or if its sender has been silent for the sum of the two pauses, since TCP has timed out.
 LATE_FACTOR, PAUSE_S, PAUSE_RTTS = 2.0, 0.3, 3
+# Once a page lacks less than this, what counts is how soon chunks come, and not that every uplink
+# is used. So we leave a chunk to a peer that has just offered it and is quicker by this margin.
+LAST_BYTES, QUICKER_S = 1 * MIB, 0.02
+# A near peer may have a thin uplink, so at the pace of the last chunks the page must also be done
+# within this many of the slower peer's deliveries.
+LAST_DELIVERIES, PACE_SAMPLES = 4, 32
 RELAY_AFTER_S = 2.0  # if no direct link has brought a chunk for this long, a relay may bring any
 MAX_BULK_SOURCES = 16  # keeps a base from filling the downlink's queue ahead of patches
 MAX_ORDERS = 2 * MAX_OFFER_CHUNKS  # for each peer: one offer being sent, and one being answered
@@ -74,22 +94,22 @@ MAX_EXCUSED = 2 * MAX_ORDERS  # chunks that we cancelled, but that may already b
 MESSAGE_BURST, MESSAGES_PER_S = 4000, 200  # honest peers send a few for each page
 MESSAGES_PER_CHUNK = 4  # each chunk that moves allows this many more, so no link is too fast
 
-MIN_PATCH_CHUNK_BYTES = 16 * KIB
+FIRST_FLIGHT_BYTES = 12 * KIB  # with its headers, it fits the ten packets that TCP starts with
 MAX_PATCH_CHUNK_BYTES = 256 * KIB
-CHUNK_COST_BYTES = 140  # tuned: it gives 16 KiB chunks for a patch of 1 MB, and 32 KiB for 2 MB
+CHUNK_COST_BYTES = 140  # tuned: it gives 16 KiB chunks for a patch of 1.5 MB, and 32 KiB for 2 MB
 AMPLE_CHUNK_BYTES = 32 * KIB  # larger ones save little CPU, and take a lossy flow over a second
 
 
 def chunk_bytes_for(size_bytes: int) -> int:
-    """The chunk size for a patch: a power of two, near the square root of a small one's size.
+    """The chunk size for a patch: near the square root of a small one's size.
 
     A chunk is passed on only once it is whole, so each hop costs time in proportion to its size,
     while messages and hashes cost in proportion to their number. If it can be, that is few
     enough for the manifest to list the hashes.
     """
-    chunk_bytes = MIN_PATCH_CHUNK_BYTES
+    chunk_bytes = FIRST_FLIGHT_BYTES
     best_bytes = min(math.sqrt(size_bytes * CHUNK_COST_BYTES), AMPLE_CHUNK_BYTES)
     least_bytes = max(best_bytes, size_bytes / MAX_INLINE_CHUNKS)
     while chunk_bytes < min(least_bytes, MAX_PATCH_CHUNK_BYTES):
-        chunk_bytes *= 2
+        chunk_bytes = 1 << chunk_bytes.bit_length()  # the next power of two
     return chunk_bytes

@@ -17,9 +17,9 @@ from pulse_p2p.protocols.transfer import (
     ITEM_ID_BYTES,
     Cancel,
     Offer,
+    Push,
     Take,
     TransferMessage,
-    Want,
     Withdraw,
 )
 
@@ -40,6 +40,7 @@ class Scheduler:
         self._fetched: set[ItemId] = set()
         self._peers: dict[PeerId, TokenBucket] = {}  # each one's allowance of messages
         self._relayed: set[PeerId] = set()
+        self._take_pushes: set[PeerId] = set()
         self._early: dict[PeerId, tuple[float, Offer]] = {}  # of unknown items; held until when
         self._interest = Interest(self._out)
         self._downloads = Downloads(self._interest, rng, self._out)
@@ -100,8 +101,19 @@ class Scheduler:
             self._uploads.note_wants(peer, key, wanted)
             if isinstance(message, Take):
                 self._uploads.take(peer, message, now)
-            elif not isinstance(message, Want):
+            elif isinstance(message, Offer):
                 self._offered(peer, message, now)
+            elif isinstance(message, Push):
+                self._pushed(peer, message, now)
+            elif wanted and peer in self._take_pushes:
+                self._uploads.allow_pushes(peer)
+
+    def _pushed(self, peer: PeerId, push: Push, now: float) -> None:
+        chunks, page = masks.unpack(push.pushed), self._items.page(push.item, push.page)
+        self._interest.charge_push(peer, chunks.bit_count())
+        self._downloads.pushed(peer, (push.item, push.page), page, chunks, now)
+        if page and not self._interest.wanted(page):
+            self._interest.announce(page)
 
     def _offered(self, peer: PeerId, offer: Offer, now: float) -> None:
         if peer in self._early:
@@ -142,6 +154,8 @@ class Scheduler:
         self._interest.supplied(page)
         if event.peer not in self._relayed:
             page.item.supplied_at = now
+        if self._upload:
+            self._uploads.push_if_new(page, chunk, now)
         self._uploads.gained(page, chunk)
         if event.peer in self._peers:
             self._peers[event.peer].owe(-limits.MESSAGES_PER_CHUNK, now)
@@ -199,6 +213,8 @@ class Scheduler:
         self._peers[event.peer] = TokenBucket(limits.MESSAGES_PER_S, limits.MESSAGE_BURST)
         if event.relayed:
             self._relayed.add(event.peer)
+        elif event.knows_push:
+            self._take_pushes.add(event.peer)
         self._uploads.add_peer(event.peer, event.rtt_s)
         self._downloads.add_peer(event.peer, event.rtt_s)
         self._interest.add_peer(event.peer)
@@ -213,6 +229,7 @@ class Scheduler:
         if self._peers.pop(peer, None):
             self._early.pop(peer, None)
             self._relayed.discard(peer)
+            self._take_pushes.discard(peer)
             self._interest.remove_peer(peer)
             self._uploads.remove_peer(peer)
             self._downloads.remove_peer(peer)

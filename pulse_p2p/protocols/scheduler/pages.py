@@ -58,7 +58,12 @@ class Page:
         self.held = held
         self.ordered = 0  # expected from some peer in good time
         self.late = 0  # these may have been ordered from several peers
+        self.pushed_bytes = 0.0  # that we have sent without an offer
         self.unsent = held if origin else 0  # only we have these
+
+    @property
+    def size_bytes(self) -> float:
+        return self.size * self.item.chunk_bytes
 
     @property
     def missing(self) -> int:

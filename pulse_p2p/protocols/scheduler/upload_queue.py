@@ -39,6 +39,7 @@ class UploadQueue:
         self.id = peer
         self.path = Path(rtt_s)
         self.wants: dict[PageKey, int] = {}
+        self.pushes_left = 0  # how many chunks we may send it without an offer
         self.offer: OpenOffer | None = None
         self.next_page: Page | None = None  # that it waits to be offered
         self.load_bytes = 0.0  # on offer, waiting or being sent
@@ -51,7 +52,7 @@ class UploadQueue:
         self._handed: list[_Job] = []  # with the driver
         self._allowance_bytes = float(limits.FIRST_ALLOWANCE_BYTES)
         self._backoff_s = limits.FIRST_BACKOFF_S
-        self._turn_at = 0.0
+        self._turn_at = {False: 0.0, True: 0.0}  # by whether the item is bulk
 
     @property
     def room_bytes(self) -> float:
@@ -75,7 +76,7 @@ class UploadQueue:
         chunk taken uses up some of the head start, so pretending to be behind gains little.
         """
         behind = self.wants[page.key].bit_count() / page.size
-        return self._turn_at - behind * limits.HEAD_START_S
+        return self._turn_at[page.item.bulk] - behind * _head_start_s(page)
 
     def open(self, offer: OpenOffer) -> None:
         self.offer, self.priority = offer, offer.page.item.priority
@@ -88,10 +89,14 @@ class UploadQueue:
         elif self.wants.get(page.key, 0) & offer.offered:
             self.resume_at = now + self._backoff_s
             self._backoff_s = min(2 * self._backoff_s, limits.MAX_BACKOFF_S)
-        used_s = taken.bit_count() / page.size * limits.HEAD_START_S / limits.HEAD_START_SHARE
-        self._turn_at = min(max(self._turn_at, now) + used_s, now + limits.HEAD_START_S)
+        bulk, most_s = page.item.bulk, _head_start_s(page)
+        used_s = taken.bit_count() / page.size * most_s / limits.HEAD_START_SHARE
+        self._turn_at[bulk] = min(max(self._turn_at[bulk], now) + used_s, now + most_s)
+        self.add(page, taken, now)
+
+    def add(self, page: Page, chunks: int, now: float) -> None:
         size_bytes = page.item.chunk_bytes
-        self._waiting += (_Job(page, position, size_bytes, now) for position in masks.bits(taken))
+        self._waiting += (_Job(page, position, size_bytes, now) for position in masks.bits(chunks))
         self._waiting.sort(key=lambda job: job.page.item.priority)
         self._advance(now)
 
@@ -143,3 +148,7 @@ class UploadQueue:
 
     def _withdraw(self, job: _Job) -> None:
         self._out.append(Send(self.id, Withdraw(*job.page.key, masks.pack(1 << job.position))))
+
+
+def _head_start_s(page: Page) -> float:
+    return limits.BULK_HEAD_START_S if page.item.bulk else limits.HEAD_START_S

@@ -1,7 +1,8 @@
 """The uplink: whom to offer what, and when.
 
 Peers that could use an offer stand in a line, by the urgency of the page and then by their place.
-The first of them gets one whenever the window has room.
+The first of them gets one whenever the window has room. A chunk that is new to this part of the
+swarm does not wait for that: it is pushed to the peers that an offer would take longest to reach.
 """
 
 import math
@@ -16,7 +17,7 @@ from pulse_p2p.protocols.scheduler.interest import Interest
 from pulse_p2p.protocols.scheduler.pages import ItemState, ItemStates, Page, PageKey
 from pulse_p2p.protocols.scheduler.upload_queue import OpenOffer, UploadQueue
 from pulse_p2p.protocols.scheduler.window import Window
-from pulse_p2p.protocols.transfer import Offer, Take
+from pulse_p2p.protocols.transfer import PUSHES_PER_WANT, Offer, Push, Take
 
 
 class Uploads:
@@ -71,6 +72,8 @@ class Uploads:
 
     def presume_wanted(self, page: Page) -> None:
         """Everyone will want what was just published: not waiting to hear so saves a round trip."""
+        scatter_bytes = len(self._queues) * page.item.chunk_bytes
+        self._window.guess_at_least(min(scatter_bytes, limits.MAX_FIRST_SCATTER_BYTES))
         for peer, queue in self._queues.items():
             if not queue.wants:
                 self.note_wants(peer, page.key, page.all)
@@ -80,6 +83,28 @@ class Uploads:
         for queue, wanted in self._wanted_by.get(page.key, {}).items():
             if queue.next_page is not page and wanted & chunk and not queue.offer:
                 self._changed[queue.id] = queue
+
+    def allow_pushes(self, peer: PeerId) -> None:
+        self._queues[peer].pushes_left = PUSHES_PER_WANT
+
+    def push_if_new(self, page: Page, chunk: int, now: float) -> None:
+        """Send a chunk without an offer, if most peers are fetching its page and none has it."""
+        size_bytes = page.item.chunk_bytes
+        room_bytes = min(limits.PUSH_BYTES, self._window.size_bytes) - page.pushed_bytes
+        asking = self._wanted_by.get(page.key, {})
+        if page.item.bulk or room_bytes < size_bytes or 2 * len(asking) < len(self._queues):
+            return
+        if not all(wanted & chunk for wanted in asking.values()):
+            return
+        far = [queue for queue in asking if queue.pushes_left and queue.path.rtt_s >= limits.NEAR_S]
+        far.sort(key=lambda queue: (queue.pushes_left, queue.path.rtt_s), reverse=True)
+        for queue in far[: int(room_bytes / size_bytes)]:
+            queue.pushes_left -= 1
+            page.pushed_bytes += size_bytes
+            wanted = self._interest.tell(queue.id, page)
+            self._out.append(Send(queue.id, Push(*page.key, wanted, masks.pack(chunk))))
+            self.note_wants(queue.id, page.key, asking[queue] & ~chunk)
+            queue.add(page, chunk, now)
 
     def review_all(self) -> None:
         self._changed.update(self._queues)
@@ -99,7 +124,8 @@ class Uploads:
             delay_s = 0  # it waited behind one burst, and the uplink has been idle since
         in_use = self._full or 3 * queue.load_bytes >= self._window.size_bytes
         taken_bytes = offer.size_bytes * taken.bit_count() / offer.count
-        self._window.answered(taken_bytes, delay_s, queue.path.rtt_s, in_use=in_use)
+        brief = offer.page.size_bytes < limits.LAST_BYTES
+        self._window.answered(taken_bytes, delay_s, queue.path.rtt_s, in_use=in_use, brief=brief)
         queue.close(offer, taken, now)
 
     def cancel(self, peer: PeerId, key: PageKey, chunks: int, now: float) -> None:
@@ -149,22 +175,31 @@ class Uploads:
     def _admits(self, item: ItemState, peer: PeerId) -> bool:
         """Whether the uplink has room, if what is less urgent than `item` is left out."""
         ahead = [t.load_bytes for t in self._busy.values() if t.priority <= item.priority]
-        if len(ahead) < limits.MIN_BUSY_PEERS:
+        needs_flows = item.bulk and not self._window.is_capped
+        if len(ahead) < (limits.MIN_BULK_PEERS if needs_flows else limits.MIN_BUSY_PEERS):
             return True
         if item.bulk and len(ahead) - (peer in self._busy) >= limits.MAX_BULK_PEERS:
             return False
         self._full = sum(ahead) >= self._window.size_bytes
         return not self._full
 
-    def _offer(self, queue: UploadQueue, page: Page, now: float) -> None:
+    def _offer_count(self, queue: UploadQueue, page: Page) -> int:
+        """A peer's share of the window or of the page, in chunks."""
+        is_first = not page.missing and queue.wants[page.key] == page.all
+        if is_first and not (page.item.bulk or self._window.is_capped):
+            return 1  # so that each peer soon has something to pass on
         peers = len(self._line.keys() | self._busy.keys())
         rounds = limits.ROUNDS_PER_PAGE if queue.path.rtt_s < limits.NEAR_S else 1
         share_bytes = min(
             self._window.size_bytes / min(limits.OFFERS_PER_WINDOW, peers),
-            page.size * page.item.chunk_bytes / (rounds * peers),
+            page.size_bytes / (rounds * peers),
         )
-        room_bytes = min(max(limits.MIN_OFFER_BYTES, share_bytes), queue.room_bytes)
-        count = max(1, min(round(room_bytes / page.item.chunk_bytes), limits.MAX_OFFER_CHUNKS))
+        least_bytes = min(limits.MIN_OFFER_BYTES, page.size_bytes / limits.TARGET_PEERS)
+        room_bytes = min(max(least_bytes, share_bytes), queue.room_bytes)
+        return max(1, min(round(room_bytes / page.item.chunk_bytes), limits.MAX_OFFER_CHUNKS))
+
+    def _offer(self, queue: UploadQueue, page: Page, now: float) -> None:
+        count = self._offer_count(queue, page)
         useful = page.held & queue.wants[page.key]
         scattered = masks.first(useful & page.unsent, count)
         page.unsent ^= scattered

@@ -8,7 +8,7 @@ import pytest
 
 from pulse_p2p.protocols.scheduler import Scheduler, limits
 from pulse_p2p.protocols.scheduler import events as ev
-from pulse_p2p.protocols.transfer import Cancel, Offer, Take, Want, Withdraw
+from pulse_p2p.protocols.transfer import Cancel, Offer, Push, Take, Want, Withdraw
 from tests.protocols.scheduler.wire import CHUNK_BYTES, ITEM, item_id, sent, share
 
 ALL = b"\xff" * 8
@@ -40,6 +40,7 @@ def offences(actions):
         ([Want(ITEM, 0, ALL), Take(ITEM, 0, b"", bytes(8) + b"\x01", 0)], "more than was offered"),
         ([Offer(ITEM, 0, b"", ALL, -5)], "offered nothing"),
         ([Offer(item_id(9), 0, b"", ALL, 1)] * 2, "before its last was answered"),
+        ([Push(ITEM, 0, b"", b"\x01")], "not allowed to"),
         ([Cancel(ITEM, 0, ALL)] * (limits.MESSAGE_BURST + 1), "too many messages"),
     ],
 )
@@ -119,7 +120,7 @@ def test_no_order_of_events_breaks_it(seed):
             rng.choice([0, 0, 1, 2**63]),
         )
         index, mask = rng.choice([0, 1, 2, 1024, -1, 2**40]), rng.randbytes(rng.choice([0, 1, 1]))
-        event = ev.PeerUp(peer, 0.01)
+        event = ev.PeerUp(peer, rng.choice([0.01, 0.1]), knows_push=True)
         if peer in up:
             asked = offers.get(peer, Want(item, page, mask))
             messages = [
@@ -128,6 +129,7 @@ def test_no_order_of_events_breaks_it(seed):
                 Take(asked.item, asked.page, mask, b"\x01", rng.choice([0, -(2**63), 2**64 - 1])),
                 Cancel(item, page, mask),
                 Withdraw(item, page, mask),
+                Push(item, page, mask, b"\x02"),
             ]
             event = rng.choice(
                 [

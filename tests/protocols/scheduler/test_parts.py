@@ -8,7 +8,7 @@ from pulse_p2p.protocols.messages import decode_message, encode_message
 from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.window import Path, Window
-from pulse_p2p.protocols.transfer import Offer, Take, Want
+from pulse_p2p.protocols.transfer import Offer, Push, Take, Want
 
 MASKS = st.integers(0, 2**70)
 
@@ -38,7 +38,7 @@ def test_delay_on_the_way_out_is_told_from_delay_on_the_way_back(offset_s):
 def test_a_manifest_can_list_the_chunks_of_any_patch_up_to_128_mib():
     for size_bytes in (1, 584_000, 30_000_000, 33_600_000, 108_000_000, 128 << 20):
         chunk_bytes = limits.chunk_bytes_for(size_bytes)
-        assert chunk_bytes in {16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10}
+        assert chunk_bytes in {12 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10}
         assert size_bytes <= chunk_bytes * MAX_INLINE_CHUNKS
 
 
@@ -48,6 +48,7 @@ def test_messages_match_the_vectors_of_the_specification():
         Want(item, 0, b"\xff\x03"): f"9410{head}c402ff03",
         Offer(item, 0, b"", b"\x05\x02", 2): f"9611{head}c400c402050202",
         Take(item, 0, b"\xfb\x01", b"\x04\x02", 1500): f"9612{head}c402fb01c4020402cd05dc",
+        Push(item, 0, b"\x03", b"\x00\x02"): f"9515{head}c40103c4020002",
     }.items():
         assert encode_message(message).hex() == vector
         assert decode_message(bytes.fromhex(vector)) == message
