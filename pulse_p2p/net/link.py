@@ -5,6 +5,7 @@ for cancellation on every call, but yield only when they must wait, or after eve
 """
 
 import struct
+from collections.abc import Callable, Iterable
 
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -42,12 +43,7 @@ class Channel:
 
     async def send(self, *frames: bytes) -> None:
         """Returns once the kernel has the frames. If cancelled, it sends all of them or none."""
-        parts: list[bytes] = []
-        for frame in frames:
-            if len(frame) > MAX_FRAME_BYTES:
-                raise ValueError(f"a frame of {len(frame)} bytes exceeds {MAX_FRAME_BYTES}")
-            parts += (_LENGTH.pack(len(frame)), frame)
-        data = b"".join(parts)
+        data = _framed(frames)
         await (checkpoint() if self._turn_is_over(len(data)) else checkpoint_if_cancelled())
         try:
             while self._stream.backlog_bytes > MAX_FRAME_BYTES:  # left by cancelled calls
@@ -103,10 +99,49 @@ class Link(Channel):
     def rtt_s(self) -> float:
         return self._connection.muxer.rtt_s
 
+    @property
+    def backlog_bytes(self) -> int:
+        """How much of what was posted or sent the kernel has yet to take."""
+        return self._stream.backlog_bytes
+
+    def post(self, *frames: bytes) -> None:
+        """Like `send`, but it never waits, so the caller must watch `backlog_bytes`."""
+        self._stream.push(_framed(frames))
+
     async def receive(self) -> bytes:
         frame = await super().receive()
         self._meter.total_bytes += len(frame)
         return frame
+
+    async def receive_each(self, handle: Callable[[bytes], bool]) -> None:
+        """Gives frames to `handle` until it returns False or raises.
+
+        The connection's own task makes most of the calls, which saves waking ours for each frame.
+        """
+        stream, outcome, is_done = self._stream, list[Exception](), False
+
+        def on_data(unread: bytearray) -> bool:
+            """Returns whether our task must wake."""
+            nonlocal is_done
+            while not is_done and len(unread) >= _LENGTH.size:
+                (size,) = _LENGTH.unpack_from(unread)
+                if size > MAX_FRAME_BYTES:
+                    return True
+                if len(unread) < _LENGTH.size + size:
+                    break
+                self._meter.total_bytes += size
+                try:
+                    is_done = not handle(stream.take(_LENGTH.size + size, skip=_LENGTH.size))
+                except Exception as error:
+                    outcome.append(error)
+                    is_done = True
+            return is_done
+
+        await stream.watch(on_data)
+        if outcome:
+            raise outcome[0]
+        if not is_done:
+            await self.receive()  # raises the reason why no frame can come
 
     def _close(self) -> None:
         self._connection.close()
@@ -115,3 +150,12 @@ class Link(Channel):
     def _ended(self, error: Closed) -> LinkClosed:
         self._connection.close()
         return super()._ended(error)
+
+
+def _framed(frames: Iterable[bytes]) -> bytes:
+    parts: list[bytes] = []
+    for frame in frames:
+        if len(frame) > MAX_FRAME_BYTES:
+            raise ValueError(f"a frame of {len(frame)} bytes exceeds {MAX_FRAME_BYTES}")
+        parts += (_LENGTH.pack(len(frame)), frame)
+    return b"".join(parts)

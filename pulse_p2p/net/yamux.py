@@ -49,6 +49,7 @@ class Stream:
         self._received = bytearray()
         self._wanted_bytes = 0  # the reader sleeps until this much has been received
         self._reader = ParkingLot()
+        self._watcher: Callable[[bytearray], bool] | None = None
         self._window_bytes = INITIAL_WINDOW_BYTES
         self._granted_bytes = INITIAL_WINDOW_BYTES  # what the peer may still send
         self._consumed_bytes = 0  # read, but not yet granted again
@@ -99,6 +100,16 @@ class Stream:
             self._wanted_bytes = size
             await self._reader.park()
         return self._received
+
+    async def watch(self, on_data: Callable[[bytearray], bool]) -> None:
+        """Shows `on_data` the unread bytes as they come, until it returns True or they end."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not (on_data(self._received) or self._ended):
+            self._watcher = on_data
+            try:
+                await self._reader.park()
+            finally:
+                self._watcher = None
 
     def take(self, size: int, skip: int = 0) -> bytes:
         """Consumes `size` unread bytes, and returns all but the first `skip` of them."""
@@ -151,7 +162,11 @@ class Stream:
             self._end()
         elif not self._ended:
             self._received += data
-            if self._reader and len(self._received) >= self._wanted_bytes:
+            if self._reader and (
+                self._watcher(self._received)
+                if self._watcher
+                else len(self._received) >= self._wanted_bytes
+            ):
                 self._reader.unpark_all()
 
     def _end(self) -> None:

@@ -1,21 +1,23 @@
 """Carries out the core's actions on the network, and tells it what arrives.
 
-Each link has three tasks: one reads, one sends messages, and one uploads chunks. A chunk is sent
-in parts, so that a message never waits behind a whole one.
+Waking a task costs more than handling a message, so messages are handled and sent where they arise.
+Each link has one task that uploads chunks, and one that stores those that must wait for the disk.
+A chunk is sent in parts, so that a message never waits long behind one.
 """
 
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import cast
 
 import trio
 
 from pulse_p2p.errors import BadInput, Damaged, Unavailable, describe
 from pulse_p2p.net.host import Host
 from pulse_p2p.net.link import Link, LinkClosed
-from pulse_p2p.net.tasks import Bell, background_tasks
+from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.addresses import Address
@@ -26,8 +28,8 @@ log = logging.getLogger(__name__)
 
 _MAX_OUTBOX_BYTES = 4 << 20  # a few full batches of manifests; more means that it does not read
 _MIN_PART_BYTES = 16 << 10  # 13 ms of a 10 Mb/s uplink: the longest that a message waits
-_MAX_PART_BYTES = 256 << 10
-_PART_S = 0.004  # on a faster link, parts grow until one takes about this long
+_USUAL_PART_BYTES, _MAX_PART_BYTES = 32 << 10, 256 << 10
+_PART_S = 0.008  # on a faster link, parts grow until one takes about this long
 
 
 class _End:
@@ -36,45 +38,25 @@ class _End:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.scope = trio.CancelScope()
-        self.received_chunk: events.Store | None = None
-        # The scheduler hands over only a few uploads ahead, which bounds this queue.
-        self.uploads, self.next_uploads = trio.open_memory_channel[events.Upload](math.inf)
-        self.outbox_bytes = 0
-        self._outbox: list[bytes] = []
-        self._mail = Bell()
-        self._part_bytes = _MIN_PART_BYTES
-
-    def post(self, frame: bytes) -> None:
-        self._outbox.append(frame)
-        self.outbox_bytes += len(frame)
-        self._mail.ring()
-
-    async def flush(self, *more: bytes) -> None:
-        frames, self._outbox, self.outbox_bytes = [*self._outbox, *more], [], 0
-        if frames:
-            await self.link.send(*frames)
-
-    async def send_messages(self) -> None:
-        while True:
-            await self._mail.wait()
-            await self.flush()
+        self.storing: tuple[events.Store, Callable[[], Awaitable[None]]] | None = None
+        self.uploads: deque[events.Upload] = deque()  # the scheduler hands over only a few ahead
+        self.uploader = trio.lowlevel.ParkingLot()
+        self._part_bytes = _USUAL_PART_BYTES
 
     async def send_chunk(self, item: bytes, index: int, envelope: bytes) -> None:
-        for part in self._parts(item, index, envelope):
-            began = trio.current_time()
-            await self.flush(part)
-            took_s = trio.current_time() - began
-            if took_s > 2 * _PART_S:
-                self._part_bytes = max(self._part_bytes // 2, _MIN_PART_BYTES)
-            elif took_s < _PART_S / 2 and len(envelope) > 2 * self._part_bytes:
-                self._part_bytes = min(self._part_bytes * 2, _MAX_PART_BYTES)
-
-    def _parts(self, item: bytes, index: int, rest: bytes) -> Iterator[bytes]:
+        rest = memoryview(envelope)
         while rest:
             last = len(rest) <= self._part_bytes * 5 // 4  # a few bytes are not worth a part
             size_bytes = len(rest) if last else self._part_bytes
-            yield encode_message(Part(item, index, last, rest[:size_bytes]))
-            rest = rest[size_bytes:]
+            data, rest = cast(bytes, rest[:size_bytes]), rest[size_bytes:]  # msgspec takes a view
+            began = trio.current_time()
+            await self.link.send(encode_message(Part(item, index, last, data)))
+            took_s = trio.current_time() - began
+            if took_s > 2 * _PART_S:
+                self._part_bytes = max(self._part_bytes // 2, _MIN_PART_BYTES)
+            elif took_s < _PART_S / 2:
+                most_bytes = min(max(len(envelope) // 2, _USUAL_PART_BYTES), _MAX_PART_BYTES)
+                self._part_bytes = min(self._part_bytes * 2, most_bytes)
 
 
 class Links:
@@ -85,7 +67,7 @@ class Links:
         driver.performers |= {
             events.Send: self._send,
             events.Upload: self._queue_upload,
-            events.Store: self._hold_chunk,
+            events.Store: self._store,
             events.Disconnect: self._disconnect,
             events.Gossip: self._gossip,
             events.Forward: lambda _: None,  # `_gossiped` looks for it
@@ -111,9 +93,8 @@ class Links:
         peer, offence = end.link.peer, None
         try:
             with end.scope:
-                await end.flush()  # our Hello goes out even if theirs makes us hang up
+                await end.link.send()  # our Hello goes out even if theirs makes us hang up
                 async with background_tasks() as nursery:
-                    nursery.start_soon(end.send_messages)
                     nursery.start_soon(self._upload_forever, end)
                     await self._read_forever(end)
         except LinkClosed as error:
@@ -130,38 +111,57 @@ class Links:
 
     async def _read_forever(self, end: _End) -> None:
         while True:
-            frame = await end.link.receive()
-            await trio.lowlevel.checkpoint_if_cancelled()  # a new link may have the peer's id
-            self._driver.tell(events.Received(end.link.peer, decode_message(frame)))
-            if (chunk := end.received_chunk) and self._storage:
-                end.received_chunk, place = None, (chunk.item, chunk.index)
-                try:
-                    await self._storage.write(chunk.peer, *place, b"".join(chunk.parts))
-                except Damaged:
-                    self._driver.tell(events.ChunkRefused(chunk.peer, *place))
+            await end.link.receive_each(partial(self._received, end))
+            if end.storing:
+                (chunk, finish), end.storing = end.storing, None
+                with self._refusing_damage(chunk):
+                    await finish()
+
+    def _received(self, end: _End, frame: bytes) -> bool:
+        """Returns whether the next frame may follow at once."""
+        if end.scope.cancel_called:  # a new link may have the peer's id
+            return False
+        self._driver.tell(events.Received(end.link.peer, decode_message(frame)))
+        return not end.storing
 
     async def _upload_forever(self, end: _End) -> None:
-        async for upload in end.next_uploads:
+        while True:
+            if not end.uploads:
+                await end.uploader.park()
             assert self._storage
+            upload = end.uploads.popleft()
             envelope = await self._storage.read(upload.item, upload.index)
             await end.send_chunk(upload.item, upload.index, envelope)
-            await trio.lowlevel.checkpoint_if_cancelled()
+            if end.scope.cancel_called:
+                return
             size_bytes = len(envelope)
             self._driver.tell(events.Uploaded(upload.peer, upload.item, upload.index, size_bytes))
 
     def _send(self, action: events.Send) -> None:
         if end := self._ends.get(action.peer):
-            end.post(encode_message(action.message))
-            if end.outbox_bytes > _MAX_OUTBOX_BYTES:
+            end.link.post(encode_message(action.message))
+            if end.link.backlog_bytes > _MAX_OUTBOX_BYTES:
                 self._driver.tell(events.LinkDown(action.peer, "does not read what it asks for"))
 
     def _queue_upload(self, action: events.Upload) -> None:
         if end := self._ends.get(action.peer):
-            end.uploads.send_nowait(action)
+            end.uploads.append(action)
+            end.uploader.unpark()
 
-    def _hold_chunk(self, action: events.Store) -> None:
-        """The link's reader stores it, so that a slow disk slows the peer down."""
-        self._ends[action.peer].received_chunk = action
+    def _store(self, chunk: events.Store) -> None:
+        """If it needs a thread, the link's reader waits for that, so a slow disk slows the peer."""
+        assert self._storage
+        end, place = self._ends[chunk.peer], (chunk.peer, chunk.item, chunk.index)
+        with self._refusing_damage(chunk):
+            if finish := self._storage.start_write(*place, b"".join(chunk.parts)):
+                end.storing = chunk, finish
+
+    @contextmanager
+    def _refusing_damage(self, chunk: events.Store) -> Iterator[None]:
+        try:
+            yield
+        except Damaged:
+            self._driver.tell(events.ChunkRefused(chunk.peer, chunk.item, chunk.index))
 
     def _disconnect(self, action: events.Disconnect) -> None:
         with suppress(KeyError):

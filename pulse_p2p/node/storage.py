@@ -1,10 +1,9 @@
 """Carries out the core's actions on the home. Anything slow runs in a thread."""
 
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import TypeVar
 
 import trio
 
@@ -27,7 +26,6 @@ from pulse_p2p.store.verify import find_damage
 from pulse_p2p.weights.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _INLINE_BYTES = 256 << 10  # up to here, hashing and a cached write cost less than a thread does
 _MAX_UNWRITTEN_BYTES = 8 << 20  # past this, a slow disk slows down the peers that send to us
@@ -67,7 +65,9 @@ class Storage:
             return behind.unwritten[index]
         if item := self.items.get(item_id):
             try:
-                return await _work_on(item, index, partial(item.read, index))
+                if item.size_bytes(index) <= _INLINE_BYTES:
+                    return item.read(index)
+                return await trio.to_thread.run_sync(item.read, index)
             except (Damaged, OSError) as error:
                 if self.items.get(item_id) is item and not self._was_pruned(item):
                     log.warning("%s; fetching it again", describe(error))
@@ -76,20 +76,40 @@ class Storage:
 
     async def write(self, peer: str | None, item_id: bytes, index: int, envelope: bytes) -> None:
         """Verify and keep a chunk from a peer, or else from a mirror. Raises `Damaged`."""
-        item, event = self.items[item_id], events.ChunkStored(peer, item_id, index)
+        if finish := self.start_write(peer, item_id, index, envelope):
+            await finish()
+
+    def start_write(
+        self, peer: str | None, item_id: bytes, index: int, envelope: bytes
+    ) -> Callable[[], Awaitable[None]] | None:
+        """Do what `write` does at once, or else return a function that does it in a thread."""
+        item = self.items[item_id]
+
+        async def finish() -> None:
+            with self._writing(peer, item, index):
+                await trio.to_thread.run_sync(item.write, index, envelope)
+
         if behind := self._room_behind(item, index):
             item.open(index, envelope)
             behind.add(index, envelope)
-            self._driver.tell(event)
-            return
+            self._driver.tell(events.ChunkStored(peer, item_id, index))
+        elif item.size_bytes(index) > _INLINE_BYTES:
+            return finish
+        else:
+            with self._writing(peer, item, index):
+                item.write(index, envelope)
+        return None
+
+    @contextmanager
+    def _writing(self, peer: str | None, item: Item, index: int) -> Iterator[None]:
         try:
-            await _work_on(item, index, partial(item.write, index, envelope))
+            yield
         except OSError as error:
             self._lost(item, [index], error)
         else:
             self._is_failing = False
-            if self.items.get(item_id) is item:
-                self._driver.tell(event)
+            if self.items.get(item.id) is item:
+                self._driver.tell(events.ChunkStored(peer, item.id, index))
 
     def _room_behind(self, item: Item, index: int) -> WriteBehind | None:
         """Where a chunk may wait in memory. A draft's may not, as a server reads it at once."""
@@ -231,10 +251,6 @@ class Storage:
             await in_thread(write)
         finally:
             self.home.refresh()
-
-
-async def _work_on(item: Item, index: int, job: Callable[[], T]) -> T:
-    return job() if item.size_bytes(index) <= _INLINE_BYTES else await trio.to_thread.run_sync(job)
 
 
 def _follow(
