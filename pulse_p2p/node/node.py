@@ -141,8 +141,6 @@ class Node:
             remembered=self._index.get(state.PEERS),
             checkpoint_id=checkpoint_id,
             origin=settings.origin,
-            is_capped=settings.max_down_bytes_per_s is not None,
-            is_rationed=settings.monthly_bytes is not None,
             items_on_disk={item for item in blocks if home and home.item_path(item).exists()},
         )
 

@@ -1,6 +1,6 @@
 """GRPO with a LoRA adapter at several learning rates: the merged patches, and what merging loses.
 
-    python -m scripts.bench.lora [--rates 1e-5 1e-4 1e-3] [--steps 24] [--rank 8]
+    python -m scripts.bench.lora [--rates 1e-5 1e-4 1e-3] [--steps 16] [--rank 8]
 
 Each logprob column is the mean absolute difference from the PEFT model's, in FP32, over the tokens
 that it sampled for fresh questions:
@@ -89,7 +89,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-5, 1e-4, 1e-3])
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rank", type=int, default=8)
     options = parser.parse_args()
     sizes = "median patch", "largest", "from origin", "adapter"

@@ -1,7 +1,7 @@
 """How the patch from a run's origin grows, and what a joiner with the origin takes from the swarm.
 
-    python -m scripts.bench.make_chain typical --steps 96
-    python -m scripts.bench.origin typical [--join-at 12 48 96]
+    python -m scripts.bench.make_chain typical --steps 60
+    python -m scripts.bench.origin typical [--join-at 12 32 60]
 
 Each joiner is a real node on loopback, with a new home. Its bytes are counted at its sockets.
 """
@@ -26,6 +26,7 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.store.origin import PIN, Pin
 from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import verify
+from pulse_p2p.store.spans import make_spans_without_a_node
 from pulse_p2p.units import show_bytes
 from pulse_p2p.weights.cast import Matched
 from pulse_p2p.weights.checkpoint import Checkpoint
@@ -63,7 +64,7 @@ def main() -> None:
     )
     parser.add_argument("chain", type=Path, help="a folder of checkpoints, from step_000 on")
     parser.add_argument("--origin", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--join-at", type=int, nargs="*", default=[12, 48, 96], metavar="STEP")
+    parser.add_argument("--join-at", type=int, nargs="*", default=[12, 32, 60], metavar="STEP")
     parser.add_argument("--empty-cache", action="store_true", help="joiners download the origin")
     options = parser.parse_args()
     folders = sorted(options.chain.glob("step_*"))[: max(options.join_at) + 1]
@@ -76,6 +77,7 @@ def main() -> None:
         origin = Checkpoint(Path(pin.folder))
         for step, new in enumerate(map(Checkpoint, folders)):
             head = publish(home, new, step=step, previous=previous, cache=False)
+            make_spans_without_a_node(home, head)
             previous = new, head.weights_id
             replayed_bytes += head.patch.size_bytes if head.patch else 0
             if step in options.join_at or step.bit_count() == 1 or head.is_base:

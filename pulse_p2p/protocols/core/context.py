@@ -35,8 +35,6 @@ class Config:
     remembered: Remembered = ()
     checkpoint_id: bytes | None = None  # the weights id of a checkpoint that the user has
     origin: bool | None = None  # the user asked for the run's origin, declined it, or said nothing
-    is_capped: bool = False  # by --max-down
-    is_rationed: bool = False  # by --monthly-data
     items_on_disk: Collection[bytes] = ()  # complete or not
 
 

@@ -5,6 +5,8 @@ has begun to arrive, and at most once while the node runs, so a publisher cannot
 cache with one repository after another. After any failure the node says why, and uses the swarm.
 """
 
+import math
+
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.events import NotCached, OpenOrigin, Warn
 from pulse_p2p.protocols.core.transfers import Priority, Transfers, origin_parts
@@ -68,12 +70,9 @@ class Origins:
 
     def carry(self, base: Manifest, wishes: Wishes) -> None:
         """Fetch a held base's patch in idle time, since joiners get it from their neighbours."""
-        config, conditions = self._context.config, self._context.conditions
-        is_small = base.origin and (
-            base.origin.patch.size_bytes <= _MAX_CARRIED_SHARE * base.base_bytes
-        )
-        can_spare = config.upload and not config.is_rationed and conditions.max_disk is None
-        if is_small and can_spare:
+        origin = base.origin
+        is_small = origin and origin.patch.size_bytes <= _MAX_CARRIED_SHARE * base.base_bytes
+        if is_small and self._context.config.upload and not self._has_budget():
             wishes.add(origin_parts(self._inventory, base), Priority.HISTORY)
 
     def not_cached(self, event: NotCached) -> None:
@@ -95,9 +94,13 @@ class Origins:
             return None
         if config.private:
             return "a private run contacts the Hub only with --origin"
-        if config.is_capped or config.is_rationed or self._context.conditions.max_disk:
+        if config.max_down_bytes_per_s or self._has_budget():
             return "its download would escape this node's limits; --origin allows that"
         return None
+
+    def _has_budget(self) -> bool:
+        conditions = self._context.conditions
+        return conditions.max_disk is not None or conditions.budget_bytes_per_s < math.inf
 
     def _start(self, job: OpenOrigin) -> None:
         self.job = job

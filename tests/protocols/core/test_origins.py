@@ -12,6 +12,8 @@ from pulse_p2p.protocols.records import sign
 from tests.protocols.core.harness import Harness
 from tests.protocols.runs import PaperRun
 
+RATIONED = {"conditions": {"budget_bytes_per_s": 1e6}}
+
 
 def origin_run(count=1, patch_bytes=300_000):
     run = PaperRun(base_every=4)
@@ -34,7 +36,7 @@ def warnings(node):
     return [warning.text for warning in node.take(events.Warn)]
 
 
-@pytest.mark.parametrize("config", [{}, {"private": True}, {"is_rationed": True}])
+@pytest.mark.parametrize("config", [{}, {"private": True}, RATIONED])
 def test_with_a_cached_origin_only_patches_are_fetched(config):
     run = origin_run(6)
     node, base = joiner(run, cached=True, **config), run.manifests[4]
@@ -66,8 +68,8 @@ def test_the_hub_is_asked_once_the_patch_begins_to_arrive(config):
     ("config", "words"),
     [
         ({"private": True}, "a private run contacts the Hub only with --origin"),
-        ({"is_capped": True}, "limits"),
-        ({"is_rationed": True}, "limits"),
+        ({"max_down_bytes_per_s": 1e6}, "limits"),
+        (RATIONED, "limits"),
         ({"conditions": {"max_disk": 10**9}}, "limits"),
     ],
 )
@@ -133,7 +135,7 @@ def test_a_name_that_is_not_plain_reaches_neither_the_driver_nor_the_terminal(ch
     [
         (50_000, {}, True),
         (50_000, {"upload": False}, False),
-        (50_000, {"is_rationed": True}, False),
+        (50_000, RATIONED, False),
         (3_000_000, {}, False),
     ],
 )
