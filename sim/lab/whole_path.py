@@ -51,6 +51,12 @@ class Trip(NamedTuple):
         return [end - start for start, end in pairwise([0.0, *self.ends_s])]
 
 
+class Limit(NamedTuple):
+    stage: str
+    least_s: float
+    cause: str
+
+
 class _Path:
     def __init__(self, setup: Setup, layers: int, first: Path, cleanup: ExitStack) -> None:
         self._setup, self._cleanup, self._network = setup, cleanup, Network(setup, cleanup)
@@ -62,11 +68,11 @@ class _Path:
         note("publishing the base")
         path = setup.folder / setup.publisher.name
         trainer = [*program("tiled_trainer"), path, layers, first]
-        self.trainer = self._start(setup.publisher, trainer, near)
+        self._trainer = self._start(setup.publisher, trainer, near)
         self._load(0, first, overlaps=False)
-        self.trainer.order()
-        invite = self.trainer.wait_for("published", self._patience_s, version=0)["invite"]
-        self.home = Home(path)
+        self._trainer.order()
+        invite = self._trainer.wait_for("published", self._patience_s, version=0)["invite"]
+        self._home = Home(path)
 
         note("starting the server and the other nodes")
         host, *others = setup.nodes
@@ -81,17 +87,17 @@ class _Path:
     def time(self, version: int, checkpoint: Path, *, overlaps: bool) -> Trip:
         self._load(version, checkpoint, overlaps=overlaps)
         cpu_s, patience_s = sum(each.cpu_s for each in self._processes), self._patience_s
-        self.trainer.order()
+        self._trainer.order()
         is_served = partial(self._server.find, "serving", version=version)
         serving = wait_until(is_served, patience_s, "the server to switch", _QUICK_POLL_S)
         self._asker.order()
         reply = self._asker.wait_for("replied", patience_s, version=version)
         cpu_s = sum(each.cpu_s for each in self._processes) - cpu_s
 
-        self.home.refresh()
-        if reply["weights_id"] != self.home.require(version).weights_id.hex():
+        self._home.refresh()
+        if reply["weights_id"] != self._home.require(version).weights_id.hex():
             raise Damaged(f"the reply is not from the weights of version {version}")
-        published = self.trainer.wait_for("published", patience_s, version=version)
+        published = self._trainer.wait_for("published", patience_s, version=version)
         held = self._server.wait_for("held", patience_s, version=version)
         ends = [published["copied_at"], published["signed_at"]]
         ends += (event["time"] for event in (held, serving, reply))
@@ -99,20 +105,37 @@ class _Path:
         note(f"version {version}: {' + '.join(f'{each:.2f}' for each in trip.stages_s)} s")
         return trip
 
+    def limits(self) -> list[Limit]:
+        """How fast each stage could be. This ends the trainer's run."""
+        setup, versions = self._setup, list(self._home.held().values())[2:]
+        patch_bytes = median(each.patch.size_bytes for each in versions if each.patch)
+        note(f"{show_bytes(versions[0].model_bytes)} of weights, {show_bytes(patch_bytes)} a patch")
+        self._trainer.order()
+        one_core = self._trainer.wait_for("limits", self._patience_s)
+        hash_s, peers = one_core["hash_s"] / self.core_count, [node.member for node in setup.nodes]
+        links_s = population.bound_s(patch_bytes, [setup.publisher.member], peers)
+        return [
+            Limit("copy, the trainer's stall", one_core["copy_s"], "memcpy"),
+            Limit("encode and sign", hash_s, "BLAKE3"),
+            Limit("deliver", links_s, "the links"),
+            Limit("decode, verify and switch", hash_s, "BLAKE3"),
+            Limit("reply with one token", one_core["read_s"], "reading the weights"),
+        ]
+
     def _load(self, version: int, checkpoint: Path, *, overlaps: bool) -> None:
-        self.trainer.order(checkpoint=str(checkpoint), overlaps=overlaps)
-        self.trainer.wait_for("loaded", self._patience_s, version=version)
+        self._trainer.order(checkpoint=str(checkpoint), overlaps=overlaps)
+        self._trainer.wait_for("loaded", self._patience_s, version=version)
         time.sleep(self._setup.rest_s)
 
     def _follow(self, host: Host, invite: str, *words: object) -> list[object]:
         """The command for a node that starts with the base, which its link would take long over."""
         home, base = (
             Home.join(self._setup.folder / host.name, Invite.decode(invite)),
-            self.home.require(),
+            self._home.require(),
         )
         for item in base.base_items:
-            home.item_path(item).hardlink_to(self.home.item_path(item))
-        home.index.add(self.home.ledger.records.values(), base.base_items)
+            home.item_path(item).hardlink_to(self._home.item_path(item))
+        home.index.add(self._home.ledger.records.values(), base.base_items)
         return [sys.executable, "-m", "pulse_p2p", *words, "--home", home.path, "--json"]
 
     def _start(self, host: Host, words: Sequence[object], cores: Sequence[int]) -> Process:
@@ -155,44 +178,34 @@ def whole_path(
             for version, checkpoint in enumerate(checkpoints[1:], 1)
         ]
         # Version 1 is left out: it first touches the publisher's second buffer, and the kernel.
-        _show(setup, path, apart=trips[1::2], overlapped=trips[2::2])
+        apart, overlapped = trips[1::2], trips[2::2]
+        _show_stages(path.limits(), apart, overlapped)
+        print()
+        _show_totals(apart, overlapped, 2 * path.core_count)
 
 
-def _show(setup: Setup, path: _Path, apart: list[Trip], overlapped: list[Trip]) -> None:
-    versions = list(path.home.held().values())[2:]
-    patch_bytes = median(each.patch.size_bytes for each in versions if each.patch)
-    one_core = path.trainer.wait_for("limits", 0)
-    hash_s, peers = one_core["hash_s"] / path.core_count, [node.member for node in setup.nodes]
-    limits = {
-        "copy, the trainer's stall": (one_core["copy_s"], "memcpy"),
-        "encode and sign": (hash_s, "BLAKE3"),
-        "deliver": (population.bound_s(patch_bytes, [setup.publisher.member], peers), "the links"),
-        "decode, verify and switch": (hash_s, "BLAKE3"),
-        "reply with one token": (one_core["read_s"], "reading the weights"),
-    }
-    alone, added = (
-        [median(stage) for stage in zip(*(trip.stages_s for trip in trips), strict=True)]
-        for trips in (apart, overlapped)
-    )
+def _stages_s(trips: list[Trip]) -> list[float]:
+    return [median(stage) for stage in zip(*(trip.stages_s for trip in trips), strict=True)]
+
+
+def _show_stages(limits: list[Limit], apart: list[Trip], overlapped: list[Trip]) -> None:
     rows = [["stage", "alone", "limit", "set by", "alone / limit", "added when overlapped"]]
-    for (name, (limit_s, cause)), alone_s, added_s in zip(
-        limits.items(), alone, added, strict=True
+    for limit, alone_s, added_s in zip(
+        limits, _stages_s(apart), _stages_s(overlapped), strict=True
     ):
-        ratio = f"{alone_s / limit_s:.2f}"
-        rows.append(
-            [name, f"{alone_s:.2f} s", f"{limit_s:.2f} s", cause, ratio, f"{added_s:.2f} s"]
-        )
-    model, patch = show_bytes(versions[0].model_bytes), show_bytes(patch_bytes)
-    print(f"a model of {model}, patches of {patch}, and {path.core_count} core(s) at each end")
+        times = f"{alone_s:.2f} s", f"{limit.least_s:.2f} s"
+        ratio = f"{alone_s / limit.least_s:.2f}"
+        rows.append([limit.stage, *times, limit.cause, ratio, f"{added_s:.2f} s"])
     print_table(rows)
+
+
+def _show_totals(apart: list[Trip], overlapped: list[Trip], core_count: int) -> None:
     rows = [["stages", "to the switch", "/ slowest", "to the reply", "/ slowest", "CPU / cores"]]
     for name, trips in (("one after another", apart), ("overlapped", overlapped)):
-        rows.append([name])
-        for stage in (-2, -1):
-            end_s = median(trip.ends_s[stage] for trip in trips)
-            rows[-1] += f"{end_s:.2f} s", f"{end_s / max(alone):.2f}"
-        rows[-1].append(f"{median(trip.cpu_s for trip in trips) / (2 * path.core_count):.2f} s")
-    print()
+        row = [name]
+        for end_s in (median(trip.ends_s[stage] for trip in trips) for stage in (-2, -1)):
+            row += f"{end_s:.2f} s", f"{end_s / max(_stages_s(apart)):.2f}"
+        rows.append([*row, f"{median(trip.cpu_s for trip in trips) / core_count:.2f} s"])
     print_table(rows)
 
 

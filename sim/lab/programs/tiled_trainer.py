@@ -2,7 +2,8 @@
 
 The MLP of each layer is all of the real model's MLPs side by side, so the tensors are as few and as
 large as a large model's, and change as real ones do. The result runs, but its output is nonsense.
-An order loads a checkpoint, and the line after it publishes that.
+An order loads a checkpoint, and the line after it publishes that. An empty order ends the run,
+and asks what this machine's limits are.
 """
 
 import json
@@ -11,6 +12,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -79,9 +81,8 @@ def main(home: Path, layers: int, first: Path) -> None:
     # Spans are made in the lull between real steps, and here there is none.
     strides.newest_ends = lambda inventory: []
     depth = tile_files(first, layers, files)
-    emit("limits", **limits_s(tiled_weights(first, layers, depth)))
     with Publisher(home, config=files) as publisher:
-        for step, order in enumerate(map(json.loads, sys.stdin)):
+        for step, order in enumerate(takewhile(bool, map(json.loads, sys.stdin))):
             segments.MIN_WEIGHT_BYTES = usual_bytes if order["overlaps"] else sys.maxsize
             weights = tiled_weights(Path(order["checkpoint"]), layers, depth)
             emit("loaded", version=step)
@@ -91,6 +92,8 @@ def main(home: Path, layers: int, first: Path) -> None:
             copied_at, version = time.time(), publication.version
             times = {"began_at": began_at, "copied_at": copied_at, "signed_at": time.time()}
             emit("published", version=version, invite=publisher.invite, **times)
+    emit("limits", **limits_s(weights))
+    sys.stdin.read()
 
 
 if __name__ == "__main__":
