@@ -90,7 +90,7 @@ class _Swarm:
 
     def _append(self, patch_bytes: int) -> Manifest:
         time_ms = round(1000 * self._clock.now)
-        return self._run.append(patch_bytes, time_ms, self._scenario.origin_patch or 0)
+        return self._run.append(patch_bytes, time_ms, int(self._scenario.origin_patch or 0))
 
     def _inventory(self, member: Member, number: int) -> Inventory:
         if not number:

@@ -13,11 +13,18 @@ from pulse_p2p.units import show_bytes, show_duration
 
 LAB = [name for name in presets() if name.startswith("lab-")]
 SMALL_CROWD = {"nodes": 100, "patch": "10 MB"}
+# A sixteenth of the base, and of the five patches that come while it spreads.
+SMALL_LAUNCH = {"weights": "875 MB", "patch": "9.4 MB", "versions": 1}
+# With an origin, a node's time hardly depends on the others, so a tenth of the swarm will do.
+ORIGIN_LAUNCH = {"nodes": 20, "publisher.up": "100 Mb/s", "versions": 4, "origin_cached": "50%"}
 CASES = {
     "lab": [(name, {"tcp": tcp}) for name in LAB for tcp in ("bbr", "reno")],
     "flash": [("flash-crowd-1000", {})],
+    "small": [("flash-crowd-1000", {"patch": "584 kB"})],
     "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
     "launch": [("launch-day", {})],
+    "launch-small": [("launch-day", SMALL_LAUNCH)],
+    "launch-origin": [("launch-day", ORIGIN_LAUNCH | {"origin_patch": "345 MB"})],
     "lying": [
         ("flash-crowd-1000", SMALL_CROWD | faults)
         for faults in (
@@ -65,6 +72,12 @@ def measure(name: str, overrides: dict[str, object], seed: int) -> None:
             f"p50 {timed(join.times.p50_s, join.bound_s)}, "
             f"last {timed(join.times.last_s, join.bound_s)}"
         )
+        if join.cached_last_s:
+            lines.append(f"with the origin cached: last {show_duration(join.cached_last_s)}")
+        if ratio := join.over_own_download:
+            lines.append(
+                f"without: at most {ratio:.2f} of the origin's time on the node's downlink"
+            )
     print(*lines, sep="\n    ", flush=True)
 
 
