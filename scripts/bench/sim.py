@@ -34,6 +34,7 @@ CASES = {
             {"lying": "25%", "stalling": "25%"},
         )
     ],
+    "drafts": [("lab-wan", {"weights": "5 GB", "encode": time}) for time in ("0 s", "3 s")],
     "scale": [("flash-crowd-1000", {"nodes": n, "patch": "584 kB"}) for n in (100, 1000, 10_000)],
     "scale-30mb": [("flash-crowd-1000", {"nodes": n}) for n in (100, 1000)],
 }
