@@ -3,15 +3,16 @@
 Weights flip back and forth, so one patch across several versions is smaller than their patches
 together: about 0.7 of them across 4 versions, and under 0.5 across 12.
 
-Spans of 4 and of 12 end at every fourth version. The longer ones overlap, so a node that is 16
-versions behind can always cover 12 of them with one. A span of 48 serves the slowest links. No span
-crosses a base, since every node makes each base, and prunes what came before it.
+Spans of 4, 12 and 48 follow one another, for nodes that skip versions. A span of 13 also ends at
+every fourth version, so that a node that is 16 behind can always use one, wherever it stopped. No
+span crosses a base, since every node makes each base, and prunes what came before it.
 """
 
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.records import Manifest
 
-STRIDES = SHORTEST, _MIDDLE, LONGEST = 4, 12, 48
+STRIDES = SHORTEST, _, LONGEST = 4, 12, 48
+_CATCH_UP = 13
 MAX_SHARE = 0.9  # of the patches that it replaces; a larger span is not offered
 
 
@@ -20,7 +21,7 @@ def lacking_starts(inventory: Inventory, end: Manifest) -> list[Manifest]:
     version, earlier = end.version, inventory.ledger.ancestry(end, LONGEST + 1)
     if len(earlier) < 2 or not end.patch or inventory.spans_to(end) or not inventory.holds(end):
         return []
-    starts = {version - _MIDDLE} if version % SHORTEST == 0 else set()
+    starts = {version - _CATCH_UP} if version % SHORTEST == 0 else set()
     for stride in STRIDES:
         if version % stride == 0 or end.is_base:
             starts.add((version - 1) // stride * stride)

@@ -83,7 +83,7 @@ def nodes(home: Home, chain: list[Path], stack: ExitStack) -> None:
             time.sleep(2 * STEP_S)
             share = stop_at(start(f"away-{left_at}"), version) - taken[left_at]
             share /= patch_bytes(home, left_at, version)
-            print(f"from version {left_at} to {version}: {share:.2f} of the patches", flush=True)
+            print(f"from version {left_at} to {version}: {share:.3f} of the patches", flush=True)
 
     stop_at(start("slow"), version)
     cap = SHARE * patch_bytes(home, version - 4, version) / (4 * STEP_S)

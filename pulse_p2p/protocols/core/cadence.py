@@ -14,6 +14,7 @@ from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.transfers import STALL_S
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.pace import (
+    AT_CAP,
     RECENT_VERSIONS,
     Limit,
     Skipping,
@@ -115,6 +116,8 @@ class Cadence:
             return None
         fitting = (stride for stride in needs if _HEADROOM * needs[stride] <= limits[limit])
         every = min(fitting, default=min(needs, key=needs.__getitem__))
+        if limit == "slow_link" and limits[limit] >= AT_CAP * limits["rate_cap"]:
+            limit = "rate_cap"  # which is all that the link was allowed to give
         return Skipping(every, limit, needs[every], limits[limit]) if every > 1 else None
 
     def _judge_link(self, head: Manifest, held: Manifest | None) -> None:

@@ -77,11 +77,11 @@ def started(count=1, base_every=1000, **options):
     return run, Follower(run, **options)
 
 
-def test_spans_of_4_and_12_end_at_every_fourth_version_and_none_crosses_a_base():
+def test_spans_end_at_every_fourth_version_and_none_crosses_a_base():
     (run := SpannedRun(base_every=54)).publish(61)
     made = [(span.start, span.version) for span in run.inventory.spans.values()]
     assert made[:5] == [(0, 4), (4, 8), (0, 8), (8, 12), (0, 12)]
-    assert [start for start, end in made if end == 48] == [44, 36, 0]
+    assert [start for start, end in made if end == 48] == [44, 36, 35, 0]
     assert [pair for pair in made if pair[1] > 52] == [
         (52, 54),
         (48, 54),
