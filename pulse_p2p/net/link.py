@@ -14,11 +14,13 @@ from pulse_p2p.errors import Unavailable
 from pulse_p2p.net.connection import Connection
 from pulse_p2p.net.meter import Meter
 from pulse_p2p.net.pipe import Closed
+from pulse_p2p.net.unread import Unread
 from pulse_p2p.net.yamux import Stream
 
 PROTOCOL = "/pulse-p2p/link/1.0.0"
 MAX_FRAME_BYTES = 2 * 1024 * 1024  # a whole block in its envelope, with room over
 WINDOW_BYTES = 4 * 1024 * 1024  # 300 Mb/s at 100 ms, and the most that a link holds unread
+SLICE_BYTES = 384 * 1024  # a node fits its frames to the link's speed, so they can leave whole
 TURN_BYTES = 256 * 1024  # how much we move without yielding: about half a millisecond
 CALL_BYTES = 4 * 1024  # each call counts as this many more bytes towards TURN_BYTES
 
@@ -57,7 +59,7 @@ class Channel:
         """For one task at a time. If cancelled, it consumes nothing."""
         await (checkpoint() if self._turn_is_over(0) else checkpoint_if_cancelled())
         try:
-            (size,) = _LENGTH.unpack_from(await self._stream.wait_for(_LENGTH.size))
+            size = _next_size(await self._stream.wait_for(_LENGTH.size))
             if size > MAX_FRAME_BYTES:
                 raise Closed(f"it sent a frame of {size} bytes")
             await self._stream.wait_for(_LENGTH.size + size)
@@ -93,7 +95,7 @@ class Link(Channel):
         self._meter = meter
         self.dialled = connection.dialled
         self.relayed = connection.remote.relay is not None
-        stream.background = False
+        stream.background, stream.slice_bytes = False, SLICE_BYTES
 
     @property
     def rtt_s(self) -> float:
@@ -120,11 +122,11 @@ class Link(Channel):
         """
         stream, outcome, is_done = self._stream, list[Exception](), False
 
-        def on_data(unread: bytearray) -> bool:
+        def on_data(unread: Unread) -> bool:
             """Returns whether our task must wake."""
             nonlocal is_done
             while not is_done and len(unread) >= _LENGTH.size:
-                (size,) = _LENGTH.unpack_from(unread)
+                size = _next_size(unread)
                 if size > MAX_FRAME_BYTES:
                     return True
                 if len(unread) < _LENGTH.size + size:
@@ -150,6 +152,10 @@ class Link(Channel):
     def _ended(self, error: Closed) -> LinkClosed:
         self._connection.close()
         return super()._ended(error)
+
+
+def _next_size(unread: Unread) -> int:
+    return int.from_bytes(unread.peek(_LENGTH.size))
 
 
 def _framed(frames: Iterable[bytes]) -> bytes:

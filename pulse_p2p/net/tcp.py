@@ -27,6 +27,8 @@ from pulse_p2p.protocols.addresses import Address, Scope, may_dial, scope_of
 CONGESTION_VARIABLE = "PULSE_P2P_CONGESTION"
 UNSENT_BYTES = 16 * 1024  # what may wait in the kernel, ahead of the next control message
 RECEIVE_BYTES = 120 * 1024  # under malloc's mmap threshold: above it, each read maps pages
+# Only a fast link makes writes this large, and one system call for each saves most of their CPU.
+BULK_BYTES, BULK_UNSENT_BYTES, BULK_RECEIVE_BYTES = 100 * 1024, 256 * 1024, 512 * 1024
 MAX_IPS_PER_NAME = 4
 OPEN_AND_CLOSE_BYTES = 100  # SYN and FIN, each way; the meter adds two more headers
 
@@ -43,6 +45,7 @@ class TcpPipe:
         self._unsent = bytearray()
         self._closed = False
         self._wake_bytes = 1
+        self._is_bulk = self._is_behind = False  # the last write was large; the last read was full
         self._writable = select.poll()
         self._writable.register(sock, select.POLLOUT)
         sock.setblocking(False)
@@ -67,6 +70,9 @@ class TcpPipe:
     def push(self, data: bytes) -> None:
         if self._closed:
             return
+        if len(data) >= UNSENT_BYTES and self._is_bulk != (len(data) >= BULK_BYTES):
+            self._is_bulk = not self._is_bulk
+            _limit_unsent(self._socket, BULK_UNSENT_BYTES if self._is_bulk else UNSENT_BYTES)
         # Linux's `send` heeds UNSENT_BYTES only when it starts a 64 KiB buffer; `poll` always does.
         must_wait = self._unsent or (self._send_at and self._send_at > trio.current_time())
         if must_wait or (len(data) >= UNSENT_BYTES // 4 and not self._writable.poll(0)):
@@ -98,7 +104,8 @@ class TcpPipe:
         self._send_at = self._meters.sent(sent)
         return sent
 
-    async def pull(self, at_most: int = RECEIVE_BYTES, *, needed: int = 1) -> bytes:
+    async def pull(self, at_most: int = 0, *, needed: int = 1) -> bytes:
+        at_most = at_most or (BULK_RECEIVE_BYTES if self._is_behind else RECEIVE_BYTES)
         if self._receive_at and self._receive_at > trio.current_time():
             await trio.sleep_until(self._receive_at)
         while not self._closed:
@@ -115,6 +122,7 @@ class TcpPipe:
                 break
             if not data:
                 break
+            self._is_behind = len(data) >= RECEIVE_BYTES
             self._receive_at = self._meters.received(len(data))
             return data
         raise Closed("the connection was closed")
@@ -148,13 +156,17 @@ def _new_socket(ip: str, *, share_port: bool) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with suppress(AttributeError, OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    _limit_unsent(sock, UNSENT_BYTES)
     with suppress(AttributeError, OSError):  # under loss, BBR is many times faster than Reno
         _set_congestion(sock, os.environ.get(CONGESTION_VARIABLE) or "bbr")
     if share_port:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return sock
+
+
+def _limit_unsent(sock: socket.socket, size_bytes: int) -> None:
+    with suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
 
 
 def _set_congestion(sock: socket.socket, algorithm: str) -> None:

@@ -20,6 +20,7 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from pulse_p2p.net.pipe import Closed, Pipe
+from pulse_p2p.net.unread import Unread
 
 PROTOCOL = "/yamux/1.0.0"
 INITIAL_WINDOW_BYTES = 256 * 1024  # fixed by the specification
@@ -43,13 +44,14 @@ class Stream:
     def __init__(self, muxer: "Muxer", stream_id: int, *, inbound: bool) -> None:
         self.id = stream_id
         self.background = False  # if set, it sends only while no other stream has data to send
+        self.slice_bytes = SLICE_BYTES
         self._inbound = inbound
         self._room_bytes = EARLY_BYTES if inbound else INITIAL_WINDOW_BYTES
         self._muxer = muxer
-        self._received = bytearray()
+        self._received = Unread()
         self._wanted_bytes = 0  # the reader sleeps until this much has been received
         self._reader = ParkingLot()
-        self._watcher: Callable[[bytearray], bool] | None = None
+        self._watcher: Callable[[Unread], bool] | None = None
         self._window_bytes = INITIAL_WINDOW_BYTES
         self._granted_bytes = INITIAL_WINDOW_BYTES  # what the peer may still send
         self._consumed_bytes = 0  # read, but not yet granted again
@@ -92,7 +94,7 @@ class Stream:
         await self.wait_for(size)
         return self.take(size)
 
-    async def wait_for(self, size: int) -> bytearray:
+    async def wait_for(self, size: int) -> Unread:
         """Returns the unread bytes, in place, once there are `size`: at most 3/4 of the window."""
         while len(self._received) < size:
             if self._ended:
@@ -101,7 +103,7 @@ class Stream:
             await self._reader.park()
         return self._received
 
-    async def watch(self, on_data: Callable[[bytearray], bool]) -> None:
+    async def watch(self, on_data: Callable[[Unread], bool]) -> None:
         """Shows `on_data` the unread bytes as they come, until it returns True or they end."""
         await trio.lowlevel.checkpoint_if_cancelled()
         if not (on_data(self._received) or self._ended):
@@ -113,8 +115,7 @@ class Stream:
 
     def take(self, size: int, skip: int = 0) -> bytes:
         """Consumes `size` unread bytes, and returns all but the first `skip` of them."""
-        data = bytes(memoryview(self._received)[skip:size])
-        del self._received[:size]
+        data = self._received.take(size, skip)
         self._consumed_bytes += size
         if self._consumed_bytes >= self._window_bytes // 4:
             self._grant(self._consumed_bytes)
@@ -136,7 +137,7 @@ class Stream:
 
     def _next_frame(self) -> bytes:
         room = size = min(
-            self._credit_bytes, BACKGROUND_SLICE_BYTES if self.background else SLICE_BYTES
+            self._credit_bytes, BACKGROUND_SLICE_BYTES if self.background else self.slice_bytes
         )
         parts: list[bytes | memoryview] = [b""]
         while self._unsent and room:
@@ -161,7 +162,7 @@ class Stream:
             self._received.clear()
             self._end()
         elif not self._ended:
-            self._received += data
+            self._received.add(data)
             if self._reader and (
                 self._watcher(self._received)
                 if self._watcher
@@ -315,7 +316,8 @@ class Muxer:
             self.measured.set()
 
     def _control(self, kind: int, flags: int, stream_id: int, length: int) -> None:
-        if self._pipe.backlog_bytes > MAX_BACKLOG_BYTES:
+        slice_bytes = self._in_pipe[1] if self._in_pipe else 0
+        if self._pipe.backlog_bytes - slice_bytes > MAX_BACKLOG_BYTES:
             self.close()
         if not self._closed:
             self._pipe.push(HEADER.pack(0, kind, flags, stream_id, length))

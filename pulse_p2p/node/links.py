@@ -44,19 +44,20 @@ class _End:
         self._part_bytes = _USUAL_PART_BYTES
 
     async def send_chunk(self, item: bytes, index: int, envelope: bytes) -> None:
-        rest = memoryview(envelope)
+        """Parts grow only after a whole chunk has left quickly, as an idle socket takes any one."""
+        rest, slowest_s = memoryview(envelope), 0.0
         while rest:
             last = len(rest) <= self._part_bytes * 5 // 4  # a few bytes are not worth a part
             size_bytes = len(rest) if last else self._part_bytes
             data, rest = cast(bytes, rest[:size_bytes]), rest[size_bytes:]  # msgspec takes a view
             began = trio.current_time()
             await self.link.send(encode_message(Part(item, index, last, data)))
-            took_s = trio.current_time() - began
+            slowest_s = max(slowest_s, took_s := trio.current_time() - began)
             if took_s > 2 * _PART_S:
                 self._part_bytes = max(self._part_bytes // 2, _MIN_PART_BYTES)
-            elif took_s < _PART_S / 2:
-                most_bytes = min(max(len(envelope) // 2, _USUAL_PART_BYTES), _MAX_PART_BYTES)
-                self._part_bytes = min(self._part_bytes * 2, most_bytes)
+        is_worth_it = len(envelope) > 2 * self._part_bytes or self._part_bytes < _USUAL_PART_BYTES
+        if slowest_s < _PART_S and is_worth_it:
+            self._part_bytes = min(self._part_bytes * 2, _MAX_PART_BYTES)
 
 
 class Links:

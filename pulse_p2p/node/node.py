@@ -184,7 +184,8 @@ class Node:
         while True:
             await trio.sleep(_STATUS_S)
             now = trio.current_time()
-            status.write(self.path / status.LIVE, reporting.live(self))
+            # Replacing a file can wait for a busy disk, and chunks must not wait with it.
+            await in_thread(partial(status.write, self.path / status.LIVE, reporting.live(self)))
             if self.home and fleet.revision != revision and now >= list_at:
                 revision, list_at = fleet.revision, now + len(fleet.listings) / _FLEET_ROWS_PER_S
                 reporting.write_fleet(self.path, fleet)

@@ -4,18 +4,23 @@
 
 Ours is timed from the joiner's `ready` to its `held`, and libtorrent from its dial to its finish.
 Both rates count the model's bytes, although a base crosses the wire in two thirds of them.
+The last line times the steps that each end takes for a block, without sockets, files or Python.
 """
 
 import argparse
 import shutil
 import sys
+import timeit
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from pulse_p2p.codec.envelope import unpack
+from pulse_p2p.formats import digest_of
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
@@ -84,6 +89,20 @@ def libtorrent(model: Path, folder: Path) -> Round:
         return seconds, sender.cpu_s - sender_cpu_s, receiver.cpu_s - receiver_cpu_s
 
 
+def bare_steps(envelope: bytes) -> dict[str, float]:
+    """CPU-seconds for a GB of the model, at one end."""
+    raw, cipher = unpack(envelope, BLOCK_BYTES), ChaCha20Poly1305(bytes(32))
+    steps = {
+        "decompress": lambda: unpack(envelope, BLOCK_BYTES),
+        "hash": lambda: (digest_of(raw.data), digest_of(envelope)),
+        "cipher": lambda: cipher.encrypt(bytes(12), envelope, None),
+    }
+    return {
+        name: min(timeit.repeat(step, number=20)) / 20 * 1e9 / BLOCK_BYTES
+        for name, step in steps.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=parse_bytes, default="1 GB")
@@ -93,9 +112,9 @@ def main() -> None:
     with TemporaryDirectory(prefix="pulse-loopback-", dir=options.under) as scratch:
         model, folder = Path(scratch, "model.safetensors"), Path(scratch, "round")
         write_model(model, options.size)
-        base = publish(
-            Home.create(model.with_name("publisher"), []), Checkpoint(model), cache=False
-        )
+        home = Home.create(model.with_name("publisher"), [])
+        base = publish(home, Checkpoint(model), cache=False)
+        steps = bare_steps(home.blocks(base).read(0))
         write_torrent(model, model.with_name("torrent"), BLOCK_BYTES, model.name)
         digest = digest_of_file(model)
         print(f"{show_bytes(base.model_bytes)} of BF16; its base is {show_bytes(base.base_bytes)}")
@@ -117,6 +136,7 @@ def main() -> None:
             f"seconds {' '.join(f'{each[0]:.2f}' for each in measured)}"
         )
     print(f"ratio {rates[0] / rates[1]:.2f}")
+    print("CPU-s/GB at each end:", ", ".join(f"{name} {s:.2f}" for name, s in steps.items()))
 
 
 if __name__ == "__main__":

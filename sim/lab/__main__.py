@@ -34,7 +34,7 @@ def lab(
     rest: Annotated[str, typer.Option(help="The longest quiet between versions.")] = "2 s",
     under: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="Where the nodes' homes go.")
-    ] = Path("/dev/shm"),
+    ] = Path("/var/tmp"),
     seed: Annotated[int, typer.Option(help="Decides which node gets which line.")] = 0,
     json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON.")] = False,
 ) -> None:

@@ -78,6 +78,10 @@ def show(report: Report) -> None:
         for name, result in report.results.items()
     ]
     print_table([("", "last", "/ T", "median", "wire", "cores", "last, by version"), *rows])
+    ours_s = report.results["pulse-p2p"].last_s
+    for name, result in report.results.items():
+        if name.startswith("libtorrent"):
+            print(f"pulse-p2p / {name}: {ours_s / result.last_s:.2f}")
     direct = sum(len(links.direct) for links in report.links.values()) // 2
     relayed = sum(len(links.relayed) for links in report.links.values()) // 2
     print(f"links: {direct} direct, {relayed} relayed")

@@ -4,9 +4,12 @@ import random
 import pytest
 import trio
 import trio.testing
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.net.link import MAX_FRAME_BYTES, WINDOW_BYTES, LinkClosed
+from pulse_p2p.net.unread import Unread
 from tests.net.hosts import (
     assert_carries,
     bare_link,
@@ -18,6 +21,40 @@ from tests.net.hosts import (
     linked,
     until,
 )
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 3, 700, 40_000]), st.floats(0, 1), st.floats(0, 1))))
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+def test_unread_bytes_come_out_as_they_went_in_however_they_are_cut(steps):
+    unread, expected, rng = Unread(), b"", random.Random(0)
+    for size, taken_share, skipped_share in steps:
+        unread.add(memoryview(data := rng.randbytes(size)))
+        expected += data
+        assert unread.peek(min(4, len(expected))) == expected[:4]
+        skip = int(skipped_share * (size := int(taken_share * len(expected))))
+        assert unread.take(size, skip) == expected[skip:size]
+        expected = expected[size:]
+        assert len(unread) == len(expected)
+
+
+async def test_posted_frames_are_handled_until_the_handler_pauses_or_fails_or_the_link_ends():
+    async with hosts(2) as (a, b):
+        (near, far), frames = await linked(a, b), []
+
+        def handle(frame):
+            frames.append(frame.decode())
+            return frame != b"pause"
+
+        near.post(b"a", b"pause", b"\xff", b"b" * 100_000)
+        await far.receive_each(handle)
+        assert frames == ["a", "pause"]
+        with pytest.raises(UnicodeDecodeError):
+            await far.receive_each(handle)
+        await near.send(b"last")
+        await near.aclose()
+        with pytest.raises(LinkClosed):
+            await far.receive_each(handle)
+        assert frames[2:] == ["b" * 100_000, "last"]
 
 
 async def fill(link):
