@@ -8,7 +8,7 @@ import msgspec
 
 from pulse_p2p.protocols.pace import RECENT_VERSIONS, needed_bytes_per_s
 from pulse_p2p.protocols.records import Epoch, Manifest
-from pulse_p2p.store import state, status
+from pulse_p2p.store import state, status, work
 from pulse_p2p.store.home import Home, open_index
 from pulse_p2p.store.index import Index
 
@@ -68,6 +68,7 @@ class Summary(msgspec.Struct, kw_only=True):
     forecast_month_bytes: int | None = None  # both ways together, over 30 days
     forked_at: int | None = None
     serving_error: str | None = None
+    contributed: work.Contribution = msgspec.field(default_factory=work.Contribution)
     sections: dict[str, status.Section]
     node: status.Live | None
 
@@ -106,6 +107,15 @@ def _limits(index: Index, live: status.Live | None) -> Limits:
     )
 
 
+def _contribution(home: Home, section: status.Section | None) -> work.Contribution:
+    """A working volunteer's own figures are newer than those that it has stored."""
+    stored = home.index.get(work.CONTRIBUTED)
+    now = {figure.name: int(figure.value) for figure in section.figures} if section else {}
+    return work.Contribution(
+        now.get("replies_total", stored.replies), now.get("tokens_total", stored.tokens)
+    )
+
+
 def _add_run(summary: Summary, home: Home) -> None:
     home.refresh()
     live, ledger = summary.node, home.ledger
@@ -118,6 +128,7 @@ def _add_run(summary: Summary, home: Home) -> None:
     summary.served = home.index.get(state.SERVED) if live else None
     summary.serving_error = home.index.get(state.SERVING_ERROR)
     summary.disk_bytes = home.disk_bytes()
+    summary.contributed = _contribution(home, summary.sections.get("work"))
     if (held := home.newest_held()) and summary.newest is not None:
         summary.held, summary.lag = held.version, summary.newest - held.version
         summary.weights_id = held.weights_id.hex()

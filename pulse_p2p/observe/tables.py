@@ -20,6 +20,8 @@ def status_rows(summary: Summary) -> Rows:
         yield from _node_rows(summary, summary.node)
     for name, section in summary.sections.items():
         yield name, section.text
+    if summary.contributed.replies and "work" not in summary.sections:
+        yield "work", summary.contributed.text
     yield "limits", " ".join(_limit_flags(summary)) or "none"
     if summary.needed_bytes_per_s is not None:
         month = show_bytes(summary.forecast_month_bytes or 0)

@@ -16,6 +16,10 @@ class Contribution(msgspec.Struct):
     replies: int = 0
     tokens: int = 0
 
+    @property
+    def text(self) -> str:
+        return f"{self.replies:,} replies and {self.tokens:,} tokens contributed"
+
 
 # Two keys, so that a node never overwrites what `delegate` has just stored.
 SIGNED_GRANT = state.Key[bytes | None]("signed_grant", bytes | None, None)

@@ -52,6 +52,7 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_worker(swarm):
     assert "work" in status.sections(ann.path)
     await ann.stop()
     assert Home(ann.path).index.get(CONTRIBUTED).tokens == 12
+    assert "1 replies and 12 tokens contributed" in cli("status", "--home", ann.path)
 
 
 async def test_a_stream_carries_on_elsewhere_and_a_whole_reply_starts_again(swarm):

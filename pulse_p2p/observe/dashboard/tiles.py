@@ -9,7 +9,7 @@ import msgspec
 from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.fleet import PeerRow
 from pulse_p2p.protocols.pace import RECENT_VERSIONS
-from pulse_p2p.store import state, status, work
+from pulse_p2p.store import state, status
 from pulse_p2p.store.home import Home
 from pulse_p2p.units import show_bytes, show_duration, show_rate
 
@@ -69,7 +69,7 @@ def of_volunteer(home: Home, summary: Summary) -> Iterator[Tile]:
     totals = summary.node or home.index.get(state.USAGE)
     taken = f"to other nodes; {show_bytes(totals.taken_bytes)} taken"
     yield Tile("You have given", show_bytes(totals.given_bytes), taken)
-    replies, tokens = _contribution(home, summary)
+    replies, tokens = summary.contributed.replies, summary.contributed.tokens
     if replies or "work" in summary.sections:
         yield Tile("You have generated", f"{tokens:,} tokens", f"replies: {replies:,}")
     else:
@@ -105,13 +105,6 @@ def _head(home: Home, summary: Summary, label: str) -> Tile:
         note = f"signed {age} ago" + ("" if head.step is None else f", at step {head.step:,}")
         note += "" if head.restores is None else f"; a rollback to version {head.restores}"
     return Tile(label, f"Version {summary.newest}", note)
-
-
-def _contribution(home: Home, summary: Summary) -> tuple[int, int]:
-    """A working volunteer's own figures are newer than those that it has stored."""
-    stored, section = home.index.get(work.CONTRIBUTED), summary.sections.get("work")
-    now = {figure.name: int(figure.value) for figure in section.figures} if section else {}
-    return now.get("replies_total", stored.replies), now.get("tokens_total", stored.tokens)
 
 
 def _limit(

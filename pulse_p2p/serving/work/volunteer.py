@@ -105,7 +105,7 @@ class Volunteer:
     def _section(self) -> status.Section:
         given, session = self.contributed, self._session
         running = session.machine.running_count if session else 0
-        text = f"{given.replies:,} replies and {given.tokens:,} tokens contributed; {self._state}"
+        text = f"{given.text}; {self._state}"
         figures = [
             status.Figure("replies_total", given.replies, "Replies made for the gateway."),
             status.Figure("tokens_total", given.tokens, "Tokens in those replies."),
