@@ -107,7 +107,8 @@ class _Draft:
         epoch, key = home.ledger.epoch, home.publishing_key()
         assert epoch and key
         version = head.version + 1 if head else epoch.first_version
-        patch, origin = self._store(tmp / "patch") if parent else None, None
+        patch = self._store(tmp / "patch") if parent else None
+        origin: Origin | None = None
         if self._is_base:
             Handle(tmp / "info", write=True).write(0, BaseInfo(table, self._new.files).encode())
             base_index, base_version, chain_bytes = self._store(tmp / "info"), version, 0

@@ -107,7 +107,8 @@ class Matched(_Converted):
     """
 
     def __init__(self, source: Snapshot, layout: Layout) -> None:
-        by_name, originals = {tensor.name: tensor for tensor in source.layout.tensors}, {}
+        by_name = {tensor.name: tensor for tensor in source.layout.tensors}
+        originals: dict[Tensor, Tensor] = {}
         for tensor in layout.tensors:
             twin = by_name.get(tensor.name) or by_name.get(tensor.name.partition(".")[2])
             if twin and twin.shape == tensor.shape:

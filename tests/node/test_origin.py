@@ -130,7 +130,7 @@ def test_a_download_may_take_at_most_half_of_the_free_space(tmp_path, monkeypatc
     use_cache(monkeypatch, tmp_path)
     size_bytes = shutil.disk_usage(tmp_path).free * 3 // 4
     monkeypatch.setattr(hub_download, "get_hf_file_metadata", lambda _: Mock(size=size_bytes))
-    with pytest.raises(ValueError, match="half of the free space"):
+    with pytest.raises(hub_download.Refused, match="half of the free space"):
         hub_download.download("lab/toy", COMMIT, size_bytes, ["model.safetensors"])
 
 
