@@ -13,8 +13,9 @@ from pulse_p2p.units import show_bytes, show_duration
 
 LAB = [name for name in presets() if name.startswith("lab-")]
 SMALL_CROWD = {"nodes": 100, "patch": "10 MB"}
-# A sixteenth of the base, and of the five patches that come while it spreads.
-SMALL_LAUNCH = {"weights": "875 MB", "patch": "9.4 MB", "versions": 1}
+# Half of the nodes and of the publisher's uplink, and a sixteenth of the base and the patch.
+SMALL_LAUNCH = {"nodes": 100, "publisher.up": "500 Mb/s", "versions": 1}
+SMALL_LAUNCH |= {"weights": "875 MB", "patch": "1.9 MB"}
 # With an origin, a node's time hardly depends on the others, so a tenth of the swarm will do.
 ORIGIN_LAUNCH = {"nodes": 20, "publisher.up": "100 Mb/s", "versions": 4, "origin_cached": "50%"}
 CASES = {

@@ -12,7 +12,7 @@ from pulse_p2p.errors import NewerFormat
 from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Forward, Gossip, Gossiped
-from pulse_p2p.protocols.core.peers import Peer
+from pulse_p2p.protocols.core.peers import Peer, direct_count
 from pulse_p2p.protocols.inventory import Inventory
 from pulse_p2p.protocols.ledger import Gap
 from pulse_p2p.protocols.messages import (
@@ -155,7 +155,7 @@ class Heads:
             head.digest if head else None,
             self._ledger.fork is not None,
             self.held,
-            len(self._members),
+            direct_count(self._members),
         )
 
     def _tell(self) -> None:

@@ -70,6 +70,11 @@ class Peer:
             raise BadInput("sent too many messages")
 
 
+def direct_count(members: dict[str, Peer]) -> int:
+    """The number of links that we tell peers of. Relayed ones must not make us look well served."""
+    return sum(not peer.relayed for peer in members.values())
+
+
 class Peers:
     def __init__(self, context: Context, on_leave: Callable[[Peer], None]) -> None:
         self.greeting: dict[str, Peer] = {}  # linked, but their Hello has yet to come
@@ -96,7 +101,7 @@ class Peers:
             self.drop(peer.id)
             return
         offer = peer.was_offered_a_place = self._may_offer_a_place(peer)
-        bootstrap, link_count = context.config.bootstrap, len(self.members)
+        bootstrap, link_count = context.config.bootstrap, direct_count(self.members)
         about_us = bootstrap, self.addresses, link_count, self.claims, sum(Feature)
         peer.send(Hello(WIRE_VERSION, context.run, offer, *about_us))
         self._expiry.at(peer.close_at)

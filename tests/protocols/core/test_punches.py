@@ -2,7 +2,7 @@
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.discovery import EXPLORE_S, FEW_LINKS, HOPELESS_PUNCHES
-from pulse_p2p.protocols.messages import Hello
+from pulse_p2p.protocols.messages import Head, Hello
 from pulse_p2p.protocols.relaying import PUNCH_S
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 from tests.protocols.core.harness import address_of, id_of, ip_of
@@ -65,6 +65,7 @@ def test_a_node_with_few_direct_links_makes_up_the_rest_through_the_relay():
     answer_dials(node, 60)
     assert relayed_count(node) == FEW_LINKS - 3
     assert not answer_dials(node, 50)
+    assert node.sent(Head)[-1][1].links == 3  # so that a full peer keeps a place for it
 
 
 def test_an_island_keeps_its_relayed_links_to_the_rest():
