@@ -141,6 +141,16 @@ def sizes(old: InMemory, new: InMemory) -> None:
         print(f"{name:16}{size:12,}{bits:15.2f}{full / size:15.0f}{ours / size:9.3f}")
 
 
+def apply_in_place(weights: InMemory, patch: Patch) -> list[bytes]:
+    """The least that a follower must do: apply each hunk, and hash the block."""
+
+    def apply(block: BlockRef) -> bytes:
+        apply_hunk(data := weights.view(block), patch.hunk(block), block.dtype)
+        return digest_of(data.data)
+
+    return list(parallel.map_blocks(apply, patch.layout.blocks, "measuring"))
+
+
 def rates(old: InMemory, new: InMemory, rounds: int = 7) -> None:
     """Each job's best time. Jobs take turns, so that a slow spell falls on all of them."""
     blocks, old_id = new.layout.blocks, hash_blocks(old).weights_id
@@ -150,17 +160,13 @@ def rates(old: InMemory, new: InMemory, rounds: int = 7) -> None:
     def each_block(work: Callable[[BlockRef], object]) -> Callable[[], object]:
         return lambda: list(parallel.map_blocks(work, blocks, "measuring"))
 
-    def apply_in_place(block: BlockRef) -> bytes:
-        apply_hunk(data := live.view(block), patch.hunk(block), block.dtype)
-        return digest_of(data.data)
-
     with tempfile.TemporaryDirectory() as folder:
         write_patch(Path(folder) / "patch", old, new)
         patch, again = Patch(Path(folder) / "patch"), Path(folder) / "again"
         jobs = {
             "BLAKE3 alone": lambda: hash_blocks(new),
             "encode and hash": lambda: write_patch(again, old, new, old_id=old_id),
-            "apply and verify": each_block(apply_in_place),
+            "apply and verify": lambda: apply_in_place(live, patch),
             "the same, on a copy": lambda: hash_blocks(Chain(old, [patch])),
             "pack": each_block(lambda b: len(envelope.pack(new.read(b), b.dtype))),
             "unpack and hash": each_block(

@@ -1,12 +1,14 @@
-"""Time a Subscriber's commit against `load_state_dict`, on two checkpoints of a real run.
+"""Time a Subscriber's `prepare` against a bare apply, and its `commit` against `load_state_dict`.
 
     python -m scripts.bench.subscriber OLD NEW [--device cuda]
 
-The run goes back and forth between the two, so that each round is one real update. The baseline
+The run goes back and forth between two checkpoints, so that each round is one real update. The bare
+apply changes weights in place and hashes them, from a patch that is open already. `load_state_dict`
 has the full new weights in host memory already. Disk writes are counted on Linux only.
 """
 
 import argparse
+import operator
 import statistics
 import tempfile
 import time
@@ -19,10 +21,20 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_p2p import Subscriber
+from pulse_p2p.codec.patch import Patch
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.units import show_bytes
-from pulse_p2p.weights.checkpoint import Checkpoint
+from pulse_p2p.weights import parallel
+from scripts.bench.codec import apply_in_place, load
+
+RATIOS = [
+    ("prepare, 1", "bare apply, 1"),
+    ("prepare, 2", "bare apply, 2"),
+    ("prepare, 1", "prepare, 2"),
+    ("bare apply, 1", "bare apply, 2"),
+    ("commit", "load_state_dict"),
+]
 
 
 def written_bytes() -> int:
@@ -44,6 +56,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     folders = arguments.old, arguments.new
+    versions, bare = [*map(load, folders)], {count: load(arguments.old) for count in (1, 2)}
+    previous = None
     states = [in_memory(folder) for folder in folders]
     with torch.device(arguments.device):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(arguments.old))
@@ -63,9 +77,15 @@ def main() -> None:
             for version in range(arguments.rounds + 2):
                 if version == 2:  # after the first load, and the first use of the kernel
                     seconds.clear()
-                manifest = publish(home, Checkpoint(folders[version % 2]), cache=False)
-                before_bytes = written_bytes()
-                timed("prepare", subscriber.prepare)
+                new = versions[version % 2]
+                manifest = publish(home, new, previous=previous, cache=False)
+                previous, before_bytes = (new, manifest.weights_id), written_bytes()
+                for count, weights in bare.items():
+                    parallel.threads.set(count)
+                    timed(f"prepare, {count}", subscriber.prepare)
+                    if manifest.patch:
+                        patch = Patch(home.blob(manifest.patch).path)
+                        timed(f"bare apply, {count}", apply_in_place, weights, patch)
                 timed("commit", subscriber.commit)
                 assert timed("audit", subscriber.audit) == []
                 step_bytes = written_bytes() - before_bytes
@@ -76,8 +96,10 @@ def main() -> None:
     for name, samples in seconds.items():
         low, median, high = (1000 * pick(samples) for pick in (min, statistics.median, max))
         print(f"{name:16}{median:8.1f} ms  ({low:.1f} to {high:.1f})")
-    commit_s, load_s = (statistics.median(seconds[n]) for n in ("commit", "load_state_dict"))
-    print(f"commit / load_state_dict = {commit_s / load_s:.2f}, {torch.get_num_threads()} threads")
+    print(f"1 and 2 count threads; torch has {torch.get_num_threads()}")
+    for above, below in RATIOS:
+        ratios = map(operator.truediv, seconds[above], seconds[below])
+        print(f"{above} / {below} = {statistics.median(ratios):.2f}")
     assert manifest.patch
     patch_bytes = manifest.patch.size_bytes
     print(f"a step writes {show_bytes(step_bytes)} besides its {show_bytes(patch_bytes)} patch")
