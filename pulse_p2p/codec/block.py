@@ -2,12 +2,12 @@
 
 A hunk starts with its mode, and needs only the old block to be applied. The kernel codes nearly
 every block of an RL update. Byte planes are used where a block was replaced, or changed in a
-regular way. The kernel is imported on first use, so dense hunks alone never load LLVM.
+regular way.
 """
 
 import numpy as np
 
-from pulse_p2p.codec import planes
+from pulse_p2p.codec import kernel, planes
 from pulse_p2p.codec.modes import DENSE, DIFFERENCE, NAMES
 from pulse_p2p.codec.planes import Bytes
 from pulse_p2p.errors import Damaged
@@ -26,8 +26,6 @@ def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
     """The hunk that turns `old` into `new`: empty if they are equal, dense if `old` is None."""
     if old is None:
         return _in_planes(None, new, dtype)
-    from pulse_p2p.codec import kernel
-
     best, share_changed = kernel.encode(old, new, dtype)
     if best is not None and (share_changed < _SPARSE_SHARE or len(best) <= min(_TINY, new.size)):
         return best
@@ -57,8 +55,6 @@ def apply_hunk(
     elif hunk[0] == DIFFERENCE:
         np.bitwise_xor(old, planes.decode(memoryview(hunk)[1:], block.size), out=block)
     else:
-        from pulse_p2p.codec import kernel
-
         return kernel.apply(old, block, hunk, dtype)
     return None
 

@@ -169,17 +169,17 @@ class Binding:
         feeds = [_Feed(placement, dict(results)) for placement, results in self._placed[1]]
         fed = {name: feed for feed in feeds for name in feed.results}
         owners: dict[object, str] = {}
-        for name in sorted(fed, key=self._rules.ties().__contains__):
+        ties = self._rules.ties()
+        for name in sorted(fed, key=ties.__contains__):
             owner = owners.setdefault(_memory(self._live(name)), name)
             if owner != name and _digests(table, fed[owner]) == _digests(table, fed[name]):
                 del fed[name].results[name]
             elif owner != name:
                 self._untie(name, owner)
-                owners[_memory(self._live(name))] = name
-        ties = self._rules.ties()
+                owners[_memory(self._live(name))], ties = name, self._rules.ties()
         partners = {source: name for name, source in ties.items()} | ties
         for name in self._slots:
-            if (memory := _memory(self._live(name))) in owners:
+            if name in fed or (memory := _memory(self._live(name))) in owners:
                 continue
             if (partner := partners.get(name, "")) in fed:
                 fed[partner].results[name], owners[memory] = partner, name

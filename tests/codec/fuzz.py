@@ -17,7 +17,7 @@ from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import BLOCK_BYTES
 from tests.codec import reference
-from tests.codec.updates import random_update, unaligned
+from tests.codec.updates import BF16, random_update, rl_update, unaligned
 
 GUARD = 256
 
@@ -62,9 +62,12 @@ def decode_both_ways(old, hunk, dtype):
 def run(rounds, seed=0):
     """How often each mode was seen, and how mutants fared."""
     rng, seen = np.random.default_rng(seed), Counter()
-    for _ in range(rounds):
+    for number in range(rounds):
         dtype = DTYPES[rng.choice(["BF16", "F16", "F32", "F8_E4M3", rng.choice(list(DTYPES))])]
         old, new = random_update(rng, dtype, most_words=400)
+        if number % 100 == 99:  # long and uneven, so that the searches catch up with the scan
+            dtype, (old, new) = BF16, rl_update(rng, int(rng.integers(12_000, 13_000)))
+            new[2000:20_000] = old[2000:20_000]
         hunk = encode_block(unaligned(old), unaligned(new), dtype)
         assert decode_both_ways(old, hunk, dtype) == new.tobytes()
         seen[mode_name(hunk)] += 1

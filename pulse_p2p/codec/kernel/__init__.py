@@ -27,7 +27,6 @@ import struct
 
 import numpy as np
 
-from pulse_p2p.codec.kernel import native
 from pulse_p2p.codec.kernel.workspace import MAX_BYTES, WORKSPACE
 from pulse_p2p.codec.modes import STEPPED
 from pulse_p2p.codec.planes import Bytes
@@ -35,15 +34,15 @@ from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
 from pulse_p2p.weights.table import Positions
 
-_CALL = struct.Struct("6q")  # the first fields of a workspace
+_CALL = struct.Struct("7q")  # the first fields of a workspace
 
 
 def encode(old: Bytes, new: Bytes, dtype: Dtype) -> tuple[bytes | None, float]:
     """The hunk (empty if nothing changed, None if too long) and the share of words changed."""
     with _borrow() as work:
-        if not (changes := work.run("encode", old, new, dtype)):
+        changes, words, _, _, mode, size_bytes, _ = work.run("encode", old, new, dtype)
+        if not changes:
             return b"", 0.0
-        words, _, _, mode, size_bytes, _ = _CALL.unpack_from(work.memory)
         hunk = bytes([mode]) + work.stream[:size_bytes] if size_bytes <= MAX_BYTES else None
         return hunk, changes / words
 
@@ -55,11 +54,10 @@ def apply(old: Bytes, new: Bytes, hunk: bytes | memoryview, dtype: Dtype) -> Pos
     if (size_bytes := len(hunk) - 1) <= MAX_BYTES:
         with _borrow() as work:
             work.stream[:size_bytes] = hunk[1:]
-            if work.run("apply", old, new, dtype, hunk[0], size_bytes):
-                _, word_bytes, _, mode, _, count = _CALL.unpack_from(work.memory)
-                if mode == STEPPED or dtype.element_bits > 8 * word_bytes:
-                    return None
-                return work.positions[:count].astype(np.int64)
+            fits, _, word_bytes, *_, count = work.run("apply", old, new, dtype, hunk[0], size_bytes)
+            if fits:
+                has_list = hunk[0] != STEPPED and dtype.element_bits <= 8 * word_bytes
+                return work.positions[:count].astype(np.int64) if has_list else None
     raise Damaged("a hunk does not fit its block: the patch is damaged, or for other weights")
 
 
@@ -67,9 +65,12 @@ class _Workspace:
     """It is mapped, not allocated, so that only the pages that the kernel touches take memory."""
 
     def __init__(self) -> None:
-        self.memory = mmap.mmap(-1, WORKSPACE.itemsize, mmap.MAP_PRIVATE)
-        array = np.frombuffer(self.memory, WORKSPACE)
-        self._address, self.stream = array.ctypes.data, array["stream"][0].data
+        from pulse_p2p.codec.kernel import native  # a node that only seeds never loads LLVM
+
+        self._load, self._memory = native.load, mmap.mmap(-1, WORKSPACE.itemsize, mmap.MAP_PRIVATE)
+        array = np.frombuffer(self._memory, WORKSPACE)
+        self._address, self._exception = array.ctypes.data, array["exception"].ctypes.data
+        self.stream = array["stream"][0].data
         self.positions: np.typing.NDArray[np.int32] = array["positions"][0]
 
     def __enter__(self) -> "_Workspace":
@@ -80,17 +81,19 @@ class _Workspace:
 
     def run(
         self, name: str, old: Bytes, new: Bytes, dtype: Dtype, mode: int = 0, stream_bytes: int = 0
-    ) -> int:
+    ) -> tuple[int, ...]:
+        """Call a function of `hunks`, without the GIL, and return the first fields."""
         if old.nbytes != new.nbytes or new.nbytes > MAX_BYTES:
             raise ValueError(f"cannot code a block of {new.nbytes} bytes from one of {old.nbytes}")
-        if not (old.flags.c_contiguous and new.flags.c_contiguous):
-            raise ValueError("a block's bytes must be contiguous")
         _, _, size, exponent_bits = dtype
         if not exponent_bits or size > 4:  # wide integers pack narrow ones, so they go as bytes
             size, exponent_bits = 1, 0
-        words = new.nbytes // size
-        _CALL.pack_into(self.memory, 0, words, size, exponent_bits, mode, stream_bytes, 0)
-        return native.call(name, self._address, old.ctypes.data, new.ctypes.data)
+        words, source = new.nbytes // size, _address_of(old)
+        _CALL.pack_into(self._memory, 0, 0, words, size, exponent_bits, mode, stream_bytes, 0)
+        target = source if new is old else _address_of(new)
+        if self._load(name)(self._address, self._exception, self._address, source, target):
+            raise IndexError("the kernel went out of bounds")  # seen only with NUMBA_BOUNDSCHECK
+        return _CALL.unpack_from(self._memory)
 
 
 _spare: list[_Workspace] = []  # threads come and go with each job, so workspaces outlive them
@@ -101,3 +104,9 @@ def _borrow() -> _Workspace:
         return _spare.pop()
     except IndexError:
         return _Workspace()
+
+
+def _address_of(block: Bytes) -> int:
+    if not block.flags.c_contiguous:
+        raise ValueError("a block's bytes must be contiguous")
+    return block.ctypes.data

@@ -50,4 +50,5 @@ def to_object(entry: Callable[..., int]) -> tuple[bytes, bool]:
     triple, cpu, features = result.target_context.codegen().magic_tuple()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
     needed = {function.name for function in module.functions if function.is_declaration}
-    return machine.emit_object(module), all(name.startswith("llvm.") for name in needed - {"sqrt"})
+    needed.discard("sqrt")  # it becomes an instruction, and is in the C library besides
+    return machine.emit_object(module), all(name.startswith("llvm.") for name in needed)

@@ -16,7 +16,16 @@ and given in words. It costs about four bytes however long it is.
 from pulse_p2p.codec.kernel import lanes, model, rans, words
 from pulse_p2p.codec.kernel.compiler import compiled, inlined
 from pulse_p2p.codec.kernel.model import CHANCE_BITS, HALVING, class_of, listed, survival
-from pulse_p2p.codec.kernel.workspace import COLUMNS, ENDLESS, MAX_CLASSES, STRIPE, SUMS, TILE, Work
+from pulse_p2p.codec.kernel.workspace import (
+    AHEAD,
+    COLUMNS,
+    ENDLESS,
+    MAX_CLASSES,
+    STRIPE,
+    SUMS,
+    TILE,
+    Work,
+)
 from pulse_p2p.codec.planes import Bytes
 
 _SLOPE = model.LEVELS_PER_OCTAVE
@@ -29,6 +38,7 @@ _LEAD = 32 * STRIPE  # how far the scan jumps ahead when a search has reached it
 
 @compiled
 def _start_line(work: Work) -> None:
+    """Start with no tile measured, and split each class's hazard into bytes for `lanes`."""
     for tile in range(1 + TILE):
         work.tile_starts[tile] = ENDLESS if tile else 0
     for index in range(work.classes):
@@ -65,6 +75,7 @@ def push_gaps(work: Work) -> None:
         _measure(work, first, lowest, classes)
     start, end = _span(work, listed(work, work.count - 1))
     for i in range(work.count - 1, -1, -1):
+        lanes.prefetch(work.exponents, listed(work, max(i - AHEAD, 0)))
         previous = listed(work, i - 1) if i else -1
         previous_start, origin = _span(work, previous) if i else (0, 0)
         low, high = survival(min(end - origin, _REACH)), survival(min(start - origin, _REACH))
@@ -186,9 +197,9 @@ def _fit(work: Work) -> None:
 @compiled
 def _count_words(work: Work, first: int, end: int) -> None:
     """Add the words from `first` up to `end` to their classes' `tallies` or `misses`."""
-    while end - first >= TILE:
-        tiles = min((end - first) // TILE, 15)
-        lanes.tally_classes(work.tallies, work.exponents, first, work.lowest, work.classes, tiles)
-        first += tiles * TILE
+    lowest, classes = work.lowest, work.classes
+    while end - first >= STRIPE:
+        lanes.tally_classes(work.tallies, work.exponents, first, lowest, classes)
+        first += STRIPE
     for position in range(first, end):
         work.misses[class_of(work, position)] += 1

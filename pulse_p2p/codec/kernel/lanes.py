@@ -1,8 +1,8 @@
 """Operations that numba lacks: unaligned loads, bit counts and vector operations.
 
 This is target-independent LLVM IR, from which LLVM picks the CPU's instructions. It does not
-reliably find three of them (table lookup, sum of bytes, packing), so those are named where the CPU
-has them, and spelled out for the rest.
+reliably find the table lookup, the sum of bytes or the packing of masks, so those are named where
+the CPU has them, and spelled out for the rest.
 
 Every load and store goes through `_Code.pointer`, which obeys NUMBA_BOUNDSCHECK as indexing does.
 In each intrinsic the first parameter is the code being built; callers pass the others.
@@ -103,15 +103,9 @@ class _Code:
     def mask(self, flags: Value) -> Value:
         return self.resize(self.bitcast(flags, ir.IntType(flags.type.count)), I64)
 
-    def variable(self, value: Value) -> Value:
-        return cgutils.alloca_once_value(self._builder, value)
-
-    def loop(self, count: Value) -> Any:
-        return cgutils.for_range(self._builder, count)
-
     def for_word(self, word_bytes: Value, emit: Callable[[Any], Value]) -> Value:
         """Emit code for each type of word, behind a branch that always goes the same way."""
-        result = self.variable(I64(0))
+        result = cgutils.alloca_once(self._builder, I64)
         for word in (I8, I16, I32):
             with self.if_then(self.icmp_signed("==", word_bytes, I64(word.width // 8))):
                 self.store(emit(word) or I64(0), result)
@@ -164,10 +158,8 @@ class _Code:
         return sums
 
     def count_set(self, registers: list[Value]) -> Value:
-        """How many lanes are all ones, of TILE that are that or 0."""
-        while (
-            self._has_avx2() and len(registers) > 1
-        ):  # this mixes up the order, which is no matter
+        """How many lanes are all ones. Packing puts them in one register, in any order."""
+        while self._has_avx2() and len(registers) > 1:
             name, lane = ("packssdw", I32) if len(registers) > 2 else ("packsswb", I16)
             wide = [self.bitcast(r, ir.VectorType(lane, 256 // lane.width)) for r in registers]
             narrow = ir.VectorType(ir.IntType(lane.width // 2), 512 // lane.width)
@@ -274,30 +266,21 @@ def copy_exponents(
 
 @_intrinsic
 def tally_classes(
-    c: _Code,
-    tallies: _Array,
-    exponents: _Array,
-    first: Value,
-    lowest: Value,
-    classes: Value,
-    tiles: Value,
+    c: _Code, tallies: _Array, exponents: _Array, first: Value, lowest: Value, classes: Value
 ) -> None:
-    """Count up to 15 tiles' words by class, into SUMS counters for each class.
+    """Count a stripe's words by class, into SUMS counters for each class.
 
     Two classes share each byte of a register, so one lookup and one addition count both.
     """
-    kind = ir.VectorType(I8, TILE)
-    pairs = {index: c.variable(kind(None)) for index in range(0, MAX_CLASSES, 2)}
-    with c.loop(tiles) as loop:
-        tile = c.classes(exponents, c.add(first, c.mul(loop.index, I64(TILE))), lowest, classes)
-        for index, counts in pairs.items():
-            ones = [{index: 0x01, index + 1: 0x10}.get(each, 0) for each in range(MAX_CLASSES)]
-            found = c.look_up(ir.VectorType(I8, MAX_CLASSES)(ones), tile)
-            c.store(c.add(c.load(counts), found), counts)
-    for index in range(MAX_CLASSES):
-        counts, at = c.lshr(c.load(pairs[index & -2]), kind(4 * (index & 1))), I64(index * SUMS)
-        sums = c.partial_sums(c.and_(counts, kind(0x0F)))
-        c.write(tallies, at, c.add(c.read(tallies, at, I64, SUMS), sums))
+    starts = (c.add(first, I64(tile)) for tile in range(0, STRIPE, TILE))
+    tiles = [c.classes(exponents, at, lowest, classes) for at in starts]
+    for pair in range(0, MAX_CLASSES, 2):
+        ones = [{pair: 0x01, pair + 1: 0x10}.get(index, 0) for index in range(MAX_CLASSES)]
+        table = ir.VectorType(I8, MAX_CLASSES)(ones)
+        both = reduce(c.add, [c.look_up(table, tile) for tile in tiles])
+        for index, counts in enumerate((c.and_(both, both.type(15)), c.lshr(both, both.type(4)))):
+            at = I64((pair + index) * SUMS)
+            c.write(tallies, at, c.add(c.read(tallies, at, I64, SUMS), c.partial_sums(counts)))
 
 
 @_intrinsic

@@ -1,13 +1,13 @@
 """Loads the kernel as machine code, which is compiled on first use and then kept on disk.
 
-Numba has a cache of its own, but importing numba to read it takes most of a second and 90 MB. The
-kernel calls nothing outside itself, so we keep it as an object file, which LLVM alone can load.
+Numba has a cache of its own, but importing numba to read it takes most of a second. The kernel
+calls nothing outside itself, so we keep it as an object file, which LLVM alone can load.
 """
 
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,27 +15,26 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import platformdirs
 
+from pulse_p2p.codec.kernel.workspace import WORKSPACE
 from pulse_p2p.formats import DIGEST_BYTES, digest_of
 
 _HERE = Path(__file__).parent
-_RESULT = ctypes.POINTER(ctypes.c_int64)
-# Numba's calling convention: it returns a status, and takes room for a result and an exception.
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, _RESULT, _RESULT, *[ctypes.c_void_p] * 3)
+# Numba's calling convention: a function takes room for its result and for an exception, then its
+# arguments. It returns 0 unless it raised. Ours take the addresses of a workspace and two blocks.
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
 _loading = threading.Lock()
 
+Entry = Callable[[int, int, int, int, int], int]
 
-def call(name: str, workspace: int, old: int, new: int) -> int:
-    """Run a function of `hunks` on these addresses, without the GIL."""
+
+def load(name: str) -> Entry:
+    """A function of `hunks`. If several threads ask at once, only one compiles it."""
     with _loading:
-        _, entry = _load(name)
-    result = ctypes.c_int64()
-    if entry(result, ctypes.c_int64(), workspace, old, new):
-        raise IndexError("the kernel went out of bounds")  # checked only with NUMBA_BOUNDSCHECK
-    return result.value
+        return _load(name)[1]
 
 
 @cache
-def _load(name: str) -> tuple[llvm.ExecutionEngine, "ctypes._CFunctionType"]:
+def _load(name: str) -> tuple[llvm.ExecutionEngine, Entry]:
     """The function, and the engine whose memory it is in."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -68,7 +67,7 @@ def object_code(name: str) -> bytes:
 
 
 def _folders() -> Iterator[Path]:
-    """The places that numba's own cache would use, so that its setting applies."""
+    """As for numba's own cache: where its setting says, beside the sources, or in the user's."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen)
     yield _HERE / "__pycache__"
@@ -86,5 +85,6 @@ def _fingerprint() -> str:
         for key, value in os.environ.items()
         if key.startswith("NUMBA_") and key != "NUMBA_CACHE_DIR"
     )
-    facts = repr((cpu, llvm.llvm_version_info, settings)).encode()
+    # The workspace is as it was imported, in case the sources have been upgraded since.
+    facts = repr((cpu, llvm.llvm_version_info, settings, WORKSPACE.descr)).encode()
     return digest_of(b"".join([*map(Path.read_bytes, sources), facts]))[:16].hex()
