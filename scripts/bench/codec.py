@@ -168,6 +168,8 @@ def rates(old: InMemory, new: InMemory, rounds: int = 7) -> None:
             "encode and hash": lambda: write_patch(again, old, new, old_id=old_id),
             "apply and verify": lambda: apply_in_place(live, patch),
             "the same, on a copy": lambda: hash_blocks(Chain(old, [patch])),
+            "apply alone": each_block(lambda b: apply_hunk(live.view(b), patch.hunk(b), b.dtype)),
+            "reading alone": each_block(lambda b: new.read(b).max()),
             "pack": each_block(lambda b: len(envelope.pack(new.read(b), b.dtype))),
             "unpack and hash": each_block(
                 lambda b: digest_of(envelope.unpack(packed[b], b.size_bytes).data)
@@ -177,7 +179,7 @@ def rates(old: InMemory, new: InMemory, rounds: int = 7) -> None:
         for _ in range(rounds):
             for name, count in best_s:
                 again.unlink(missing_ok=True)
-                if jobs[name] is jobs["apply and verify"]:
+                if name.startswith("apply"):
                     for tensor, data in old.arrays.items():
                         live.arrays[tensor][:] = data
                 parallel.threads.set(count)

@@ -25,6 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pulse_p2p.codec.standalone import apply_patch
+from pulse_p2p.store.cache import MAX_PATCHES
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
@@ -104,6 +105,8 @@ def size(update: Sequence[Checkpoint], sizes_gb: Sequence[float], scratch: Path 
     start_up = commands(update, sample, 1, scratch)
     print("| Command | Size | Wall | CPU | CPU per GB, less start-up | Anonymous memory |")
     print("|---|---|---|---|---|---|")
+    for name, cost in start_up.items():
+        print(f"| {name} | one small tensor | {cost.wall_s:.2f} s | {cost.cpu_s:.2f} s | | |")
     for wanted_gb in sizes_gb:
         tiles = max(1, round(wanted_gb * 1e9 / layout.size_bytes))
         gb = tiles * layout.size_bytes / 1e9
@@ -138,8 +141,10 @@ def chain(checkpoints: Sequence[Checkpoint], versions: int, scratch: Path | None
         home, out = Home.create(Path(root, "home"), []), Path(root, "out")
         costs = [measured(publish, home, each, base_every=versions + 1) for each in walk]
         show("publish version 1, which loads the kernels", costs[1:2])
-        show("publish versions 2-6, median", costs[2:7], statistics.median)
-        show(f"publish versions {versions - 4}-{versions}, median", costs[-5:], statistics.median)
+        cycle = MAX_PATCHES + 1  # one of this many rewrites the cache
+        for first in sorted({2, versions + 1 - cycle}):
+            name = f"publish versions {first}-{first + cycle - 1}, mean"
+            show(name, costs[first : first + cycle], statistics.mean)
         show(f"checkout {versions} from the base", [measured(checkout, home, home.require(), out)])
 
         costs, old = [], checkpoints[0]
@@ -156,7 +161,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("benchmark", choices=["size", "chain"])
     parser.add_argument("checkpoints", nargs="+", type=Path)
-    parser.add_argument("--gb", nargs="+", type=float, default=[1.4, 14])
+    parser.add_argument("--gb", nargs="*", type=float, default=[1.4, 14])
     parser.add_argument("--versions", type=int, default=50)
     parser.add_argument("--scratch", type=Path)
     options = parser.parse_args()
