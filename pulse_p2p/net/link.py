@@ -125,11 +125,11 @@ class Link(Channel):
         def on_data(unread: Unread) -> bool:
             """Returns whether our task must wake."""
             nonlocal is_done
-            while not is_done and len(unread) >= _LENGTH.size:
+            while not is_done and unread.size_bytes >= _LENGTH.size:
                 size = _next_size(unread)
                 if size > MAX_FRAME_BYTES:
                     return True
-                if len(unread) < _LENGTH.size + size:
+                if unread.size_bytes < _LENGTH.size + size:
                     break
                 self._meter.total_bytes += size
                 try:

@@ -13,14 +13,14 @@ _TINY_BYTES = 1024  # such pieces are joined, or each would take more room than 
 class Unread:
     def __init__(self) -> None:
         self._pieces: deque[bytes | memoryview] = deque()
-        self._size_bytes = 0
+        self.size_bytes = 0
 
     def __len__(self) -> int:
-        return self._size_bytes
+        return self.size_bytes
 
     def add(self, data: memoryview) -> None:
         pieces, size_bytes = self._pieces, len(data)
-        self._size_bytes += size_bytes
+        self.size_bytes += size_bytes
         if pieces and len(pieces[-1]) + size_bytes < _TINY_BYTES:
             pieces[-1] = b"".join((pieces[-1], data))
         else:
@@ -35,7 +35,9 @@ class Unread:
 
     def take(self, size: int, skip: int = 0) -> bytes:
         """Removes `size` bytes, which must be there, and returns all but the first `skip`."""
-        self._size_bytes -= size
+        self.size_bytes -= size
+        if size and len(self._pieces[0]) == size:  # as for most small frames
+            return bytes(self._pieces.popleft()[skip:])
         taken = []
         while size:
             piece = memoryview(self._pieces.popleft())
@@ -47,4 +49,4 @@ class Unread:
 
     def clear(self) -> None:
         self._pieces.clear()
-        self._size_bytes = 0
+        self.size_bytes = 0

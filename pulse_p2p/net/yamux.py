@@ -158,7 +158,7 @@ class Stream:
             self._writers.unpark_all()
 
     def _on_data(self, data: memoryview) -> None:
-        if len(self._received) + len(data) > self._room_bytes:
+        if self._received.size_bytes + len(data) > self._room_bytes:
             self._received.clear()
             self._end()
         elif not self._ended:

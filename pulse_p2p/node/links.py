@@ -107,8 +107,12 @@ class Links:
         finally:
             with trio.CancelScope(shield=True):
                 await end.link.aclose()
-        if self._ends.get(peer) is end:
+        if self._is_current(end):
             self._driver.tell(events.LinkDown(peer, offence))
+
+    def _is_current(self, end: _End) -> bool:
+        """Once a link is closed, a new one may have the same peer's id."""
+        return self._ends.get(end.link.peer) is end
 
     async def _read_forever(self, end: _End) -> None:
         while True:
@@ -120,7 +124,7 @@ class Links:
 
     def _received(self, end: _End, frame: bytes) -> bool:
         """Returns whether the next frame may follow at once."""
-        if end.scope.cancel_called:  # a new link may have the peer's id
+        if not self._is_current(end):
             return False
         self._driver.tell(events.Received(end.link.peer, decode_message(frame)))
         return not end.storing
@@ -133,7 +137,7 @@ class Links:
             upload = end.uploads.popleft()
             envelope = await self._storage.read(upload.item, upload.index)
             await end.send_chunk(upload.item, upload.index, envelope)
-            if end.scope.cancel_called:
+            if not self._is_current(end):
                 return
             size_bytes = len(envelope)
             self._driver.tell(events.Uploaded(upload.peer, upload.item, upload.index, size_bytes))
