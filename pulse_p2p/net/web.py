@@ -76,7 +76,9 @@ class Web:
             via = _web_proxy(url) if reach is ANYWHERE else None
             with _explained(f"after a redirect to {url.netloc[:80].decode()!a}, " if hop else ""):
                 async with (
-                    self._pool(reach, via).stream("GET", target, headers=sent) as response,
+                    self._pool(reach, via).stream(
+                        "GET", target, headers=[*sent.items()]
+                    ) as response,
                     aclosing(response.aiter_stream()) as body,  # type: ignore[type-var]
                 ):
                     reply = Reply(response.status, httpx.Headers(response.headers), body)

@@ -13,6 +13,7 @@ hides a leak. None may grow from the second quarter of the run to the last.
 
 import argparse
 import itertools
+import os
 import random
 import shutil
 import statistics
@@ -157,9 +158,10 @@ class Swarm:
 def measure(pid: int | None, home: Path) -> list[float]:
     """The figures of SLACK. Mapped files are not counted as memory, as the kernel evicts them."""
     process, disk_bytes = psutil.Process(pid), 0
-    for path in home.rglob("*"):
-        with suppress(FileNotFoundError):
-            disk_bytes += path.stat().st_size
+    for folder, _, names in os.walk(home):  # unlike rglob, it survives a folder that vanishes
+        for name in names:
+            with suppress(FileNotFoundError):
+                disk_bytes += Path(folder, name).stat().st_size
     memory = process.memory_info()
     own_bytes = memory.rss - memory.shared
     return [own_bytes / 1e6, process.num_threads(), process.num_fds(), disk_bytes / 1e6]

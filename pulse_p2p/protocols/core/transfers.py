@@ -315,11 +315,18 @@ class Transfers:
             self._tell(transfer, frozenset())
 
     def _tell(self, transfer: Transfer, held: frozenset[int] | range) -> None:
-        size = transfer.chunk_count or 0, transfer.chunk_bytes
-        origin, wish = self._context.conditions.publishing_key is not None, transfer.wish
-        how = wish.priority, held, origin, wish.fetch
-        is_for_all = transfer.item in wish.manifest.patch_items + wish.manifest.base_items
-        self.schedule(scheduling.Share(transfer.item, *size, *how, is_for_all=is_for_all))
+        wish = transfer.wish
+        share = scheduling.Share(
+            transfer.item,
+            transfer.chunk_count or 0,
+            transfer.chunk_bytes,
+            wish.priority,
+            held,
+            origin=self._context.conditions.publishing_key is not None,
+            fetch=wish.fetch,
+            is_for_all=transfer.item in wish.manifest.patch_items + wish.manifest.base_items,
+        )
+        self.schedule(share)
 
     def _close(self, item: bytes) -> None:
         if self.all.pop(item, None):
