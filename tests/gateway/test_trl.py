@@ -1,6 +1,5 @@
 """TRL's own GRPOTrainer, with its rollouts from a volunteer."""
 
-import logging
 from contextlib import contextmanager
 from functools import partial
 
@@ -126,7 +125,6 @@ def test_chats_are_sampled_as_the_config_says_and_cut_into_requests_that_fit(tmp
 
 def test_without_a_volunteer_it_says_why_it_waits_and_then_gives_up(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("pulse_p2p.gateway.client._RETRY_S", 0)
-    monkeypatch.setattr(logging.getLogger("pulse_p2p"), "propagate", True)
     with publishing(tmp_path, max_wait_s=0.01) as callback:
         trainer = new_trainer(tmp_path, [callback], partial(rollout_func, timeout_s=1.5))
         with pytest.raises(PulseError, match=r"within 1.5 s: .* none is connected"):
