@@ -31,7 +31,6 @@ import torch
 import transformers
 
 from pulse_p2p import Publisher
-from pulse_p2p.cli import execute
 from pulse_p2p.serving import follow
 from pulse_p2p.serving.work import volunteer
 from pulse_p2p.store import status
@@ -39,7 +38,7 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
 from scripts.check.gateway import ask, judge
 from scripts.check.processes import PATIENCE_S, Forked
-from tests.processes import LOOPBACK, eventually
+from tests.processes import LOOPBACK, cli, eventually
 from tests.serving.models import byte_tokenizer, load, tiny
 
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
@@ -72,13 +71,13 @@ class Trainer:
         self._keep(published.version, published.weights_id)
 
     def roll_back(self, version: int) -> None:
-        assert not execute(["rollback", str(version), "--home", str(self._home)])
+        cli("rollback", version, "--home", self._home)
         self._keep(self.head + 1, self._resume(version))
 
     def revoke_after(self, version: int) -> None:
         """The next versions have the numbers of the revoked ones, and other weights."""
         flags = "--home", self._home, "--owner-key", self._home / "owner.key", "--after", version
-        assert not execute(["rotate-key", *map(str, flags)])
+        cli("rotate-key", *flags)
         self._revoked_at = {name: time.monotonic() for name in self._copies if name[0] > version}
         self._resume(version)
         self.head = version
