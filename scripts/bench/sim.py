@@ -23,7 +23,7 @@ CASES = {
     "flash": [("flash-crowd-1000", {})],
     "small": [("flash-crowd-1000", {"patch": "584 kB"})],
     "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
-    "launch": [("launch-day", {})],
+    "launch": [("launch-day", {"versions": 5})],  # as many as come out until all have joined
     "launch-small": [("launch-day", SMALL_LAUNCH)],
     "launch-origin": [("launch-day", ORIGIN_LAUNCH | {"origin_patch": "345 MB"})],
     "lying": [

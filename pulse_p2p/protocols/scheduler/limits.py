@@ -52,8 +52,9 @@ FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.05, 1.0  # for a peer that wants chunks, but 
 # A peer that lacks a whole page goes this far ahead in the line. It has used that up once it has
 # taken this share of the page from us.
 HEAD_START_S, HEAD_START_SHARE = 20.0, 0.3
-# It must outlast a round of the line, which is long with a block for each of 88 peers.
-BULK_HEAD_START_S = 300.0
+# For a base, it must outlast a round of the line, which is long with a block for each of 88 peers.
+# It is used up more slowly too, as a node behind a hard NAT takes most of a page from a few peers.
+BULK_HEAD_START_S, BULK_HEAD_START_SHARE = 300.0, 2.0
 
 # One peer's queue of uploads.
 FIRST_ALLOWANCE_BYTES = 128 * KIB  # all that we let an untried peer hold up, in either direction

@@ -90,7 +90,8 @@ class UploadQueue:
             self.resume_at = now + self._backoff_s
             self._backoff_s = min(2 * self._backoff_s, limits.MAX_BACKOFF_S)
         bulk, most_s = page.item.bulk, _head_start_s(page)
-        used_s = taken.bit_count() / page.size * most_s / limits.HEAD_START_SHARE
+        share = limits.BULK_HEAD_START_SHARE if bulk else limits.HEAD_START_SHARE
+        used_s = taken.bit_count() / page.size * most_s / share
         self._turn_at[bulk] = min(max(self._turn_at[bulk], now) + used_s, now + most_s)
         self.add(page, taken, now)
 
