@@ -32,7 +32,7 @@ from pulse_p2p.observe.dashboard import serving_dashboard
 from pulse_p2p.protocols.evidence import Verdict
 from pulse_p2p.serving.server.backend import Start
 from pulse_p2p.serving.work.volunteer import Volunteer
-from pulse_p2p.store import state, status
+from pulse_p2p.store import guestlist, state, status
 from pulse_p2p.store.home import Home
 from tests.commands import cli
 from tests.gateway.swarms import Counter
@@ -129,7 +129,8 @@ def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
         backends = {name: Counter(first) for name in ("attic", "garage", "mallory")}
         backends["mallory"].edit = skipping
         for name, backend in backends.items():
-            start(run.root / name, invite, role=Volunteer(lambda b=backend: b, 8))
+            own = guestlist.invite(home, "friend-3") if name == "mallory" else invite
+            start(run.root / name, own, role=Volunteer(lambda b=backend: b, 8))
         for name, (limit, _) in HELD_UP.items():
             start(run.root / name, invite, **limit)
         eventually(lambda: sum(peer.held == 0 for peer in status.known_peers(run.path)) >= 3)
@@ -148,6 +149,8 @@ def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
         print(listed := cli("peers", "--home", run.path))
         assert all(flag in listed for _, flag in HELD_UP.values())
         viewer.sees("#workers tr:has-text('mallory')", "dropped", "not the model's")
+        for table in ("#fleet", "#workers"):
+            viewer.sees(f"{table} tr:has-text('mallory')", "friend-3")
         viewer.sees("#tiles", f"Version {versions}", "3 of 6")
         viewer.sees("#spread", "nodes timed")
         viewer.sees("#changed", f"Version {versions}", "% sparse")
@@ -181,6 +184,7 @@ def thousand_nodes(viewer: Viewer, run: Run) -> None:
         status.write(run.path / status.WORKERS, workers)
         viewer.sees("#fleet", "1 to 15 of 1,000", "<img src=x onerror=alert(1)>\\u202e")
         assert not page.locator("main img").count()
+        expect(page.locator("#fleet th:has-text('Invite')")).to_be_hidden()
         viewer.shoot("thousand")
         viewer.shoot("thousand-phone", PHONE)
 
