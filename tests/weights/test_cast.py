@@ -50,7 +50,7 @@ def test_floats_of_any_width_are_cast_and_the_rest_are_left(tmp_path):
     assert bits(out) == bits(kept | {name: tensor.bfloat16() for name, tensor in masters.items()})
 
 
-@pytest.mark.parametrize(("old", "new"), permutations(["bfloat16", "float16", "float32"], 2))
+@pytest.mark.parametrize(("old", "new"), [*permutations(["bfloat16", "float16", "float32"], 2)])
 def test_an_origin_takes_the_names_and_types_of_its_run_as_torch_would_cast(tmp_path, old, new):
     weight = torch.randn(600_001).to(getattr(torch, old))
     origin = {"h.weight": weight, "grown": torch.zeros(2), "ids": torch.arange(2)}
