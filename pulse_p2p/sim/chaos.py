@@ -106,7 +106,8 @@ def broken_promises(scenario: Scenario, seed: int) -> list[str]:
         ),
         "a node never held the last version": outcome.result.stranded,
         "a node stored a chunk twice": any(
-            tally.useful_bytes > patch_bytes + base_count * base_bytes for tally in tallies
+            tally.useful_bytes - tally.span_down_bytes > patch_bytes + base_count * base_bytes
+            for tally in tallies
         ),
         # A restart loses the chunks that are on their way, which can be all of a small base.
         "a newcomer downloaded on and on, and held no version": not scenario.restarting

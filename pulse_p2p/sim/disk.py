@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     size_bytes: int
     chunk_bytes: int
     is_patch: bool
+    is_span: bool = False
 
     @property
     def chunk_count(self) -> int:
@@ -37,7 +38,8 @@ class Disk:
     def scan(self, job: events.Scan, *, boasting: bool) -> events.Scanned:
         blob, is_patch = job.blob, job.item not in job.manifest.base_items
         sizes = (blob.size_bytes, blob.chunk_bytes) if blob else None
-        shape = Shape(*sizes or (job.manifest.base_bytes, BLOCK_WIRE_BYTES), is_patch)
+        is_span = job.item not in job.manifest.items
+        shape = Shape(*sizes or (job.manifest.base_bytes, BLOCK_WIRE_BYTES), is_patch, is_span)
         self.shapes[job.item] = shape
         if boasting or job.item in self.inventory.complete:
             self.sizes[job.item] = shape.size_bytes

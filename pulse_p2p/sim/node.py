@@ -43,6 +43,7 @@ class Tally:
     expelled_honest: int = 0
     base_up_bytes: int = 0
     base_down_bytes: int = 0
+    span_down_bytes: int = 0
     hub_bytes: int = 0
     bytes_to_join: int = 0  # received before the first version was held
     most_disk_bytes: int = 0
@@ -223,7 +224,9 @@ class Program(Driver):
         size_bytes = self._disk.write(action.item, action.index)
         tally.duplicate_bytes -= size_bytes
         tally.useful_bytes += size_bytes
-        tally.base_down_bytes += 0 if self._disk.shapes[action.item].is_patch else size_bytes
+        shape = self._disk.shapes[action.item]
+        tally.base_down_bytes += 0 if shape.is_patch else size_bytes
+        tally.span_down_bytes += size_bytes if shape.is_span else 0
         self.tell(events.ChunkStored(*chunk))
 
     def _disconnect(self, action: events.Disconnect) -> None:

@@ -66,6 +66,7 @@ class _Swarm:
             network.relay = Node(len(self._nodes), self._nodes[0].member, network, None)
         network.nodes = {node.id: node for node in filter(None, [network.relay, *self._nodes])}
         self._completed_at: dict[Node, dict[int, float]] = {node: {} for node in self._nodes}
+        self._passed = dict.fromkeys(self._nodes, 0)  # the newest version that each has held
         self._honest = [node for node in self._nodes[1:] if node.member.conduct == "honest"]
         self._waiting = set(self._honest)
         self._done = self._clock.event()
@@ -131,9 +132,9 @@ class _Swarm:
             tally.bytes_to_join = tally.useful_bytes + tally.duplicate_bytes
         if self._line.get(manifest.version) != manifest or node not in self._waiting:
             return
-        if manifest.is_base or manifest.version not in completed_at:
-            for version in range(1, manifest.version + 1):
-                completed_at.setdefault(version, now)
+        for version in range(self._passed[node] + 1, manifest.version + 1):
+            completed_at.setdefault(version, now)  # a base or a span can pass over its patch
+        self._passed[node] = max(self._passed[node], manifest.version)
         if manifest.version == self._scenario.versions:
             self._waiting.remove(node)
             if not self._waiting and not self._done.triggered:

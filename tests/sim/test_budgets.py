@@ -92,7 +92,7 @@ def test_nodes_that_no_one_can_link_to_are_reported_as_stranded():
     assert result.nat_bound_s > result.bound_s
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(25), 477, 537])  # those two take spans
 def test_mixed_faults_heal(seed):
     assert chaos.failures(seed) == []
 
