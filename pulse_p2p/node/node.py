@@ -122,7 +122,7 @@ class Node:
 
     def _config(self, checkpoint_id: bytes | None) -> Config:
         home, settings = self.home, self.settings
-        blocks = [base.blocks_item for base in home.bases()] if home else []
+        items = home.items_of(home.ledger.line.values()) if home else ()
         seeds = map(self._index.get, (state.TICKET, state.COMMON_TICKET))
         return Config(
             identity=SigningKey(ensure_key(self.path / IDENTITY_KEY)),
@@ -141,7 +141,7 @@ class Node:
             remembered=self._index.get(state.PEERS),
             checkpoint_id=checkpoint_id,
             origin=settings.origin,
-            items_on_disk={item for item in blocks if home and home.item_path(item).exists()},
+            items_on_disk={item for item in items if home and home.item_path(item).exists()},
         )
 
     def _tell_conditions(self) -> None:

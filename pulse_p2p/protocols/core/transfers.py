@@ -113,6 +113,8 @@ class Transfers:
         self._wishes: dict[bytes, Wish] = {}
         self._incoming: dict[str, tuple[tuple[bytes, int] | None, list[bytes], int]] = {}
         self._linked_since = context.now
+        patches = (item for each in inventory.ledger.line.values() for item in each.patch_items)
+        self._left_over = set(patches).intersection(context.config.items_on_disk)  # by the last run
         self._retry = Timer(context, self._try_again)
 
     def update(
@@ -128,14 +130,17 @@ class Transfers:
                 if item in inventory.complete and item not in self._seeded:
                     changed[item] = self._seeded[item] = wish
         self._wishes = wishes
+        # Until a base is held nothing is pruned, so parts of patches could add up.
+        conditions = self._context.conditions
+        is_on_budget = conditions.max_disk and not conditions.publishing_key
+        while is_on_budget and self._left_over:
+            if (item := self._left_over.pop()) not in wishes:
+                self.discard(item)
         for item in changed:
             if wanted := wishes.get(item) or self._seeded.get(item):
                 self._share(item, wanted)
                 continue
-            # Until a base is held nothing is pruned, so parts of patches could add up.
-            transfer, conditions = self.all.get(item), self._context.conditions
-            is_on_budget = conditions.max_disk and not conditions.publishing_key
-            if is_on_budget and transfer and transfer.wish.blob:
+            if is_on_budget and (transfer := self.all.get(item)) and transfer.wish.blob:
                 self.discard(item)
             self._close(item)
 
@@ -227,6 +232,8 @@ class Transfers:
     def stored(self, event: events.ChunkStored) -> None:
         self.schedule(event)
         if (transfer := self.all.get(event.item)) and event.index in transfer.missing:
+            if not transfer.wish.blob and len(transfer.missing) == transfer.chunk_count:
+                self._on_change()  # somebody supplies this base, so part of an older one can go
             transfer.missing.remove(event.index)
             transfer.progress_at = self._context.now
             if not transfer.missing:

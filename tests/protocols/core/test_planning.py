@@ -177,6 +177,28 @@ def test_a_disk_budget_leaves_room_for_the_next_base():
     assert "needs at least 14.8 MB" in node.core.planner.obstacle.text
 
 
+@pytest.mark.parametrize(("max_disk", "is_kept"), [(None, True), (14_550_000, False)])
+def test_under_a_disk_budget_a_restart_drops_part_of_a_patch_that_must_wait(max_disk, is_kept):
+    node = following(run := PaperRun(base_every=1000))
+    advance(run, node, 8)
+    first, last = (run.manifests[version].patch.item for version in (1, 8))
+    for item in (first, last):
+        node.supply(item, 0.5)
+    node = Harness(node.inventory, disk=node.disk, conditions={"max_disk": max_disk})
+    assert (first in node.disk.sizes, last in node.disk.sizes) == (True, is_kept)
+
+
+def test_part_of_a_stalled_base_goes_with_the_first_block_of_a_newer_one():
+    node = following(run := PaperRun(base_every=100))
+    older = advance(run, node, 100)
+    node.supply_base(older, 0.6)
+    newer = advance(run, node, 100)
+    node.wait(STALL_S + 3)
+    assert older.blocks_item in node.disk.sizes
+    node.supply_base(newer, 0.1)
+    assert older.blocks_item not in node.disk.sizes
+
+
 @pytest.mark.parametrize(
     ("conditions", "cause"),
     [
