@@ -92,7 +92,8 @@ def test_nodes_that_no_one_can_link_to_are_reported_as_stranded():
     assert result.nat_bound_s > result.bound_s
 
 
-@pytest.mark.parametrize("seed", [*range(25), 477, 537])  # those two take spans
+# In 477 and 537 nodes take spans, and in 1929 a revoked base must make room for the next.
+@pytest.mark.parametrize("seed", [*range(25), 477, 537, 1929])
 def test_mixed_faults_heal(seed):
     assert chaos.failures(seed) == []
 

@@ -89,9 +89,12 @@ class Storage:
         """Prune when a base is added, and under a disk budget at every version."""
         context, inventory = self._context, self._inventory
         bases = list(filter(inventory.has_base, inventory.bases()))
-        if not bases or bases[-1].version == next(iter(inventory.ledger.line)):
+        max_disk, epoch = context.conditions.max_disk, inventory.ledger.epoch
+        may_hold_revoked = max_disk and epoch and epoch.epoch > 0  # those are not on the line
+        first = next(iter(inventory.ledger.line), None)
+        if not bases or (bases[-1].version == first and not may_hold_revoked):
             return
-        in_demand, max_disk = self._in_demand(bases[:-1]), context.conditions.max_disk
+        in_demand = self._in_demand(bases[:-1])
         growth = max_disk and (max_disk, inventory.ledger.head, inventory.newest_held())
         occasion = bases[-1], in_demand, growth
         if occasion != self._pruned_for and context.now >= self._prune_at:
