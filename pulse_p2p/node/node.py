@@ -122,7 +122,6 @@ class Node:
 
     def _config(self, checkpoint_id: bytes | None) -> Config:
         home, settings = self.home, self.settings
-        items = home.items_of(home.ledger.line.values()) if home else ()
         seeds = map(self._index.get, (state.TICKET, state.COMMON_TICKET))
         return Config(
             identity=SigningKey(ensure_key(self.path / IDENTITY_KEY)),
@@ -141,7 +140,7 @@ class Node:
             remembered=self._index.get(state.PEERS),
             checkpoint_id=checkpoint_id,
             origin=settings.origin,
-            items_on_disk={item for item in items if home and home.item_path(item).exists()},
+            items_on_disk=_items_on_disk(home) if home else (),
         )
 
     def _tell_conditions(self) -> None:
@@ -276,3 +275,10 @@ async def _listen(
 def _ports(host: Host) -> list[int]:
     """Announced ones, then those that we listen on."""
     return [address.port for address in map(parse_address, host.addresses) if not address.relay]
+
+
+def _items_on_disk(home: Home) -> set[bytes]:
+    """The core asks only about bases and unfinished items, so a long history costs no lookups."""
+    items = home.items_of(home.ledger.line.values()) - home.complete
+    items.update(base.blocks_item for base in home.bases())
+    return {item for item in items if home.item_path(item).exists()}

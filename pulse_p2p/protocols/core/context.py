@@ -35,7 +35,7 @@ class Config:
     remembered: Remembered = ()
     checkpoint_id: bytes | None = None  # the weights id of a checkpoint that the user has
     origin: bool | None = None  # the user asked for the run's origin, declined it, or said nothing
-    items_on_disk: Collection[bytes] = ()  # complete or not
+    items_on_disk: Collection[bytes] = ()  # at least the bases, and all that is unfinished
 
 
 class Timer:
