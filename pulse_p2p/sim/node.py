@@ -43,7 +43,7 @@ class Tally:
     expelled_honest: int = 0
     base_up_bytes: int = 0
     base_down_bytes: int = 0
-    span_down_bytes: int = 0
+    span_down_bytes: int = 0  # each chunk counted once
     hub_bytes: int = 0
     bytes_to_join: int = 0  # received before the first version was held
     most_disk_bytes: int = 0
@@ -96,6 +96,7 @@ class Node:
         self.max_disk: int | None = None
         self.has_origin = member.has_origin
         self.tally = Tally()
+        self.span_chunks: set[tuple[bytes, int]] = set()  # that it has ever stored
         self.program: Program | None = None
         self.on_patch: Callable[[Node, Manifest], None] = lambda *_: None
         self.make_spans: Callable[[Manifest, list[Manifest], int], None] = lambda *_: None
@@ -226,7 +227,9 @@ class Program(Driver):
         tally.useful_bytes += size_bytes
         shape = self._disk.shapes[action.item]
         tally.base_down_bytes += 0 if shape.is_patch else size_bytes
-        tally.span_down_bytes += size_bytes if shape.is_span else 0
+        if shape.is_span and (action.item, action.index) not in self._node.span_chunks:
+            self._node.span_chunks.add((action.item, action.index))
+            tally.span_down_bytes += size_bytes
         self.tell(events.ChunkStored(*chunk))
 
     def _disconnect(self, action: events.Disconnect) -> None:
