@@ -1,14 +1,31 @@
 """Short commands, run in this process, which saves starting Python and numba for each."""
 
 import io
-from contextlib import redirect_stderr, redirect_stdout
+import logging
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
 
 from pulse_p2p.cli import execute
 
 
+@contextmanager
+def _restoring_logging():
+    """A command that runs a node takes over our logger, which later tests read."""
+    logger = logging.getLogger("pulse_p2p")
+    level, handlers, propagate = logger.level, list(logger.handlers), logger.propagate
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate
+
+
 def run(*arguments):
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+    with (
+        _restoring_logging(),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+    ):
         status = execute(list(map(str, arguments)))
     return CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
 

@@ -41,7 +41,6 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, start_process):
 
 def test_a_bare_restart_keeps_the_limits_and_each_can_be_lifted(tmp_path, monkeypatch):
     monkeypatch.setattr("pulse_p2p.cli.running.Running.wait_forever", lambda _: None)
-    monkeypatch.setattr("pulse_p2p.cli.running.start_logging", lambda: None)
 
     def limits_after(*flags):
         commands.cli("bootstrap", "--home", tmp_path, "--listen", LOOPBACK, *flags)
