@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -7,6 +8,8 @@ from tests.processes import NodeProcess
 
 # A shell starts a background job with Ctrl-C ignored, and our subprocesses would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests send traffic only to loopback, and TRL would report each trainer to the Hugging Face Hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)
