@@ -3,6 +3,9 @@
 A span is cheaper than the patches that it replaces, but few peers have it. A node that is only
 catching up waits a moment for an offer, and otherwise takes the patches. A node that skips versions
 cannot afford those, so it first asks its neighbours, one at a time, to make the span.
+
+A peer may send the patches on our route before it offers the span. So the wait goes on while those
+arrive, which costs nothing, as the link is in use.
 """
 
 import math
@@ -27,6 +30,7 @@ class _Search:
     """For a source of the first span on our route."""
 
     span: Span
+    patch_items: list[bytes]  # on the route when it began, since new patches keep coming
     wait_until: float
     asked: set[str] = field(default_factory=set)
     awaited: str | None = None
@@ -90,7 +94,8 @@ class Router:
         if not span:
             self._search = None
         elif not self._search or self._search.span is not span:
-            self._search = _Search(span, self._context.now + OFFER_S)
+            items = [i for step in steps if isinstance(step, Manifest) for i in step.patch_items]
+            self._search = _Search(span, items, self._context.now + OFFER_S)
 
     def declined(self, peer: Peer, message: NoSpan) -> bool:
         """Returns whether that was the answer that we were waiting for."""
@@ -121,6 +126,8 @@ class Router:
         """Whether the span is arriving, or may yet. Asks the next peer for it, if that is due."""
         now, items, transfers = self._context.now, search.span.patch_items, self._transfers
         if self._inventory.has_patch(search.span) or now < search.wait_until:
+            return True
+        if now < transfers.progress_at(search.patch_items) + OFFER_S:
             return True
         has_begun = any(transfers.got_bytes(i) or transfers.scheduler.sources(i) for i in items)
         if has_begun and not transfers.is_stalled(items):

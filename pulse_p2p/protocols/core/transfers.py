@@ -181,12 +181,17 @@ class Transfers:
         times = (self.all[item].sent_at for item in items if item in self.all)
         return max(times, default=-math.inf)
 
+    def progress_at(self, items: Iterable[bytes]) -> float:
+        """When we last began to fetch one of these items, or stored a chunk of one."""
+        times = (self.all[item].progress_at for item in items if item in self.all)
+        return max(times, default=-math.inf)
+
     def is_stalled(self, items: Iterable[bytes]) -> bool:
         """Whether peers have had time to send some of these items, and have not."""
         transfers = [self.all[item] for item in items if item in self.all]
         if not transfers or not self._incoming or any(transfer.job for transfer in transfers):
             return False
-        moved_at = max(self._linked_since, *(transfer.progress_at for transfer in transfers))
+        moved_at = max(self._linked_since, self.progress_at(t.item for t in transfers))
         is_offered = any(self.scheduler.sources(t.item) for t in transfers if t.missing)
         return self._context.now - moved_at > STALL_S * (6 if is_offered else 1)
 

@@ -131,6 +131,32 @@ def test_a_node_that_is_catching_up_takes_patches_if_no_peer_offers_the_span():
     assert not node.sent(AskSpan)
 
 
+def test_the_wait_for_a_span_goes_on_while_the_patches_on_its_route_arrive():
+    run, node = started()
+    last = run.publish(13)
+    node.catch_up()
+    for tenths in range(1, 11):
+        assert node.route() == [(0, 12), (12, 13)]
+        node.wait(1)
+        node.supply(last.patch.item, tenths / 10)
+    assert node.route() == [(0, 12)]
+    node.wait(OFFER_S + 2)
+    assert len(node.route()) == 12
+
+
+def test_new_versions_do_not_keep_a_node_waiting_for_a_span():
+    run, node = started()
+    run.publish(24)
+    node.catch_up()
+    assert node.route() == [(0, 12), (12, 24)]
+    for _ in range(3):
+        node.wait(0.7)
+        newest = run.publish()
+        node.catch_up()
+        node.supply_patches(newest)
+    assert (0, 1) in node.route()
+
+
 def test_a_node_that_skips_asks_each_neighbour_for_the_span_before_it_takes_patches():
     run, node = started(every=4)
     run.publish(4)
