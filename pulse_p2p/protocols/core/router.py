@@ -4,8 +4,8 @@ A span is cheaper than the patches that it replaces, but few peers have it. A no
 catching up waits a moment for an offer, and otherwise takes the patches. A node that skips versions
 cannot afford those, so it first asks its neighbours, one at a time, to make the span.
 
-A peer may send the patches on our route before it offers the span. So the wait goes on while those
-arrive, which costs nothing, as the link is in use.
+A peer may send the patches on our route before it offers the span. So a node that is catching up
+goes on waiting while those arrive, which costs nothing, as its link is in use.
 """
 
 import math
@@ -127,18 +127,18 @@ class Router:
         now, items, transfers = self._context.now, search.span.patch_items, self._transfers
         if self._inventory.has_patch(search.span) or now < search.wait_until:
             return True
-        if now < transfers.progress_at(search.patch_items) + OFFER_S:
-            return True
         has_begun = any(transfers.got_bytes(i) or transfers.scheduler.sources(i) for i in items)
         if has_begun and not transfers.is_stalled(items):
             return True
+        if not self._cadence.skipping:
+            return now < transfers.progress_at(search.patch_items) + OFFER_S
         able = [
             peer
             for peer in self._members.values()
             if peer.knows(Feature.SPANS) and peer.id not in search.asked
             if peer.head and (peer.head.held or 0) >= search.span.version
         ]
-        if not (able and self._cadence.skipping) or search.silent_count >= _MAX_SILENT:
+        if not able or search.silent_count >= _MAX_SILENT:
             return False
         peer = self._context.rng.choice([peer for peer in able if not peer.relayed] or able)
         peer.send(AskSpan(search.span.digest))
