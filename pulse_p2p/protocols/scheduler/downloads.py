@@ -38,6 +38,7 @@ class _Source:
     trust_bytes: float = limits.FIRST_ALLOWANCE_BYTES
     offered_at: float = 0
     heard_at: float = 0  # the last part, or the order that ended an idle spell
+    delivered_at: float = -math.inf  # the last whole chunk
     stalled: bool = False
     shun_s: float = limits.STALL_S
     shunned_until: float = 0
@@ -83,6 +84,8 @@ class Downloads:
                 candidates &= ~order.chunk
         if candidates and page.missing.bit_count() * page.item.chunk_bytes < limits.LAST_BYTES:
             candidates &= ~self._on_offer_sooner(source, page, now)
+        if not page.item.bulk and now - source.delivered_at > limits.COLD_AFTER_S:
+            count = 1
         count = min(count, self._room(source, page.item, now))
         taken = masks.rarest(candidates, count, wants, self._rng)
         self._expect(source, page, taken, now)
@@ -124,6 +127,7 @@ class Downloads:
             order = source.orders.pop(key)
             page.item.observe(order.received_bytes)
             source.trust_bytes += order.received_bytes
+            source.delivered_at = now
             source.shun_s, source.shunned_until = limits.STALL_S, 0
             source.usual_s += 0.3 * (now - order.at - source.usual_s)
             self._usual_s += 0.1 * (min(now - order.at, 4 * self._usual_s) - self._usual_s)

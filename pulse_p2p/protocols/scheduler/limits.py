@@ -79,6 +79,9 @@ LAST_BYTES, QUICKER_S = 1 * MIB, 0.02
 # A near peer may have a thin uplink, so at the pace of the last chunks the page must also be done
 # within this many of the slower peer's deliveries.
 LAST_DELIVERIES, PACE_SAMPLES = 4, 32
+# After this long without a chunk, a peer's TCP may start again with a single flight. What follows
+# waits for our ACKs, which queue behind our uploads. So we first take one chunk of a patch from it.
+COLD_AFTER_S = 1.0
 RELAY_AFTER_S = 2.0  # if no direct link has brought a chunk for this long, a relay may bring any
 MAX_BULK_SOURCES = 16  # keeps a base from filling the downlink's queue ahead of patches
 MAX_ORDERS = 2 * MAX_OFFER_CHUNKS  # for each peer: one offer being sent, and one being answered

@@ -67,12 +67,26 @@ def test_a_push_that_comes_too_late_is_no_offence_but_one_too_many_is(meanwhile)
 
 @pytest.mark.parametrize(
     ("chunks", "at", "count"),
-    [(4, 0.1, 1), (4, 0.35, 2), (30, 0.1, 2)],
+    [(4, 0.1, 0), (4, 0.35, 1), (30, 0.1, 1)],
     ids=["it is about to finish", "it has stopped offering", "it is too slow for what is left"],
 )
 def test_the_last_chunks_are_left_to_a_quicker_peer(chunks, at, count):
     scheduler = fetching(FAR, ev.PeerUp("p", 0.02), chunks=chunks)
     scheduler.handle(ev.ChunkStored(None, ITEM, 0), 0)
     receive(scheduler, Offer(ITEM, 0, b"", b"\x07", 1))
-    (take,) = sent(receive(scheduler, Offer(ITEM, 0, b"", b"\x0f", 4), at, "far"), Take)
+    (take,) = sent(receive(scheduler, Offer(ITEM, 0, b"", b"\x07", 4), at, "far"), Take)
     assert masks.unpack(take.taken).bit_count() == count
+
+
+def test_a_peer_whose_flow_is_cold_is_relied_on_for_one_chunk_of_a_patch():
+    scheduler = fetching(FAR)
+
+    def take_and_store(at):
+        (take,) = sent(receive(scheduler, Offer(ITEM, 0, b"", ALL, 2), at, "far"), Take)
+        indices = list(masks.bits(masks.unpack(take.taken)))
+        for index in indices:
+            scheduler.handle(ev.PartArrived("far", ITEM, index, CHUNK_BYTES), at)
+            scheduler.handle(ev.ChunkStored("far", ITEM, index), at)
+        return len(indices)
+
+    assert [take_and_store(at) for at in (0, 0.2, 0.3 + limits.COLD_AFTER_S)] == [1, 2, 1]
