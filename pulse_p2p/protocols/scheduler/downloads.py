@@ -23,6 +23,7 @@ class _Order:
     page: Page
     chunk: int  # its mask
     at: float
+    grace_s: float  # for which it is not late
     received_bytes: int = 0
     late: bool = False
 
@@ -167,6 +168,8 @@ class Downloads:
                 item = order.page.item
                 if item not in ending:
                     ending[item] = self._interest.ending(item)
+                if now - order.at < order.grace_s:
+                    continue
                 if source.stalled or (ending[item] and self._is_slow(source, order, now)):
                     late.append(order)
         self._release(late)
@@ -197,9 +200,15 @@ class Downloads:
                 source.heard_at, source.stalled = now, False
             for position in masks.bits(chunks):
                 key = (page.item.id, page.start + position)
-                source.orders[key] = _Order(page, 1 << position, now)
+                source.orders[key] = _Order(page, 1 << position, now, self._grace_s(page, key))
             page.ordered |= chunks
             self.check_at = min(self.check_at, now + limits.TICK_S)
+
+    def _grace_s(self, page: Page, key: ChunkKey) -> float:
+        if not (page.item.bulk and page.late):
+            return 0
+        copies = sum(key in source.orders for source in self._sources.values())
+        return min(limits.STALL_S * limits.COPY_FACTOR**copies, limits.DEAD_S) if copies else 0
 
     def _room(self, source: _Source, item: ItemState, now: float) -> int:
         """How many more chunks we will rely on this peer for."""

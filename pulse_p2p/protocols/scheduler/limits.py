@@ -73,6 +73,9 @@ MAX_SHUN_S = 60.0  # each stall in a row doubles the time for which we decline a
 # At the end of an item, a chunk is also asked of others if it is this many times slower than
 # usual, or if its sender has been silent for the sum of the two pauses, since TCP has timed out.
 LATE_FACTOR, PAUSE_S, PAUSE_RTTS = 2.0, 0.3, 3
+# Copies of a block slow each other on a thin downlink, which would call for ever more of them. So
+# each further one is given this many times as long as the last, before it can be late.
+COPY_FACTOR = 3
 # Once a page lacks less than this, what counts is how soon chunks come, and not that every uplink
 # is used. So we leave a chunk to a peer that has just offered it and is quicker by this margin.
 LAST_BYTES, QUICKER_S = 1 * MIB, 0.02

@@ -88,6 +88,19 @@ def test_a_silent_source_loses_its_chunks_then_its_link_but_is_no_offender():
     assert timeline[-1][1] == ev.Disconnect("p", "stopped sending", offence=False)
 
 
+def test_slow_copies_of_a_block_do_not_call_for_ever_more_of_them():
+    scheduler, peers = Scheduler(random.Random(0)), [f"{n}" for n in range(10)]
+    for event in (*(ev.PeerUp(peer, 0.01) for peer in peers), share(1, chunk_bytes=1 << 20)):
+        scheduler.handle(event, 0)
+    ordered_at = []
+    for now in range(30):
+        scheduler.handle(ev.Tick(), now)
+        for peer in peers:
+            (take,) = sent(receive(scheduler, Offer(ITEM, 0, b"", b"\x01", 1), now, peer), Take)
+            ordered_at += [now] if take.taken else []
+    assert ordered_at == [0, 1, 6, 20]
+
+
 def test_peers_that_never_answer_do_not_hold_the_uplink():
     scheduler = linked(share(64, full=True, origin=True))
     for number in range(20):
