@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from pulse_p2p.errors import PulseError, Withdrawn
 
 if TYPE_CHECKING:
-    from pulse_p2p.gateway.trl import rollout_func
-    from pulse_p2p.publishing.callback import PublishCallback
+    from pulse_p2p.model.subscriber import Subscriber
     from pulse_p2p.publishing.publisher import Publication, Publisher
-    from pulse_p2p.serving.subscriber import Subscriber
     from pulse_p2p.tools.sparsity.measure import sparsity
+    from pulse_p2p.trainers.callback import PublishCallback
+    from pulse_p2p.trainers.trl import rollout_func
 
 __all__ = [
     "Publication",
@@ -28,10 +28,10 @@ __all__ = [
 
 _MODULES = {
     "Publication": "publishing.publisher",
-    "PublishCallback": "publishing.callback",
+    "PublishCallback": "trainers.callback",
     "Publisher": "publishing.publisher",
-    "Subscriber": "serving.subscriber",
-    "rollout_func": "gateway.trl",
+    "Subscriber": "model.subscriber",
+    "rollout_func": "trainers.trl",
     "sparsity": "tools.sparsity.measure",
 }
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from pulse_p2p.protocols import segments
+from pulse_p2p.protocols.policy import segments
 from pulse_p2p.weights import parallel
 from tests.processes import PATIENCE_S
 

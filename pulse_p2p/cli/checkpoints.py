@@ -12,7 +12,7 @@ _MOST_NAMED = 20
 
 def open_checkpoint(name: str, include: list[str] | None = None) -> "Checkpoint":
     """A folder, a safetensors file, or a Hugging Face model id."""
-    from pulse_p2p.hub import locate
+    from pulse_p2p.net.hub import locate
     from pulse_p2p.weights.checkpoint import Checkpoint
 
     return Checkpoint(locate(name, include or ()), include or ())

@@ -21,8 +21,8 @@ def dashboard(
     json: JsonOption = False,
 ) -> None:
     """Serve a live, read-only web page about this node. On the publisher, it shows the fleet."""
+    from pulse_p2p.api.asgi import is_loopback
     from pulse_p2p.observe.dashboard import serving_dashboard
-    from pulse_p2p.web import is_loopback
 
     with suppress(KeyboardInterrupt), serving_dashboard(home, host, port) as url:
         if not is_loopback(host):

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.errors import printable
-from pulse_p2p.units import show_bytes, show_duration
 
 if TYPE_CHECKING:
     from pulse_p2p.tools.demo.show import Delivery

@@ -15,8 +15,8 @@ from pulse_p2p.cli.options import (
     PortOption,
 )
 from pulse_p2p.cli.output import note
-from pulse_p2p.protocols.work.policy import Engines
-from pulse_p2p.units import parse_duration
+from pulse_p2p.common.units import parse_duration
+from pulse_p2p.rollouts.core.policy import Engines
 
 
 @with_node_options
@@ -53,8 +53,8 @@ def gateway(
 ) -> None:
     """Offer the OpenAI API, and have the run's volunteers answer it."""
     from pulse_p2p.cli.running import running
-    from pulse_p2p.gateway.service import Gateway
-    from pulse_p2p.gateway.settings import GatewaySettings
+    from pulse_p2p.rollouts.gateway.service import Gateway
+    from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 
     api, limits = (host, port, api_key, model_name), (max_lag, parse_duration(max_wait), max_queue)
     settings = GatewaySettings(*api, check, *limits, device, named_only, engines)
@@ -76,8 +76,9 @@ def delegate(
     home: HomeOption = DEFAULT_HOME,
 ) -> None:
     """Make another machine the run's gateway. It replaces any other."""
-    from pulse_p2p.protocols.addresses import key_of_peer
-    from pulse_p2p.store import status, work
+    from pulse_p2p.node import status
+    from pulse_p2p.protocols.records.addresses import key_of_peer
+    from pulse_p2p.store import work
     from pulse_p2p.store.home import Home
 
     name = peer_id.strip()

@@ -7,9 +7,9 @@ import typer
 from pulse_p2p.cli.checkpoints import open_checkpoint
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
+from pulse_p2p.common.paths import expanded
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput, printable
-from pulse_p2p.paths import expanded
-from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
     from pulse_p2p.codec.explain import Explanation, TensorCost

@@ -40,7 +40,7 @@ def mirrors(
     owner_key: OwnerKeyOption = None,
 ) -> None:
     """List or change the mirrors that the run names."""
-    from pulse_p2p.store import epochs
+    from pulse_p2p.owner import epochs
     from pulse_p2p.store.home import OWNER_KEY, Home
 
     store = Home(home)

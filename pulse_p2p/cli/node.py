@@ -18,10 +18,10 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import note
 from pulse_p2p.cli.steer import print_invitees
+from pulse_p2p.common.units import parse_duration
+from pulse_p2p.engines.choices import EngineName, OnSwitch
 from pulse_p2p.errors import BadInput
-from pulse_p2p.serving.choices import EngineName, OnSwitch
 from pulse_p2p.store import state
-from pulse_p2p.units import parse_duration
 
 
 @with_node_options
@@ -81,8 +81,8 @@ def node(
         raise BadInput("the engine reads from --out, so leave out --engine-dir")
     outputs = None
     if out or engine:
-        from pulse_p2p.serving.engine import EngineSettings
-        from pulse_p2p.serving.outputs import Outputs
+        from pulse_p2p.engines.engine import EngineSettings
+        from pulse_p2p.engines.outputs import Outputs
 
         settings = None
         if engine:
@@ -121,7 +121,7 @@ def invite(
     list_: Annotated[bool, typer.Option("--list", help="Show the named invites instead.")] = False,
 ) -> None:
     """Print the one string that others need to join the run."""
-    from pulse_p2p.protocols.addresses import is_private
+    from pulse_p2p.protocols.records.addresses import is_private
     from pulse_p2p.store import guestlist
     from pulse_p2p.store.home import Home
 

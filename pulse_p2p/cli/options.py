@@ -12,8 +12,8 @@ import typer
 from typer.core import TyperGroup
 
 from pulse_p2p.cli.output import note
+from pulse_p2p.common.paths import expanded
 from pulse_p2p.errors import BadInput
-from pulse_p2p.paths import expanded
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import printable
-from pulse_p2p.units import show_bytes
 
 _QUIET_S = 1.0  # quicker jobs show no progress
 _LINE_EVERY_S = 5.0  # where stderr is a log, not a terminal

@@ -5,7 +5,7 @@ from pathlib import Path
 from pulse_p2p.cli.checkpoints import note_skipped, open_checkpoint
 from pulse_p2p.cli.options import AllowCodeOption, IncludeOption, OutputOption
 from pulse_p2p.cli.output import showing_progress
-from pulse_p2p.units import show_bytes
+from pulse_p2p.common.units import show_bytes
 
 
 def hash_(checkpoint: str) -> None:

@@ -11,11 +11,11 @@ from pulse_p2p.cli.checkpoints import note_skipped
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption, folder_option
 from pulse_p2p.cli.output import note, print_json, showing_progress
 from pulse_p2p.cli.runs import manifest_facts
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput
-from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
-    from pulse_p2p.protocols.records import Manifest
+    from pulse_p2p.protocols.records.signed import Manifest
 
 
 class Cast(StrEnum):
@@ -57,7 +57,7 @@ def publish(
     json: JsonOption = False,
 ) -> None:
     """Append a checkpoint to the run. A node may be running on the home, or not."""
-    from pulse_p2p.hub import locate
+    from pulse_p2p.net.hub import locate
     from pulse_p2p.publishing.checkpoints import CheckpointPublisher
     from pulse_p2p.publishing.origin import name_origin, suggest_origin
     from pulse_p2p.publishing.watch import Watcher

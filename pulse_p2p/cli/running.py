@@ -13,14 +13,14 @@ from pulse_p2p.cli.node_options import NodeOptions
 from pulse_p2p.cli.options import parse_option
 from pulse_p2p.cli.output import print_json, start_logging
 from pulse_p2p.cli.runs import retention_settings
+from pulse_p2p.common.units import parse_bytes, parse_rate
 from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import REMEMBERED, Role, Settings
 from pulse_p2p.observe.summary import narrate
-from pulse_p2p.store.forget import is_being_forgotten
+from pulse_p2p.owner.forget import is_being_forgotten
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite
-from pulse_p2p.units import parse_bytes, parse_rate
 
 log = logging.getLogger(__name__)
 

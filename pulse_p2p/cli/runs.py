@@ -16,12 +16,12 @@ from pulse_p2p.cli.options import (
     parse_option,
 )
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
+from pulse_p2p.common.units import parse_bytes, show_bytes
 from pulse_p2p.errors import BadInput
 from pulse_p2p.store import state
-from pulse_p2p.units import parse_bytes, show_bytes
 
 if TYPE_CHECKING:
-    from pulse_p2p.protocols.records import Manifest
+    from pulse_p2p.protocols.records.signed import Manifest
 
 MaxDiskOption = Annotated[
     str | None,
@@ -48,8 +48,8 @@ def init(
     keep_all: KeepAllOption = None,
 ) -> None:
     """Start a run, and print its id."""
-    from pulse_p2p.protocols.addresses import parse_address
-    from pulse_p2p.protocols.invite import MAX_ADDRESSES
+    from pulse_p2p.protocols.records.addresses import parse_address
+    from pulse_p2p.protocols.records.invite import MAX_ADDRESSES
     from pulse_p2p.store.home import OWNER_KEY, Home
 
     addresses = [str(parse_address(address, need_peer=True)) for address in bootstrap or ()]
@@ -155,7 +155,7 @@ def rotate_key(
     ] = None,
 ) -> None:
     """Replace the publishing key. This starts a new epoch, and revokes the old key."""
-    from pulse_p2p.store import epochs
+    from pulse_p2p.owner import epochs
     from pulse_p2p.store.home import OWNER_KEY, Home
 
     store = Home(home)

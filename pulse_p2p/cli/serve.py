@@ -19,9 +19,9 @@ from pulse_p2p.cli.options import (
     PortOption,
     WorkOption,
 )
+from pulse_p2p.common.units import parse_duration
+from pulse_p2p.engines.choices import OnSwitch
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.serving.choices import OnSwitch
-from pulse_p2p.units import parse_duration
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +62,12 @@ def serve(
     work: WorkOption = False,
 ) -> None:
     """Serve a run's newest version through the OpenAI API."""
-    from pulse_p2p import web
+    from pulse_p2p.api import asgi
+    from pulse_p2p.api.app import Api
     from pulse_p2p.cli.running import running
-    from pulse_p2p.serving.follow import Follower
-    from pulse_p2p.serving.server.app import Api
-    from pulse_p2p.serving.work.volunteer import Volunteer
-    from pulse_p2p.store import status
+    from pulse_p2p.model.follow import Follower
+    from pulse_p2p.node import status
+    from pulse_p2p.rollouts.volunteer import Volunteer
     from pulse_p2p.store.home import Home
 
     drain_s, min_interval_s = parse_duration(drain), parse_duration(min_interval)
@@ -77,14 +77,14 @@ def serve(
         options.every = 1  # or a span could pass over that version
     api = Api(model_name, key=api_key, max_requests=max_batch + max_queue)
     role = Volunteer(lambda: api.backend, max_batch) if work else None
-    with web.listening(api.app, host, port) as url, running(options, role=role) as node:
+    with asgi.listening(api.app, host, port) as url, running(options, role=role) as node:
         node.emit("api", url=f"{url}/v1")
-        if not api_key and not web.is_loopback(host):
+        if not api_key and not asgi.is_loopback(host):
             log.warning("anyone who can reach %s may use this model; set --api-key", url)
         # The node is already downloading while these load.
         import transformers
 
-        from pulse_p2p.serving.server.model import ServedModel
+        from pulse_p2p.engines.builtin.server import ServedModel
 
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         home = Home(node.home)

@@ -9,7 +9,7 @@ import typer
 from pulse_p2p.cli.options import JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.cli.publish import Cast
-from pulse_p2p.units import parse_duration, show_bytes, show_duration, show_rate
+from pulse_p2p.common.units import parse_duration, show_bytes, show_duration, show_rate
 
 if TYPE_CHECKING:
     from pulse_p2p.tools.sparsity.report import SparsityReport, Update

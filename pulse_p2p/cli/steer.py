@@ -8,8 +8,8 @@ import typer
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.cli.runs import OwnerKeyOption, manifest_facts
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput, printable
-from pulse_p2p.units import show_bytes
 
 if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
@@ -21,8 +21,8 @@ def rollback(
     json: JsonOption = False,
 ) -> None:
     """Append a version with an earlier one's weights."""
+    from pulse_p2p.owner.rollback import roll_back
     from pulse_p2p.store.home import Home
-    from pulse_p2p.store.rollback import roll_back
 
     with showing_progress():
         made = roll_back(Home(home), version)
@@ -66,7 +66,8 @@ def keep(
 
 def end(home: HomeOption = DEFAULT_HOME, owner_key: OwnerKeyOption = None) -> None:
     """Sign the end of the run, at its newest version."""
-    from pulse_p2p.store import epochs, status
+    from pulse_p2p.node import status
+    from pulse_p2p.owner import epochs
     from pulse_p2p.store.home import OWNER_KEY, Home
 
     store = Home(home)
@@ -83,7 +84,7 @@ def forget(
     ] = False,
 ) -> None:
     """Stop this home's node, and delete its run to free the disk."""
-    from pulse_p2p.store import forget as forgetting
+    from pulse_p2p.owner import forget as forgetting
     from pulse_p2p.store.home import Home
 
     store = Home(home)
@@ -110,8 +111,8 @@ def revoke(
 
 
 def print_invitees(home: "Home") -> None:
-    from pulse_p2p.protocols.addresses import peer_id_from_key
-    from pulse_p2p.protocols.guestlist import status_of
+    from pulse_p2p.protocols.records.addresses import peer_id_from_key
+    from pulse_p2p.protocols.trust.guestlist import status_of
     from pulse_p2p.store.home import now_ms
 
     rows = [

@@ -11,8 +11,8 @@ import numpy as np
 
 from pulse_p2p.codec.block import NOWHERE, apply_hunk, is_dense
 from pulse_p2p.codec.patch import Patch
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import Damaged
-from pulse_p2p.formats import digest_of
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.snapshot import Snapshot
 from pulse_p2p.weights.table import Block, BlockRef, Positions

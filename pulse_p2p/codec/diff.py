@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pulse_p2p.codec.block import encode_block
 from pulse_p2p.codec.patch import FileEntry, Footer, PatchWriter
-from pulse_p2p.formats import digest_of
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.parts import format_for
 from pulse_p2p.weights.snapshot import Snapshot

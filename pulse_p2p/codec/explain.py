@@ -9,8 +9,8 @@ from pulse_p2p.codec import planes
 from pulse_p2p.codec.block import apply_hunk, mode_name
 from pulse_p2p.codec.modes import DIFFERENCE, EXPONENT, SPARSE
 from pulse_p2p.codec.patch import Patch
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import Damaged
-from pulse_p2p.formats import digest_of
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.snapshot import Snapshot

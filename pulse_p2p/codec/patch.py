@@ -14,9 +14,9 @@ import numpy as np
 import zstandard
 from blake3 import blake3
 
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.common.formats import DIGEST_BYTES, Digest, Format, decode, digest_of
 from pulse_p2p.errors import BadInput, Damaged
-from pulse_p2p.formats import DIGEST_BYTES, Digest, Format, decode, digest_of
 from pulse_p2p.weights.files import MAX_FILES, MAX_FILES_BYTES, Files, check_files
 from pulse_p2p.weights.table import BLOCK_BYTES, BlockRef, Layout
 

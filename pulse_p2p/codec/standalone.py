@@ -5,7 +5,7 @@ from pathlib import Path
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.codec.patch import PATCH, Patch
-from pulse_p2p.disk import Handle, staged
+from pulse_p2p.common.disk import Handle, staged
 from pulse_p2p.errors import BadInput
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_vacant, export

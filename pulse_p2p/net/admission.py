@@ -12,8 +12,8 @@ from typing import NamedTuple
 import trio
 
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols.addresses import Scope, scope_of, subnet_of
-from pulse_p2p.protocols.subnets import evicted_for
+from pulse_p2p.protocols.policy.subnets import evicted_for
+from pulse_p2p.protocols.records.addresses import Scope, scope_of, subnet_of
 
 MAX_INBOUND = 256
 MAX_INBOUND_OF_RELAY = 768  # leaves a quarter of the usual 1,024 file handles

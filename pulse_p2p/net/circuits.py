@@ -23,7 +23,7 @@ from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.relay import HOP, STOP
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.addresses import UNKNOWN_IP, Address, may_dial
+from pulse_p2p.protocols.records.addresses import UNKNOWN_IP, Address, may_dial
 
 MIN_RENEWAL_S, MAX_RENEWAL_S = 1.0, 900.0  # whatever the relay's clock says
 STOCK_RENEWAL_S = 60.0  # with no link to a stock relay, only a renewal shows that it has gone

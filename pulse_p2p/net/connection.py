@@ -24,7 +24,7 @@ from pulse_p2p.net.negotiation import (
 from pulse_p2p.net.pipe import Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.yamux import Muxer, Stream
-from pulse_p2p.protocols.addresses import Address
+from pulse_p2p.protocols.records.addresses import Address
 
 STEP_TIMEOUT_S = 15.0  # for any one exchange: a few round trips, on a lossy and queued link
 UNLINKED_TIMEOUT_S = 2 * STEP_TIMEOUT_S  # an unused connection with no link ends after this

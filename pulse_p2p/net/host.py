@@ -30,7 +30,7 @@ from pulse_p2p.net.security import Identity
 from pulse_p2p.net.switch import NOT_A_NODE, Switch
 from pulse_p2p.net.tasks import background_tasks, staggered
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.addresses import Address, parse_address
+from pulse_p2p.protocols.records.addresses import Address, parse_address
 
 RELIST_S = 5.0  # interfaces seldom change, and listing them costs more than a chunk does
 PUNCH_WAIT_S = 13.0  # the start of the third round, and still within a dial's time

@@ -16,7 +16,7 @@ from pulse_p2p.net.negotiation import read_message, write_message
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.addresses import Address, may_dial, parse_address
+from pulse_p2p.protocols.records.addresses import Address, may_dial, parse_address
 
 PROTOCOL = "/ipfs/id/1.0.0"
 PING, PING_BYTES = "/ipfs/ping/1.0.0", 32

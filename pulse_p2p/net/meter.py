@@ -13,7 +13,7 @@ from collections.abc import Callable
 import trio
 
 from pulse_p2p.net.tasks import Bell
-from pulse_p2p.protocols.bucket import TokenBucket
+from pulse_p2p.protocols.policy.bucket import TokenBucket
 
 PAYLOAD_BYTES, HEADER_BYTES = 1448, 66  # of a full TCP packet, over IPv4 and Ethernet
 TURN_S = 0.02  # under a rate cap, each connection moves this much of it at a time

@@ -14,7 +14,7 @@ from typing import Protocol
 import trio
 
 from pulse_p2p.errors import PulseError
-from pulse_p2p.protocols.bucket import TokenBucket
+from pulse_p2p.protocols.policy.bucket import TokenBucket
 
 log = logging.getLogger("pulse_p2p.net")
 _bug_reports = TokenBucket(per_s=0.1, burst=20)  # so that a peer who can trigger one fills no disk

@@ -17,7 +17,7 @@ from socksio import ProtocolError, socks5
 from pulse_p2p.net import tcp
 from pulse_p2p.net.meter import Meters
 from pulse_p2p.net.pipe import Closed, closing_on_error
-from pulse_p2p.protocols.addresses import UNKNOWN_IP, Address, Scope, scope_of
+from pulse_p2p.protocols.records.addresses import UNKNOWN_IP, Address, Scope, scope_of
 
 ATTEMPT_S, LOOKUP_S = 5.0, 2.0  # both ways and a handshake must fit in a dial's 15 s
 MAX_REPLY_BYTES = 8 * 1024

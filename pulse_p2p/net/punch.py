@@ -23,8 +23,8 @@ from pulse_p2p.net.negotiation import read_message, write_message
 from pulse_p2p.net.pipe import Closed, peer_boundary
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.addresses import Address
-from pulse_p2p.protocols.relaying import PUNCH_ROUND_S
+from pulse_p2p.protocols.policy.relaying import PUNCH_ROUND_S
+from pulse_p2p.protocols.records.addresses import Address
 
 PROTOCOL = "/libp2p/dcutr"
 ROUNDS = 3  # for each relayed link, which bounds the dials that a peer can cause

@@ -2,7 +2,7 @@
 
 import trio
 
-from pulse_p2p.protocols.bucket import TokenBucket
+from pulse_p2p.protocols.policy.bucket import TokenBucket
 
 
 class Throttle:

@@ -21,7 +21,7 @@ from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.rate import Throttle
 from pulse_p2p.net.switch import Switch
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
+from pulse_p2p.protocols.policy.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"

@@ -26,7 +26,7 @@ from pulse_p2p.net.negotiation import NotSpoken
 from pulse_p2p.net.pipe import Closed, Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.yamux import Stream
-from pulse_p2p.protocols.addresses import Address
+from pulse_p2p.protocols.records.addresses import Address
 
 MAX_UNCLAIMED_LINKS = 1024  # more than can be live at once
 ACCEPTED, CROSSED = b"\x01", b"\x00"

@@ -22,7 +22,7 @@ from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.net.meter import SPENT, Budget, Meters
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.tasks import staggered
-from pulse_p2p.protocols.addresses import Address, Scope, may_dial, scope_of
+from pulse_p2p.protocols.records.addresses import Address, Scope, may_dial, scope_of
 
 CONGESTION_VARIABLE = "PULSE_P2P_CONGESTION"
 UNSENT_BYTES = 16 * 1024  # what may wait in the kernel, ahead of the next control message

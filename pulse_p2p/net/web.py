@@ -26,7 +26,7 @@ from pulse_p2p.net import proxy, tcp
 from pulse_p2p.net.meter import Meters
 from pulse_p2p.net.pipe import Closed, closing_on_error
 from pulse_p2p.net.tasks import staggered
-from pulse_p2p.protocols.addresses import Address, Network, Scope, scope_of
+from pulse_p2p.protocols.records.addresses import Address, Network, Scope, scope_of
 
 MAX_REDIRECTS = 5
 ANYWHERE = Scope.SPECIAL  # the reach of a URL that the user typed

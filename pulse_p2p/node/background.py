@@ -7,7 +7,7 @@ import trio
 from pulse_p2p.node.node import Emit, open_node
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.threads import TaskStatus, TrioThread
-from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.protocols.records.invite import Invite
 
 
 class BackgroundNode(TrioThread):

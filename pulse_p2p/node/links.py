@@ -20,9 +20,9 @@ from pulse_p2p.net.link import Link, LinkClosed
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
-from pulse_p2p.protocols.addresses import Address
 from pulse_p2p.protocols.core import drafts, events
-from pulse_p2p.protocols.messages import Part, decode_message, encode_message
+from pulse_p2p.protocols.messages.link import Part, decode_message, encode_message
+from pulse_p2p.protocols.records.addresses import Address
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Makes the HTTP requests that protocols/mirrors.py decides on, and hands the node what they bring.
+"""Makes the HTTP requests that policy/mirrors.py decides on, and hands over what they bring.
 
 What a mirror sends is verified like anything from a peer, and then offered to the swarm.
 """
@@ -20,12 +20,11 @@ from pulse_p2p.net.meter import SPENT, Meter
 from pulse_p2p.net.tasks import Bell
 from pulse_p2p.net.web import ANYWHERE, Reply, Web, is_http
 from pulse_p2p.node.driver import TrioDriver
+from pulse_p2p.node.status import Live
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.node.traffic import Traffic
-from pulse_p2p.protocols import mirror_urls
-from pulse_p2p.protocols.addresses import Scope
 from pulse_p2p.protocols.core import events
-from pulse_p2p.protocols.mirrors import (
+from pulse_p2p.protocols.policy.mirrors import (
     NOWHERE,
     Failure,
     Get,
@@ -34,11 +33,12 @@ from pulse_p2p.protocols.mirrors import (
     Wanted,
     record_path,
 )
-from pulse_p2p.protocols.pace import RECENT_VERSIONS, needed_bytes_per_s
-from pulse_p2p.protocols.records import MAX_RECORD_BYTES, Manifest, parse
+from pulse_p2p.protocols.policy.pace import RECENT_VERSIONS, needed_bytes_per_s
+from pulse_p2p.protocols.records.addresses import Scope
+from pulse_p2p.protocols.records.signed import MAX_RECORD_BYTES, Manifest, parse
+from pulse_p2p.protocols.trust import mirror_urls
 from pulse_p2p.store import state
 from pulse_p2p.store.mirror import BUNDLE, HEAD, MAX_BUNDLE_BYTES, MAX_HEAD_BYTES, MirrorHead
-from pulse_p2p.store.status import Live
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from nacl.signing import SigningKey
 from pulse_p2p.errors import PulseError, Unavailable, describe
 from pulse_p2p.net.host import Host, open_host
 from pulse_p2p.net.tasks import background_tasks
-from pulse_p2p.node import reporting
+from pulse_p2p.node import reporting, status
 from pulse_p2p.node.drafts import Drafts
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.links import Links
@@ -28,10 +28,10 @@ from pulse_p2p.node.storage import Storage
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.node.work import Office
-from pulse_p2p.protocols.addresses import parse_address
 from pulse_p2p.protocols.core import Config, Core, events
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.store import state, status
+from pulse_p2p.protocols.records.addresses import parse_address
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.store import state
 from pulse_p2p.store.home import IDENTITY_KEY, Home, open_index
 from pulse_p2p.store.index import Index
 from pulse_p2p.store.keys import ensure_key

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import trio
 
-from pulse_p2p import hub
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.net import hub
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.protocols.core import events
-from pulse_p2p.protocols.origin import Origin
+from pulse_p2p.protocols.records.origin import Origin
 from pulse_p2p.store.origin import open_origin
-from pulse_p2p.units import show_bytes
 from pulse_p2p.weights.snapshot import Snapshot
 
 log = logging.getLogger(__name__)

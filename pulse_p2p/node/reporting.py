@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from pulse_p2p.node import status
 from pulse_p2p.protocols.core.fleet import Fleet
-from pulse_p2p.store import status
 
 if TYPE_CHECKING:
     from pulse_p2p.node.node import Node

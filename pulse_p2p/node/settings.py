@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.rebase import MAX_CHAIN
-from pulse_p2p.protocols.records import MAX_NAME_CHARS
+from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
+from pulse_p2p.protocols.records.signed import MAX_NAME_CHARS
 from pulse_p2p.store import state
 from pulse_p2p.store.index import Index
 

@@ -6,17 +6,19 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 
+import msgspec
 import trio
 from nacl.signing import SigningKey
 
+from pulse_p2p.common.formats import decode
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.net.host import Host
 from pulse_p2p.net.link import Channel
 from pulse_p2p.node.settings import Role
 from pulse_p2p.node.traffic import Traffic
-from pulse_p2p.protocols.records import Notice, sign
-from pulse_p2p.protocols.work import directory
-from pulse_p2p.protocols.work.messages import NOTICE_PROTOCOL, Tell, decode_message, encode_message
+from pulse_p2p.protocols.messages.notice import NOTICE_PROTOCOL, Tell
+from pulse_p2p.protocols.records.signed import Notice, sign
+from pulse_p2p.protocols.trust import directory
 from pulse_p2p.store import state, work
 from pulse_p2p.store.home import IDENTITY_KEY, Home, now_ms
 from pulse_p2p.store.keys import ensure_key
@@ -134,8 +136,8 @@ class Office:
     async def _swap(self, channel: Channel) -> None:
         try:
             with trio.move_on_after(_EXCHANGE_S):
-                await channel.send(encode_message(self.directory.known))
-                if isinstance(told := decode_message(await channel.receive()), Tell):
-                    self._handle(directory.Told(told, channel.ip))
+                await channel.send(msgspec.msgpack.encode(self.directory.known))
+                told = decode(await channel.receive(), Tell, "a notice")
+                self._handle(directory.Told(told, channel.ip))
         except PulseError as error:
             log.debug("%s", describe(error))

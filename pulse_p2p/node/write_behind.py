@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from pulse_p2p.disk import sync
+from pulse_p2p.common.disk import sync
 from pulse_p2p.store.items import Item
 
 _BATCH_S = 0.2  # a thread and a sync for every chunk would cost more CPU than receiving it

@@ -1,9 +1,9 @@
 """The sentence that says what a node is doing, when nothing is wrong with it."""
 
+from pulse_p2p.common.units import show_bytes, show_duration, show_rate
+from pulse_p2p.node.status import Live
 from pulse_p2p.observe.facts import Summary
-from pulse_p2p.protocols.pace import AT_CAP, Skipping
-from pulse_p2p.store.status import Live
-from pulse_p2p.units import show_bytes, show_duration, show_rate
+from pulse_p2p.protocols.policy.pace import AT_CAP, Skipping
 
 _SILENT_S = 70  # three heartbeats missed
 _ALLOWS = {

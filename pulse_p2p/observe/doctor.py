@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from pulse_p2p.common.units import show_bytes, show_rate
+from pulse_p2p.node.status import Live
 from pulse_p2p.observe import activity
 from pulse_p2p.observe.facts import Summary
-from pulse_p2p.protocols.addresses import Scope, scope_of
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records.addresses import Scope, scope_of
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.status import Live
-from pulse_p2p.units import show_bytes, show_rate
 
 _NODE_BYTES = 300 << 20  # a node's own memory, with some to spare
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from pulse_p2p.protocols.pace import RECENT_VERSIONS, needed_bytes_per_s
-from pulse_p2p.protocols.records import Epoch, Manifest
-from pulse_p2p.store import state, status, work
+from pulse_p2p.node import status
+from pulse_p2p.protocols.policy.pace import RECENT_VERSIONS, needed_bytes_per_s
+from pulse_p2p.protocols.records.signed import Epoch, Manifest
+from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home, open_index
 from pulse_p2p.store.index import Index
 

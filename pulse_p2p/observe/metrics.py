@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from pulse_p2p import web
+from pulse_p2p.api import asgi
 from pulse_p2p.errors import BadInput, PulseError, describe, printable
 from pulse_p2p.observe.facts import Summary, Trouble, TroubleKind
 from pulse_p2p.observe.summary import Observer
@@ -26,7 +26,7 @@ def serving_metrics(home: Path, where: str) -> AbstractContextManager[str]:
     match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:\[\]]*)):)?([0-9]{1,5})", where.strip())
     if not match or not 0 < int(match[3]) < 65536:
         raise BadInput(f"--metrics {where!r} is not like 9465, 0.0.0.0:9465 or [::1]:9465")
-    return web.listening(metrics_app(home), match[1] or match[2] or "127.0.0.1", int(match[3]))
+    return asgi.listening(metrics_app(home), match[1] or match[2] or "127.0.0.1", int(match[3]))
 
 
 def metrics_app(home: Path) -> Starlette:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_p2p.errors import PulseError, printable
+from pulse_p2p.node import status
 from pulse_p2p.observe import activity
 from pulse_p2p.observe.facts import Summary, gather
 from pulse_p2p.observe.troubles import find_troubles
-from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from pulse_p2p.common.units import show_bytes, show_duration, show_rate
+from pulse_p2p.node import status
 from pulse_p2p.observe.doctor import reached_from
 from pulse_p2p.observe.facts import Summary
-from pulse_p2p.store import status
-from pulse_p2p.units import show_bytes, show_duration, show_rate
 
 Rows = Iterator[tuple[str, str]]
 

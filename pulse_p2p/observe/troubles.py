@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from pulse_p2p.common.units import show_bytes, show_duration
+from pulse_p2p.node import status
 from pulse_p2p.observe import activity
 from pulse_p2p.observe.facts import Summary, Trouble
-from pulse_p2p.store import state, status
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.signing import left_behind
 from pulse_p2p.store.verify import known_damage
-from pulse_p2p.units import show_bytes, show_duration
 
 _FULL_BYTES = 1 << 20  # with less free space than this, the index and the status can't be written
 _BEHIND_S = 60.0  # how long a version may be missing before a slow download counts as a trouble

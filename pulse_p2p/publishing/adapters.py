@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.tensors import unwrap
+from pulse_p2p.model.tensors import unwrap
 
 Copy = Callable[[str, torch.Tensor], torch.Tensor]
 

@@ -11,13 +11,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.model.tensors import is_pretrained
 from pulse_p2p.publishing import live, parallel
 from pulse_p2p.publishing.adapters import base_model
 from pulse_p2p.publishing.complete import check_snapshot
 from pulse_p2p.publishing.live import Pair, Weights
 from pulse_p2p.publishing.saved import SavedForm, empty_like, from_config, model_files, saved_files
 from pulse_p2p.publishing.staging import Buffer
-from pulse_p2p.tensors import is_pretrained
 from pulse_p2p.weights.files import Files
 
 log = logging.getLogger(__name__)

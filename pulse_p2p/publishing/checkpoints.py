@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.complete import open_whole
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.model.tensors import unwrap_name
 from pulse_p2p.publishing.adapters import adapted_layers, unloaded
-from pulse_p2p.tensors import unwrap_name
 
 Pair = tuple[str, torch.Tensor]
 Weights = nn.Module | Mapping[str, torch.Tensor] | Iterable[Pair]

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pulse_p2p import hub
 from pulse_p2p.errors import BadInput, PulseError, describe
-from pulse_p2p.protocols.origin import HubFiles
+from pulse_p2p.net import hub
+from pulse_p2p.protocols.records.origin import HubFiles
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.origin import PIN, Pin
 from pulse_p2p.store.signing import check_may_sign

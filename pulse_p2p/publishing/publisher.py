@@ -19,10 +19,10 @@ import filelock  # noqa: F401 (see the end of this file)
 import torch
 import torch.distributed as dist
 
+from pulse_p2p.common.paths import expanded
 from pulse_p2p.errors import BadInput, Unavailable, describe
-from pulse_p2p.paths import expanded
-from pulse_p2p.protocols.rebase import MAX_CHAIN
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.adapters import loaded_from
 from pulse_p2p.publishing.capture import Capture, Captured, join_gathers
 from pulse_p2p.publishing.live import Weights

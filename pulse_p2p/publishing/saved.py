@@ -20,11 +20,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.hub import locate
+from pulse_p2p.model.tensors import is_pretrained
+from pulse_p2p.net.hub import locate
 from pulse_p2p.publishing.adapters import adapted_layers
 from pulse_p2p.publishing.complete import Shapes, check_tensors
 from pulse_p2p.publishing.live import Pair
-from pulse_p2p.tensors import is_pretrained
 from pulse_p2p.weights.cast import needs_precision
 from pulse_p2p.weights.checkpoint import read_companions
 from pulse_p2p.weights.files import Files, json_object

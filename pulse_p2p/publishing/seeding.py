@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pulse_p2p.errors import BadInput, Unavailable
+from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Role, Settings
-from pulse_p2p.protocols.addresses import parse_address
-from pulse_p2p.store import signing, state, status, work
+from pulse_p2p.protocols.records.addresses import parse_address
+from pulse_p2p.store import signing, state, work
 from pulse_p2p.store.home import Home
 
 _POLL_S = 0.1
@@ -48,8 +49,8 @@ class Seeder:
         with ExitStack() as undo:
             role: Role | None = None
             if gateway is not None:
-                from pulse_p2p.gateway.service import Gateway
-                from pulse_p2p.gateway.settings import GatewaySettings
+                from pulse_p2p.rollouts.gateway.service import Gateway
+                from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 
                 role = service = Gateway(GatewaySettings.of(gateway))
                 undo.callback(service.close)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.tensors import as_torch, describe_tensor
+from pulse_p2p.model.tensors import as_torch, describe_tensor
 from pulse_p2p.weights.cast import with_config_dtype
 from pulse_p2p.weights.files import Files, make_shards
 from pulse_p2p.weights.snapshot import InMemory

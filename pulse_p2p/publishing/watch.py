@@ -14,12 +14,13 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from pulse_p2p.disk import locked
+from pulse_p2p.common.disk import locked
 from pulse_p2p.errors import BadInput, Incomplete, Unavailable, describe
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.node import status
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.checkpoints import CheckpointPublisher
 from pulse_p2p.publishing.folders import Saved, scan
-from pulse_p2p.store import state, status
+from pulse_p2p.store import state
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.files import is_shard
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.recipes import Source
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Span
-from pulse_p2p.protocols.retention import to_keep
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.retention import to_keep
+from pulse_p2p.protocols.records.signed import Manifest, Span
 from pulse_p2p.sim.run import BLOCK_WIRE_BYTES
 
 

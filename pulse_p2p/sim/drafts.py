@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterator
 
-from pulse_p2p.formats import DIGEST_BYTES
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS
-from pulse_p2p.protocols.records import MAX_SEGMENT_BLOCKS, Segment, sign
-from pulse_p2p.protocols.segments import draft_chunk_bytes, segment_count
+from pulse_p2p.common.formats import DIGEST_BYTES
+from pulse_p2p.protocols.policy.segments import draft_chunk_bytes, segment_count
+from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
+from pulse_p2p.protocols.records.signed import MAX_SEGMENT_BLOCKS, Segment, sign
 from pulse_p2p.sim.run import Run
 from pulse_p2p.weights.table import BLOCK_BYTES
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import simpy
 
 from pulse_p2p.protocols.core import events
-from pulse_p2p.protocols.messages import Part
-from pulse_p2p.protocols.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
+from pulse_p2p.protocols.messages.link import Part
+from pulse_p2p.protocols.policy.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
 from pulse_p2p.sim import population
 from pulse_p2p.sim.link import Clock, Flow
 from pulse_p2p.sim.node import End, Node

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import simpy
 from nacl.signing import SigningKey
 
-from pulse_p2p.protocols.addresses import Address, peer_id_from_key
 from pulse_p2p.protocols.core import Config, Core, Driver, events
-from pulse_p2p.protocols.messages import Part, encode_message
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.messages.link import Part, encode_message
+from pulse_p2p.protocols.records.addresses import Address, peer_id_from_key
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.sim.disk import Disk
 from pulse_p2p.sim.link import Flow, Port
 from pulse_p2p.sim.population import Member

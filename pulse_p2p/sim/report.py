@@ -14,9 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.sim import tables
 from pulse_p2p.sim.study import Point, Study
-from pulse_p2p.units import show_bytes, show_duration
 
 _BLUE, _GREY, _RED = "#1f6fb2", "#8a939c", "#c2452d"
 _CURVE_STEPS, _MAX_DOTS = 100, 300  # more would only make the file larger

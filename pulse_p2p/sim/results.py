@@ -7,12 +7,12 @@ from statistics import fmean
 
 import msgspec
 
+from pulse_p2p.common.units import show_rate
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.sim import baselines, population, swarm, verdicts
 from pulse_p2p.sim.run import model_bytes
 from pulse_p2p.sim.scenario import Scenario
 from pulse_p2p.sim.swarm import Trace
-from pulse_p2p.units import show_rate
 
 MONTH_S = 30 * 86400
 SWARM = "this swarm"

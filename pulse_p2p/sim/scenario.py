@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from pulse_p2p import units
+from pulse_p2p.common import units
 from pulse_p2p.errors import BadInput
 
 PRESETS = Path(__file__).with_name("presets")

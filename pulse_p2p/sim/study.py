@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from pulse_p2p.common.units import show_rate
 from pulse_p2p.errors import BadInput
 from pulse_p2p.sim import scenario as scenarios
 from pulse_p2p.sim.results import Outcome, Result
 from pulse_p2p.sim.scenario import Scenario
-from pulse_p2p.units import show_rate
 
 _HEADLINES = ("bound_s", "nat_bound_s", "p50_s", "p99_s", "last_s", "duplicate_ratio")
 _HOME_VERSIONS = 5  # the newest: enough to show how sizes vary, and quick to simulate

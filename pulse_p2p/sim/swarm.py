@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from pulse_p2p.protocols.core.contacts import Standing
 from pulse_p2p.protocols.core.events import Drafted
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.sim import population
 from pulse_p2p.sim.disk import Disk
 from pulse_p2p.sim.drafts import draft

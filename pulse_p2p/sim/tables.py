@@ -4,9 +4,9 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
+from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.sim.results import Delivery, Role, Times
 from pulse_p2p.sim.study import Point, Study
-from pulse_p2p.units import show_bytes, show_duration
 
 
 class Table(NamedTuple):

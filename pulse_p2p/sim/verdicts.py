@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from pulse_p2p.common.units import show_rate
 from pulse_p2p.sim import population
 from pulse_p2p.sim.population import Member
 from pulse_p2p.sim.scenario import Scenario
-from pulse_p2p.units import show_rate
 
 _UNEXPLAINED = 4.0  # times the slowest link's limit; beyond it, the links' rates are not the cause
 

@@ -15,9 +15,9 @@ from typing import assert_never
 
 import simpy
 
-from pulse_p2p.protocols.work import events
-from pulse_p2p.protocols.work.dispatcher import TICK_S, Dispatcher
-from pulse_p2p.protocols.work.policy import Policy
+from pulse_p2p.rollouts.core import events
+from pulse_p2p.rollouts.core.dispatcher import TICK_S, Dispatcher
+from pulse_p2p.rollouts.core.policy import Policy
 
 Process = Generator[simpy.Event, object, None]
 

@@ -4,10 +4,10 @@ from collections import defaultdict, deque
 from contextlib import suppress
 
 from pulse_p2p.codec.patch import Patch
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.common.formats import digest_at, digest_of
 from pulse_p2p.errors import Damaged
-from pulse_p2p.formats import digest_at, digest_of
-from pulse_p2p.protocols.records import Segment
+from pulse_p2p.protocols.records.signed import Segment
 from pulse_p2p.store.drafts import DraftFolder
 from pulse_p2p.weights.table import BlockRef, Layout
 

@@ -7,9 +7,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from pulse_p2p.codec.envelope import unpack
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.common.formats import Format
 from pulse_p2p.errors import Damaged, NewerFormat
-from pulse_p2p.formats import Format
 from pulse_p2p.store.items import Blocks, PackFile
 from pulse_p2p.weights.files import MAX_FILES, Files, check_files
 from pulse_p2p.weights.parallel import map_blocks

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from pulse_p2p.codec.chain import Chain
-from pulse_p2p.disk import require_space
+from pulse_p2p.common.disk import require_space
 from pulse_p2p.errors import BadInput, PulseError, describe
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import read_version

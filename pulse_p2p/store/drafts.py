@@ -14,13 +14,13 @@ from pathlib import Path
 
 from pulse_p2p.codec.envelope import pack, unpack
 from pulse_p2p.codec.patch import PATCH
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import PulseError
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS, Metainfo
-from pulse_p2p.protocols.records import MAX_SEGMENT_BLOCKS, Manifest, Segment, parse, sign
-from pulse_p2p.protocols.segments import Draft, draft_chunk_bytes, segment_count
-from pulse_p2p.store import status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.policy.segments import Draft, draft_chunk_bytes, segment_count
+from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS, Metainfo
+from pulse_p2p.protocols.records.signed import MAX_SEGMENT_BLOCKS, Manifest, Segment, parse, sign
 from pulse_p2p.store.home import Home, now_ms
 from pulse_p2p.store.items import Item
 from pulse_p2p.weights.table import BlockRef, Layout

@@ -1,8 +1,8 @@
 """What a held version changed, and what that cost."""
 
 from pulse_p2p.codec.explain import Explanation, TensorCost, explain
-from pulse_p2p.disk import Handle
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import diagnosed, open_patches, open_version
 

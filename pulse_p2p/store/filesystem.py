@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pulse_p2p.disk import FOLDER_LOCK, is_locked
+from pulse_p2p.common.disk import FOLDER_LOCK, is_locked
 from pulse_p2p.errors import Unavailable
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,10 @@ from unicodedata import normalize
 from msgspec.structs import replace
 from nacl.signing import SigningKey
 
-from pulse_p2p.disk import locked
+from pulse_p2p.common.disk import locked
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols import guestlist
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.records import (
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.signed import (
     MAX_INVITEE_NAME_BYTES,
     MAX_TIME_MS,
     Claim,
@@ -21,6 +20,7 @@ from pulse_p2p.protocols.records import (
     Record,
     sign,
 )
+from pulse_p2p.protocols.trust import guestlist
 from pulse_p2p.store import state
 from pulse_p2p.store.home import IDENTITY_KEY, Home, now_ms
 from pulse_p2p.store.keys import ensure_key, new_key

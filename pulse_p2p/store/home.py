@@ -17,15 +17,15 @@ from pathlib import Path
 
 from nacl.signing import SigningKey
 
-from pulse_p2p.disk import locked, make_folder, size_of, sync
+from pulse_p2p.common.disk import locked, make_folder, size_of, sync
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols import mirror_urls
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Epoch, GuestList, Manifest, Span, parse, sign
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.invite import MAX_ADDRESSES, Invite
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import Epoch, GuestList, Manifest, Span, parse, sign
+from pulse_p2p.protocols.trust import mirror_urls
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.store import state
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.filesystem import make_private, require_locks

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pulse_p2p.errors import Damaged, NewerFormat, Unavailable
-from pulse_p2p.protocols.records import Record, Span
+from pulse_p2p.protocols.records.signed import Record, Span
 from pulse_p2p.store.filesystem import can_share_memory
 from pulse_p2p.store.state import Change, Key
 

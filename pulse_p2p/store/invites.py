@@ -2,9 +2,9 @@
 
 import os
 
+from pulse_p2p.common.paths import expanded
 from pulse_p2p.errors import BadInput
-from pulse_p2p.paths import expanded
-from pulse_p2p.protocols.invite import MAX_INVITE_CHARS, PREFIX, Invite
+from pulse_p2p.protocols.records.invite import MAX_INVITE_CHARS, PREFIX, Invite
 
 
 def read_invite(text: str) -> Invite:

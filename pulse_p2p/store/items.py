@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pulse_p2p.codec.envelope import pack, unpack
-from pulse_p2p.disk import Handle, sync
+from pulse_p2p.common.disk import Handle, sync
+from pulse_p2p.common.formats import Format, digest_at, digest_of
 from pulse_p2p.errors import Damaged, NewerFormat
-from pulse_p2p.formats import Format, digest_at, digest_of
-from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
+from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES
+from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
+from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import Block, BlockRef, Layout, Table
 

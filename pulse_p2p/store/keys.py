@@ -3,7 +3,7 @@
 import secrets
 from pathlib import Path
 
-from pulse_p2p.disk import Handle, staged
+from pulse_p2p.common.disk import Handle, staged
 from pulse_p2p.errors import BadInput
 
 KEY_BYTES = 32

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pulse_p2p.disk import Handle, install, locked, make_folder, require_space, scratch
+from pulse_p2p.common.disk import Handle, install, locked, make_folder, require_space, scratch
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput, Damaged, Unavailable, describe
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols.records import Manifest, parse
+from pulse_p2p.protocols.records.signed import Manifest, parse
 from pulse_p2p.store import rebuild
 from pulse_p2p.store.base import Base, BaseInfo
 from pulse_p2p.store.home import Home

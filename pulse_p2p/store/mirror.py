@@ -17,11 +17,11 @@ from pathlib import Path
 
 import msgspec
 
-from pulse_p2p.disk import Handle, install, scratch
+from pulse_p2p.common.disk import Handle, install, scratch
+from pulse_p2p.common.formats import Format
 from pulse_p2p.errors import BadInput, Damaged, Unavailable, describe
-from pulse_p2p.formats import Format
-from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, SpanRecords
-from pulse_p2p.protocols.mirrors import (
+from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES, SpanRecords
+from pulse_p2p.protocols.policy.mirrors import (
     BUNDLE_BYTES,
     HEAD_PATH,
     bundle_path,
@@ -29,8 +29,8 @@ from pulse_p2p.protocols.mirrors import (
     next_path,
     record_path,
 )
-from pulse_p2p.protocols.records import MAX_RECORD_BYTES, Manifest, parse
-from pulse_p2p.protocols.strides import LONGEST
+from pulse_p2p.protocols.policy.strides import LONGEST
+from pulse_p2p.protocols.records.signed import MAX_RECORD_BYTES, Manifest, parse
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Item
 from pulse_p2p.store.verify import complete_items, find_damage

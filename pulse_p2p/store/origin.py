@@ -9,9 +9,9 @@ import msgspec
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.codec.patch import Patch
-from pulse_p2p.disk import size_of
+from pulse_p2p.common.disk import size_of
 from pulse_p2p.errors import BadInput, Damaged, PulseError, describe
-from pulse_p2p.protocols.origin import MAX_PATCH_SHARE, HubFiles, Origin
+from pulse_p2p.protocols.records.origin import MAX_PATCH_SHARE, HubFiles, Origin
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.cast import Matched

@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_p2p.codec.diff import write_patch
-from pulse_p2p.disk import Handle, clear, install, locked, require_space, scratch
+from pulse_p2p.common.disk import Handle, clear, install, locked, require_space, scratch
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.origin import Origin, origin_chunk_bytes
-from pulse_p2p.protocols.rebase import base_is_due
-from pulse_p2p.protocols.records import MAX_STEP, Manifest, sign
+from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
+from pulse_p2p.protocols.policy.rebase import base_is_due
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.origin import Origin, origin_chunk_bytes
+from pulse_p2p.protocols.records.signed import MAX_STEP, Manifest, sign
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
-from pulse_p2p.protocols.transfer import ITEM_ID_BYTES
 from pulse_p2p.store import signing
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.blobs import install_blob, metainfo_of

@@ -8,9 +8,9 @@ from typing import TypeVar
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
-from pulse_p2p.protocols.rebase import MAX_CHAIN
-from pulse_p2p.protocols.records import Manifest, Span, Step
-from pulse_p2p.protocols.routes import Route, routes_to
+from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
+from pulse_p2p.protocols.policy.routes import Route, routes_to
+from pulse_p2p.protocols.records.signed import Manifest, Span, Step
 from pulse_p2p.store.base import Base
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.verify import check_records, find_damage, find_repairs, known_damage

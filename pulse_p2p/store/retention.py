@@ -1,11 +1,11 @@
-"""Deletes what protocols/retention.py does not keep.
+"""Deletes what protocols/policy/retention.py does not keep.
 
 `keep_all` and `max_disk` are settings of the home, so that every process that uses it agrees.
 """
 
-from pulse_p2p.disk import locked, size_of
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.protocols.retention import to_keep
+from pulse_p2p.common.disk import locked, size_of
+from pulse_p2p.protocols.policy.retention import to_keep
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store import state
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
 

@@ -12,8 +12,9 @@ import time
 import msgspec
 
 from pulse_p2p.errors import BadInput, Damaged, Unavailable
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.store import state, status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.store import state
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import cast
 
 from pulse_p2p.codec.diff import write_patch
-from pulse_p2p.disk import locked, scratch
+from pulse_p2p.common.disk import locked, scratch
 from pulse_p2p.errors import PulseError, Unavailable, describe
-from pulse_p2p.protocols import strides
-from pulse_p2p.protocols.metainfo import Brief
-from pulse_p2p.protocols.records import Manifest, Span, sign
-from pulse_p2p.store import state, status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.policy import strides
+from pulse_p2p.protocols.records.metainfo import Brief
+from pulse_p2p.protocols.records.signed import Manifest, Span, sign
+from pulse_p2p.store import state
 from pulse_p2p.store.blobs import install_blob, metainfo_of
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.rebuild import check_rebuilt, diagnosed, open_version

@@ -7,8 +7,8 @@ node fetches its bad chunks again, and `known_damage` lists it until that is don
 from collections.abc import Callable, Iterable, Iterator
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Manifest, Step
+from pulse_p2p.protocols.records.signed import Manifest, Step
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Blocks, Item
 from pulse_p2p.weights.parallel import map_blocks

@@ -6,7 +6,7 @@ import msgspec
 from nacl.signing import SigningKey
 
 from pulse_p2p.errors import BadInput, PulseError
-from pulse_p2p.protocols.records import Epoch, Grant, parse, sign
+from pulse_p2p.protocols.records.signed import Epoch, Grant, parse, sign
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home, now_ms
 from pulse_p2p.store.signing import check_not_ended

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
 from pulse_p2p.errors import BadInput, Damaged, Incomplete
 from pulse_p2p.weights import shard
 from pulse_p2p.weights.files import (

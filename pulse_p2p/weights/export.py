@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pulse_p2p.disk import Handle, filled, is_vacant, require_space, staged
+from pulse_p2p.common.disk import Handle, filled, is_vacant, require_space, staged
 from pulse_p2p.errors import BadInput, Damaged
 from pulse_p2p.weights.files import check_files, is_shard, refuse_code
 from pulse_p2p.weights.parts import place_tensors

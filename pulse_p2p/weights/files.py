@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput, Damaged, Incomplete
-from pulse_p2p.formats import digest_of
 from pulse_p2p.weights import shard
 from pulse_p2p.weights.table import Layout, Tensor
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from pulse_p2p.common.formats import Count
 from pulse_p2p.errors import BadInput, Damaged
-from pulse_p2p.formats import Count
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import MAX_TENSORS, Name, Shape, Tensor
 

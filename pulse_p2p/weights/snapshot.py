@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from pulse_p2p.formats import digest_of
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.table import Block, BlockRef, Layout, Table, Tensor

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from pulse_p2p.common.formats import DIGEST_BYTES, Count, Format, decode, digest_at, digest_of
 from pulse_p2p.errors import BadInput, Damaged
-from pulse_p2p.formats import DIGEST_BYTES, Count, Format, decode, digest_at, digest_of
 from pulse_p2p.weights.dtypes import DTYPES, Dtype
 
 BLOCK_BYTES = 1 << 20  # small enough for a core's cache, large enough to hide Python's overhead

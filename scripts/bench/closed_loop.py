@@ -24,13 +24,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pulse_p2p import Publisher
-from pulse_p2p.serving.server import seeded
-from pulse_p2p.serving.server.plain import Plain, Row
+from pulse_p2p.api import seeded
+from pulse_p2p.common.units import show_bytes
+from pulse_p2p.engines.builtin.plain import Plain, Row
 from pulse_p2p.store.home import Home
 from pulse_p2p.tools.demo.grpo import Group, Lesson, Trainer, cast, padded, share_changed
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import as_prompt, ask
-from pulse_p2p.units import show_bytes
 from scripts import closed_loop
 
 History = list[tuple[list[Group], Lesson]]

@@ -25,7 +25,7 @@ from pulse_p2p.codec.block import apply_hunk
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.codec.patch import Patch
-from pulse_p2p.formats import digest_of
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.weights import parallel
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.dtypes import DTYPES

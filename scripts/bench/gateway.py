@@ -23,14 +23,14 @@ from urllib.parse import urlsplit
 
 import trio
 
-from pulse_p2p import web
+from pulse_p2p.api import asgi
+from pulse_p2p.api.app import Api
+from pulse_p2p.api.backend import Piece, Start, Token, version_fields
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.serving.server.app import Api
-from pulse_p2p.serving.server.backend import Piece, Start, Token, version_fields
-from pulse_p2p.serving.work.volunteer import Volunteer
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.rollouts.volunteer import Volunteer
 from tests.processes import NodeProcess
 from tests.runs import Run
 
@@ -63,7 +63,7 @@ def volunteer(home: Path, invite: str, manifest: Manifest, urls) -> None:
     api.backend = backend = Paced(manifest)
     role = Volunteer(lambda: backend, 1024)
     BackgroundNode(home, Settings(listen=(), role=role), Invite.decode(invite))
-    with web.listening(api.app, "127.0.0.1", 0) as url:
+    with asgi.listening(api.app, "127.0.0.1", 0) as url:
         urls.put(url)
         time.sleep(3600)
 

@@ -17,8 +17,8 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import sign
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish

@@ -26,7 +26,7 @@ import psutil
 import torch
 import transformers
 
-from pulse_p2p.store import status
+from pulse_p2p.node import status
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint

@@ -7,9 +7,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 
+from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.sim.results import Outcome
 from pulse_p2p.sim.scenario import load, presets
-from pulse_p2p.units import show_bytes, show_duration
 
 LAB = [name for name in presets() if name.startswith("lab-")]
 SMALL_CROWD = {"nodes": 100, "patch": "10 MB"}

@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from pulse_p2p.protocols.strides import STRIDES
+from pulse_p2p.protocols.policy.strides import STRIDES
 from pulse_p2p.sim import swarm
 from pulse_p2p.sim.scenario import parse
 from pulse_p2p.store import state

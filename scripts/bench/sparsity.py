@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from pulse_p2p.cli.output import print_table
-from pulse_p2p.tensors import as_bytes, describe_tensor
+from pulse_p2p.common.units import show_bytes
+from pulse_p2p.model.tensors import as_bytes, describe_tensor
 from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask, grade
-from pulse_p2p.units import show_bytes
 from pulse_p2p.weights.snapshot import InMemory
 from scripts.bench.codec import as_update, patch_bytes, pulse_bytes
 

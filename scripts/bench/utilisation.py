@@ -9,9 +9,9 @@ import argparse
 from pathlib import Path
 
 from pulse_p2p.cli.output import print_table
+from pulse_p2p.common.units import show_bytes, show_rate
 from pulse_p2p.sim import scenario
 from pulse_p2p.sim.results import Outcome, Result
-from pulse_p2p.units import show_bytes, show_rate
 from pulse_p2p.weights.snapshot import InMemory
 from scripts.bench.codec import as_update, load, patch_bytes, pulse_bytes
 

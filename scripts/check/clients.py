@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from scripts.check.processes import serving
-from tests.serving.models import byte_tokenizer, tiny
+from tests.model.models import byte_tokenizer, tiny
 
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Japan": "Tokyo", "Côte d'Ivoire": "Yamoussoukro"}
 TASKS = {

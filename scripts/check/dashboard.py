@@ -24,20 +24,21 @@ import httpx
 import msgspec
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from pulse_p2p.gateway.service import Gateway
-from pulse_p2p.gateway.settings import GatewaySettings
+from pulse_p2p.api.backend import Start
+from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.observe.dashboard import serving_dashboard
-from pulse_p2p.protocols.evidence import Verdict
-from pulse_p2p.serving.server.backend import Start
-from pulse_p2p.serving.work.volunteer import Volunteer
-from pulse_p2p.store import guestlist, state, status
+from pulse_p2p.rollouts.core.verdicts import Verdict
+from pulse_p2p.rollouts.gateway.service import Gateway
+from pulse_p2p.rollouts.gateway.settings import GatewaySettings
+from pulse_p2p.rollouts.volunteer import Volunteer
+from pulse_p2p.store import guestlist, state
 from pulse_p2p.store.home import Home
 from tests.commands import cli
-from tests.gateway.swarms import Counter
 from tests.observe.reports import running
 from tests.processes import COMMAND, LOOPBACK, eventually
+from tests.rollouts.swarms import Counter
 from tests.runs import Run
 
 DESKTOP, PHONE = {"width": 1200, "height": 900}, {"width": 375, "height": 740}

@@ -49,7 +49,7 @@ def clone(target: Path) -> Path:
 
 
 def volunteer(cache: Path, folder: Path, stack: ExitStack) -> None:
-    from tests.serving.models import Training, byte_tokenizer, tiny
+    from tests.model.models import Training, byte_tokenizer, tiny
 
     def start(name: str, command: list[object]) -> Process:
         return stack.enter_context(closing(Process(command, folder / name, {})))

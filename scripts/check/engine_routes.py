@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from zipfile import ZipFile
 
-from tests.serving.engines import FakeSglang, FakeVllm
+from tests.engines.stand_ins import FakeSglang, FakeVllm
 
 REQUIRED = inspect.Parameter.empty
 Fields = dict[str, tuple[str, object]]  # by name: "query" or "body", and the default

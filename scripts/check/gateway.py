@@ -28,9 +28,9 @@ import httpx
 import torch
 import transformers
 
-from pulse_p2p.store import status
+from pulse_p2p.node import status
 from scripts.check.processes import Forked
-from tests.serving.models import Training, byte_tokenizer, load, tiny
+from tests.model.models import Training, byte_tokenizer, load, tiny
 
 VOLUNTEERS, AT_ONCE, TOKENS, MAX_LAG, STEP_S = 4, 24, 32, 1, 5.0
 LEAST_REPLIES = 40

@@ -22,11 +22,12 @@ import zstandard
 
 from pulse_p2p.codec import envelope
 from pulse_p2p.codec.patch import MAX_FOOTER_BYTES, PATCH, Patch
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols import messages, records
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.metainfo import MAX_CHUNKS
+from pulse_p2p.protocols.messages import link
+from pulse_p2p.protocols.records import signed as records
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.metainfo import MAX_CHUNKS
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.keys import read_key
 from pulse_p2p.weights import files, shard
@@ -129,7 +130,7 @@ def manifest(patch_bytes: int = 1, index_bytes: int = 1, padding_bytes: int = 0)
 
 
 def message(frame: bytes) -> Job:
-    return partial(messages.decode_message, frame)
+    return partial(link.decode_message, frame)
 
 
 def run_tests(name: str) -> Job:
@@ -178,8 +179,8 @@ REFUSED: dict[str, Callable[[], Job]] = {
     "patch size": lambda: manifest(patch_bytes=(MAX_CHUNKS << 18) + 1),
     "base info size": lambda: manifest(index_bytes=records.MAX_BASE_INDEX_BYTES + 1),
     "signed record": lambda: manifest(padding_bytes=records.MAX_RECORD_BYTES),
-    "records in a message": lambda: message(pack([10, [b""] * (messages.MAX_RECORDS + 1)])),
-    "contacts in a message": lambda: message(pack([3, [[]] * (messages.MAX_CONTACTS + 1)])),
+    "records in a message": lambda: message(pack([10, [b""] * (link.MAX_RECORDS + 1)])),
+    "contacts in a message": lambda: message(pack([3, [[]] * (link.MAX_CONTACTS + 1)])),
     "msgpack nesting": lambda: message(b"\x92\x02" + b"\x91" * 2_000_000),
     "msgpack length": lambda: message(b"\x92\x0a\xdd\xff\xff\xff\xff"),
     "invite": lambda: partial(Invite.decode, "pulse:" + "a" * 100_000_000),

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import trio
 
-from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.store.home import Home
 from tests.commands import cli
 from tests.node.swarms import Member, start_member, until

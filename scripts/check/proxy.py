@@ -11,7 +11,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from pulse_p2p.store import status
+from pulse_p2p.node import status
 from sim.lab.namespaces import Namespace, wait_until
 from tests.processes import COMMAND
 from tests.runs import Run

@@ -31,15 +31,15 @@ import torch
 import transformers
 
 from pulse_p2p import Publisher
-from pulse_p2p.serving import follow
-from pulse_p2p.serving.work import volunteer
-from pulse_p2p.store import status
+from pulse_p2p.model import follow
+from pulse_p2p.node import status
+from pulse_p2p.rollouts import volunteer
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
 from scripts.check.gateway import ask, judge
 from scripts.check.processes import PATIENCE_S, Forked
+from tests.model.models import byte_tokenizer, load, tiny
 from tests.processes import LOOPBACK, cli, eventually
-from tests.serving.models import byte_tokenizer, load, tiny
 
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
 TOKENS, MAX_LAG, AHEAD = 16, 2, 8  # the trainer runs this far ahead of the replies

@@ -28,13 +28,13 @@ from urllib.parse import urlsplit
 
 import trio
 
+from pulse_p2p.api.backend import Piece, Start, Token, version_fields
+from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.protocols.addresses import key_of_peer
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.serving.server.backend import Piece, Start, Token, version_fields
-from pulse_p2p.serving.work.volunteer import Volunteer
-from pulse_p2p.store import status
+from pulse_p2p.protocols.records.addresses import key_of_peer
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.work import delegate
 from sim.lab.namespaces import Namespace

@@ -26,19 +26,20 @@ import trio
 from pulse_p2p import cli
 from pulse_p2p.cli import running
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.gateway.service import Gateway
-from pulse_p2p.gateway.settings import GatewaySettings
 from pulse_p2p.net.host import open_host
 from pulse_p2p.net.tasks import background_tasks
+from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.threads import TrioThread
-from pulse_p2p.serving.work.volunteer import Volunteer
-from pulse_p2p.store import state, status
+from pulse_p2p.rollouts.gateway.service import Gateway
+from pulse_p2p.rollouts.gateway.settings import GatewaySettings
+from pulse_p2p.rollouts.volunteer import Volunteer
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import MirrorWriter
 from sim.lab.namespaces import Namespace, wait_until
-from tests.gateway.swarms import Counter
+from tests.rollouts.swarms import Counter
 from tests.runs import Run
 
 WORLD_IP, NODE_IP = "10.9.0.1", "10.9.0.2"

@@ -20,8 +20,8 @@ from unittest.mock import MagicMock
 import torch
 from safetensors.torch import load_file
 
-from pulse_p2p.serving import sparse_disk
-from pulse_p2p.serving.host_copy import HostCopy
+from pulse_p2p.engines import sparse_disk
+from pulse_p2p.model.host_copy import HostCopy
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli.output import note, print_json
+from pulse_p2p.common.units import parse_duration
 from pulse_p2p.errors import BadInput
 from pulse_p2p.sim.population import Nat
 from pulse_p2p.sim.scenario import load
-from pulse_p2p.units import parse_duration
 
 from . import command, pulse, torrent
 from .network import Network

@@ -17,11 +17,11 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli.output import note
+from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.errors import Unavailable, describe
+from pulse_p2p.node import status
 from pulse_p2p.sim.scenario import load
-from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
-from pulse_p2p.units import show_bytes, show_duration
 
 from . import command
 from .namespaces import Event, Process, program, wait_until

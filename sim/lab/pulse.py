@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pulse_p2p.cli.output import note
 from pulse_p2p.net.tcp import CONGESTION_VARIABLE
+from pulse_p2p.node import status
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
-from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
 
 from .namespaces import Process, wait_until

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import median, quantiles
 
 from pulse_p2p.cli.output import print_table
+from pulse_p2p.common.units import show_duration
 from pulse_p2p.sim import swarm
-from pulse_p2p.units import show_duration
 
 from .pulse import Links
 from .setup import Setup

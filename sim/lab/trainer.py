@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 
 from pulse_p2p.errors import Damaged
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.sim.scenario import Scenario
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.publish import publish

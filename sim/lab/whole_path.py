@@ -20,14 +20,14 @@ from typing import Annotated, NamedTuple
 import typer
 
 from pulse_p2p.cli.output import note, print_table
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput, Damaged
 from pulse_p2p.net.tcp import CONGESTION_VARIABLE
-from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.node import status
+from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.sim import population
 from pulse_p2p.sim.scenario import load
-from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
-from pulse_p2p.units import show_bytes
 
 from . import command
 from .namespaces import Process, program, wait_until

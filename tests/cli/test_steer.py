@@ -7,7 +7,7 @@ import pytest
 
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.store import forget
+from pulse_p2p.owner import forget
 from pulse_p2p.store.home import Home
 from tests.checkpoints import contents, write_chain
 from tests.commands import cli, refusal

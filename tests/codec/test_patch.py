@@ -7,8 +7,8 @@ import zstandard
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import MAX_FOOTER_BYTES, Patch
 from pulse_p2p.codec.standalone import apply_patch, diff_checkpoints
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput, NewerFormat
-from pulse_p2p.formats import digest_of
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.snapshot import hash_blocks
 from tests.checkpoints import contents, write_chain

@@ -16,7 +16,7 @@ from pulse_p2p.net.negotiation import BoundedWire, propose
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.switch import Switch
-from pulse_p2p.protocols.addresses import parse_address
+from pulse_p2p.protocols.records.addresses import parse_address
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 PATIENCE_S = 60

@@ -13,7 +13,7 @@ import trio
 from pulse_p2p.net import punch
 from pulse_p2p.net.host import open_host
 from pulse_p2p.net.link import LinkClosed
-from pulse_p2p.protocols.addresses import peer_of
+from pulse_p2p.protocols.records.addresses import peer_of
 
 
 async def echo(link):

@@ -11,7 +11,7 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.net import tcp
 from pulse_p2p.net.meter import Meters
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols.addresses import (
+from pulse_p2p.protocols.records.addresses import (
     is_private,
     may_dial,
     parse_address,
@@ -136,5 +136,5 @@ def test_wrapping_an_ip_does_not_change_its_subnet():
 
 
 def test_importing_addresses_does_not_import_libp2p():
-    script = "import sys, pulse_p2p.protocols.addresses; sys.exit('libp2p' in sys.modules)"
+    script = "import sys, pulse_p2p.protocols.records.addresses; sys.exit('libp2p' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

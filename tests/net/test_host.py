@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from pulse_p2p.errors import BadInput, Unavailable
-from pulse_p2p.protocols.addresses import parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import parse_address, peer_id_from_seed
 from tests.net.hosts import (
     assert_carries,
     drain,

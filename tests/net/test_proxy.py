@@ -15,7 +15,7 @@ from pulse_p2p.errors import Unavailable
 from pulse_p2p.net import proxy, tcp
 from pulse_p2p.net.meter import Meters
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols.addresses import UNKNOWN_IP, parse_address
+from pulse_p2p.protocols.records.addresses import UNKNOWN_IP, parse_address
 from tests.net.hosts import assert_carries, free_port, hosts, linked
 from tests.processes import eventually
 

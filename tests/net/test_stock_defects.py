@@ -34,7 +34,7 @@ from multiaddr.exceptions import StringParseError
 from pulse_p2p.net import link, mesh, relay, tcp
 from pulse_p2p.net.connection import Endpoint
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols.addresses import parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import parse_address, peer_id_from_seed
 from tests.net.hosts import accept_link, bare_switch, host, stock_host, until
 
 STRANGER = ID.from_base58(peer_id_from_seed(os.urandom(32)))
@@ -216,6 +216,6 @@ async def test_identify_does_not_store_a_private_address_to_dial_later():
     assert STRANGER not in store.peers_with_addrs()
 
 
-@replaced_by("the parser in protocols/addresses.py", raises=StringParseError)
+@replaced_by("the parser in protocols/records/addresses.py", raises=StringParseError)
 def test_multiaddr_accepts_a_containers_name():
     assert str(Multiaddr("/dns4/pulse_seed_1/tcp/4001")) == "/dns4/pulse_seed_1/tcp/4001"

@@ -13,7 +13,7 @@ from pulse_p2p.errors import Unavailable
 from pulse_p2p.net import connection, identify, link, punch, relay, tcp
 from pulse_p2p.net.connection import Connection, Endpoint
 from pulse_p2p.net.negotiation import read_message
-from pulse_p2p.protocols.addresses import Address, parse_address
+from pulse_p2p.protocols.records.addresses import Address, parse_address
 from tests.net.hosts import (
     assert_carries,
     bare_link,

@@ -16,7 +16,7 @@ from pulse_p2p.net.link import LinkClosed
 from pulse_p2p.net.negotiation import BoundedWire, propose
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.yamux import DATA, HEADER, PING, SYN, WINDOW_UPDATE
-from pulse_p2p.protocols.addresses import parse_address
+from pulse_p2p.protocols.records.addresses import parse_address
 from tests.net.hosts import (
     assert_carries,
     assert_serves,

@@ -12,7 +12,7 @@ import trio
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.net import web
 from pulse_p2p.net.meter import Meters
-from pulse_p2p.protocols.addresses import Scope, scope_of
+from pulse_p2p.protocols.records.addresses import Scope, scope_of
 
 OUTSIDE, INSIDE = "127.0.0.2", "127.0.0.1"
 

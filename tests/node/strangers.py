@@ -5,7 +5,7 @@ import os
 import trio
 
 from pulse_p2p.net.host import open_host
-from pulse_p2p.protocols.messages import (
+from pulse_p2p.protocols.messages.link import (
     GetPeers,
     Hello,
     Peers,
@@ -13,7 +13,7 @@ from pulse_p2p.protocols.messages import (
     decode_message,
     encode_message,
 )
-from pulse_p2p.protocols.transfer import Offer, Take
+from pulse_p2p.protocols.messages.transfer import Offer, Take
 from tests.node.swarms import until
 from tests.processes import PATIENCE_S
 

@@ -1,9 +1,10 @@
 import pytest
 
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.node import status
 from pulse_p2p.observe.doctor import examine
 from pulse_p2p.protocols.core import discovery
-from pulse_p2p.store import state, status
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from tests.node.swarms import publish, until
 from tests.runs import Run

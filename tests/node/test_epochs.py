@@ -6,11 +6,11 @@ import msgspec
 import pytest
 
 from pulse_p2p.errors import PulseError
-from pulse_p2p.protocols.messages import Head
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.owner.epochs import rotate_key
+from pulse_p2p.protocols.messages.link import Head
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import sign
 from pulse_p2p.store import state
-from pulse_p2p.store.epochs import rotate_key
 from pulse_p2p.store.home import IDENTITY_KEY, OWNER_KEY, PUBLISHING_KEY, Home
 from tests.node.strangers import meet
 from tests.node.swarms import publish, until

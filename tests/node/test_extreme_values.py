@@ -8,9 +8,9 @@ import trio
 from msgspec import inspect
 
 from pulse_p2p.net.link import LinkClosed
-from pulse_p2p.protocols import messages
-from pulse_p2p.protocols.records import Heartbeat, Report, sign
-from pulse_p2p.store import status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.messages import link
+from pulse_p2p.protocols.records.signed import Heartbeat, Report, sign
 from pulse_p2p.store.home import Home
 from tests.commands import cli
 from tests.node.strangers import meet
@@ -21,7 +21,7 @@ from tests.runs import Run
 
 
 def frame_of(message):
-    messages.decode_message(frame := messages.encode_message(message))
+    link.decode_message(frame := link.encode_message(message))
     return frame
 
 
@@ -42,8 +42,8 @@ async def send_each(nursery, member, frames):
     for frame in frames:
         stranger = stranger or await meet(nursery, member)
         try:
-            await stranger.send(frame, messages.GetManifests(bytes(32), 1))
-            while (await stranger.expect(messages.Records)).records:
+            await stranger.send(frame, link.GetManifests(bytes(32), 1))
+            while (await stranger.expect(link.Records)).records:
                 pass
         except LinkClosed:
             stranger = None
@@ -61,7 +61,7 @@ async def test_no_value_in_a_message_harms_a_node(swarm, nursery):
     head = Home(run.path).ledger.head
     usual = {"item": head.patch.item, "digest": head.digest, "ip": "::1", "run": head.run}
     frames = []
-    for kind in inspect.type_info(messages.Message).types:
+    for kind in inspect.type_info(link.Message).types:
         values = {f.name: usual.get(f.name, extremes(f.type)[0]) for f in kind.fields}
         frames += well_formed(frame_of, kind.cls(**values))
     assert len(frames) > 100
@@ -80,12 +80,12 @@ async def test_no_value_in_a_heartbeat_or_report_harms_a_node(swarm, nursery):
         return sign(msgspec.structs.replace(record, time_ms=time_ms), key)
 
     report = Report(run=home.run, epoch=0, time_ms=1, node=bytes(key.verify_key))
-    reports = well_formed(lambda r: messages.Reported(signed(r, key).raw, 1), report)
+    reports = well_formed(lambda r: link.Reported(signed(r, key).raw, 1), report)
     await send_each(nursery, publisher, sorted(reports, key=lambda m: b"\x1b" in m.report))
     await until(lambda: len(status.known_peers(publisher.path)) > 1)
     heartbeat = Heartbeat(run=home.run, epoch=0, time_ms=1)
     beats = well_formed(lambda beat: signed(beat, home.publishing_key()), heartbeat)
-    frames = [messages.Records([beat.raw]) for beat in sorted(beats, key=lambda b: b.time_ms)]
+    frames = [link.Records([beat.raw]) for beat in sorted(beats, key=lambda b: b.time_ms)]
     for member in (publisher, follower):
         await send_each(nursery, member, frames)
         assert member.node.home.ledger.heartbeat.time_ms == 10**14 - 1

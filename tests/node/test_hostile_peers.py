@@ -9,12 +9,19 @@ import pytest
 
 from pulse_p2p.net import tcp
 from pulse_p2p.net.link import LinkClosed
-from pulse_p2p.protocols import messages
 from pulse_p2p.protocols.core import peers
-from pulse_p2p.protocols.messages import Fork, GetManifests, Head, Part, Records, encode_message
-from pulse_p2p.protocols.records import Heartbeat, sign
+from pulse_p2p.protocols.messages import link
+from pulse_p2p.protocols.messages.link import (
+    Fork,
+    GetManifests,
+    Head,
+    Part,
+    Records,
+    encode_message,
+)
+from pulse_p2p.protocols.messages.transfer import Offer, Take, Want, Withdraw
+from pulse_p2p.protocols.records.signed import Heartbeat, sign
 from pulse_p2p.protocols.scheduler import limits
-from pulse_p2p.protocols.transfer import Offer, Take, Want, Withdraw
 from pulse_p2p.store.home import Home, now_ms
 from tests.node.strangers import Stranger, meet
 from tests.node.swarms import publish, until
@@ -79,8 +86,8 @@ async def test_forged_and_foreign_records_cost_their_sender_its_link(scene, nurs
         (Fork(first.raw, second.raw), "shows none"),
         (Fork(first.raw, first.raw), "shows none"),
         (Fork(scene.heartbeat(1).raw, scene.heartbeat().raw), "shows none"),
-        (messages.Reported(signers.report().raw, 0), "not a report of this run"),
-        (messages.Reported(signers.report(scene.home.run, scene.key).raw, 0), "bad signature"),
+        (link.Reported(signers.report().raw, 0), "not a report of this run"),
+        (link.Reported(signers.report(scene.home.run, scene.key).raw, 0), "bad signature"),
     ]
     for lie, cause in lies:
         stranger = await meet(nursery, scene.victim)
@@ -107,7 +114,7 @@ async def test_an_offender_is_not_let_back_in(scene):
     await scene.stranger.send(b"\xc1")
     await scene.stranger.dropped()
     with pytest.raises(LinkClosed):
-        await scene.stranger.expect(messages.Hello)
+        await scene.stranger.expect(link.Hello)
     await until(lambda: not scene.stranger.host._switch.linked(scene.victim.node.host.peer_id))
     with pytest.raises(Exception, match=r"ended|cannot reach"):
         await scene.stranger.dial()
@@ -224,7 +231,7 @@ async def test_a_peer_that_never_says_hello_is_dropped(scene, nursery, monkeypat
 async def test_a_flood_of_requests_costs_its_sender_its_link(scene, nursery):
     await scene.assert_recovers()
     head = scene.manifests[2]
-    floods = [messages.GetPeers(), GetManifests(head.digest, 32), Records([head.raw] * 32)]
+    floods = [link.GetPeers(), GetManifests(head.digest, 32), Records([head.raw] * 32)]
     floods += [Head(None, None, None, False, None), Want(bytes(16), 0, b"\x01"), b"\x91\x63"]
     for request in floods:
         stranger = await meet(nursery, scene.victim)
@@ -259,7 +266,7 @@ async def test_many_identities_from_one_address_make_way_for_others(scene, nurse
         crowd = [await nursery.start(Stranger(scene.victim).live) for _ in range(8)]
         assert all([(await sybil.dial()).swarm for sybil in crowd])
     for sybil in crowd:  # every one was offered a place, before any took one
-        await sybil.send(messages.Hello(1, sybil.run, True, False, ()))
+        await sybil.send(link.Hello(1, sybil.run, True, False, ()))
     members = scene.victim.node.core.peers.members
     await until(
         lambda: sum(sybil.host._switch.linked(sybil.link.peer) is None for sybil in crowd) == 4

@@ -1,6 +1,6 @@
 import shutil
 
-from pulse_p2p.disk import size_of
+from pulse_p2p.common.disk import size_of
 from pulse_p2p.protocols.core import transfers
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home

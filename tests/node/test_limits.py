@@ -7,7 +7,7 @@ import time
 import trio
 import trio.testing
 
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.store import state

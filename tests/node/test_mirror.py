@@ -10,10 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pulse_p2p.disk import Handle
+from pulse_p2p.common.disk import Handle
 from pulse_p2p.errors import BadInput
 from pulse_p2p.node import reporting
-from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import HEAD, MAX_BUNDLE_BYTES, MirrorHead, MirrorWriter
 from tests.checkpoints import contents, flip_bit
@@ -98,8 +98,8 @@ async def test_a_healthy_swarm_leaves_the_mirror_nearly_idle(run, start):
 
 
 async def test_errors_cut_bodies_and_odd_replies_are_retried(run, start, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.protocols.mirrors._MAX_REST_S", 0.01)
-    monkeypatch.setattr("pulse_p2p.protocols.mirrors._MAX_RETRY_AFTER_S", 0.01)
+    monkeypatch.setattr("pulse_p2p.protocols.policy.mirrors._MAX_REST_S", 0.01)
+    monkeypatch.setattr("pulse_p2p.protocols.policy.mirrors._MAX_RETRY_AFTER_S", 0.01)
     faults = [
         reply(404),
         reply(429, Retry_After=1),
@@ -168,8 +168,8 @@ async def test_a_mirror_that_allows_two_requests_a_second_still_delivers(tmp_pat
 
 
 async def test_versions_pass_a_frozen_head_which_shows_until_it_thaws(run, start, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.protocols.mirrors._POLL_S", 0.1)
-    monkeypatch.setattr("pulse_p2p.protocols.mirrors._MAX_AGE_S", 0.1)
+    monkeypatch.setattr("pulse_p2p.protocols.policy.mirrors._POLL_S", 0.1)
+    monkeypatch.setattr("pulse_p2p.protocols.policy.mirrors._MAX_AGE_S", 0.1)
     cache = {"head": (run.mirror / "head").read_bytes()}
 
     def cached(handler, path):

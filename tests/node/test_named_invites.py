@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pulse_p2p.protocols.invite import Invite
+from pulse_p2p.protocols.records.invite import Invite
 from tests.commands import cli, refusal
 from tests.node.swarms import publish, until
 from tests.runs import Run

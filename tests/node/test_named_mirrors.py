@@ -3,11 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from pulse_p2p.protocols import mirror_urls
-from pulse_p2p.protocols.addresses import Scope
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.records import check_signature, parse
-from pulse_p2p.store import epochs, work
+from pulse_p2p.owner import epochs
+from pulse_p2p.protocols.records.addresses import Scope
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.signed import check_signature, parse
+from pulse_p2p.protocols.trust import mirror_urls
+from pulse_p2p.store import work
 from pulse_p2p.store.home import OWNER_KEY, Home
 from pulse_p2p.store.mirror import MirrorWriter
 from tests.commands import cli, refusal
@@ -34,7 +35,7 @@ async def test_the_invite_alone_leads_to_the_mirror_and_on_to_the_next(
     run, name, start, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("pulse_p2p.net.web.scope_of", lambda *_: Scope.PUBLIC)
-    monkeypatch.setattr("pulse_p2p.protocols.mirrors._POLL_S", 0.1)
+    monkeypatch.setattr("pulse_p2p.protocols.policy.mirrors._POLL_S", 0.1)
     old, new = (MirrorWriter(Home(run.path), tmp_path / folder) for folder in ("old", "new"))
     with serving(tmp_path) as server:
         name(f"{server.url}old/")

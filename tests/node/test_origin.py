@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 import trio
 
-from pulse_p2p import hub_download
+from pulse_p2p.net import hub_download
 from pulse_p2p.publishing.origin import name_origin
 from pulse_p2p.store.home import Home
 from tests.checkpoints import contents, flip_bit

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from pulse_p2p.protocols.messages import Part
-from pulse_p2p.protocols.transfer import Offer, Take, Want, Withdraw
+from pulse_p2p.protocols.messages.link import Part
+from pulse_p2p.protocols.messages.transfer import Offer, Take, Want, Withdraw
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.verify import find_damage

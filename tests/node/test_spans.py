@@ -5,9 +5,10 @@ import pytest
 import trio
 
 from pulse_p2p.errors import Damaged
-from pulse_p2p.protocols.records import sign
-from pulse_p2p.serving.follow import due
-from pulse_p2p.store import epochs, spans
+from pulse_p2p.model.follow import due
+from pulse_p2p.owner import epochs
+from pulse_p2p.protocols.records.signed import sign
+from pulse_p2p.store import spans
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import MirrorWriter
 from pulse_p2p.store.rebuild import verify

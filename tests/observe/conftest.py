@@ -1,6 +1,6 @@
 import pytest
 
-from pulse_p2p.store import status
+from pulse_p2p.node import status
 
 
 @pytest.fixture(autouse=True)

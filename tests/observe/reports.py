@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import msgspec
 
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.store import status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.store.home import Home
 from tests.protocols.signers import RUN, Publisher
 

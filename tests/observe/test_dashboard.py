@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
+from pulse_p2p.node import status
 from pulse_p2p.observe.dashboard import dashboard_app
-from pulse_p2p.store import state, status, work
+from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home
 from tests.checkpoints import training
 from tests.commands import cli, refusal

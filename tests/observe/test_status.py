@@ -9,9 +9,10 @@ import trio
 from starlette.testclient import TestClient
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.node import status
 from pulse_p2p.observe.metrics import metrics_app, serving_metrics
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.store import state, status
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from tests import commands
 from tests.commands import cli

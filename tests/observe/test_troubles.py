@@ -9,8 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
+from pulse_p2p.node import status
 from pulse_p2p.observe.metrics import metrics_app
-from pulse_p2p.store import state, status
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.verify import find_damage
 from tests import commands

@@ -4,9 +4,9 @@ import random
 
 import msgspec
 
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import sign
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.sim.run import Run
 
 

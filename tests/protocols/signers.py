@@ -2,9 +2,9 @@
 
 from nacl.signing import SigningKey
 
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Epoch, Heartbeat, Manifest, Report, sign
+from pulse_p2p.common.formats import digest_of
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import Epoch, Heartbeat, Manifest, Report, sign
 
 OWNER, STRANGER = SigningKey(bytes([1]) * 32), SigningKey(bytes([9]) * 32)
 RUN = bytes(OWNER.verify_key)

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.retention import to_keep
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.retention import to_keep
 from tests.protocols.runs import PaperRun
 
 

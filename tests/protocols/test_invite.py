@@ -1,7 +1,7 @@
 import pytest
 
 from pulse_p2p.errors import BadInput, NewerFormat
-from pulse_p2p.protocols.invite import MAX_ADDRESSES, Invite, _spell
+from pulse_p2p.protocols.records.invite import MAX_ADDRESSES, Invite, _spell
 from pulse_p2p.store.invites import read_invite
 
 INVITE = Invite(bytes(range(32)), 3, ("/ip4/192.0.2.1/tcp/4001",), b"s" * 32)

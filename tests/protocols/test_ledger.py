@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from pulse_p2p.errors import BadInput, NewerFormat
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.metainfo import MAX_CHUNKS, Metainfo
-from pulse_p2p.protocols.records import MAX_BASE_INDEX_BYTES, parse
+from pulse_p2p.protocols.records.metainfo import MAX_CHUNKS, Metainfo
+from pulse_p2p.protocols.records.signed import MAX_BASE_INDEX_BYTES, parse
+from pulse_p2p.protocols.trust.ledger import Ledger
 from tests.protocols.signers import OWNER, RUN, STRANGER, Publisher
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pulse_p2p.protocols.mirrors import BUNDLE_BYTES, Failure, MirrorPicker, Needs, Wanted
+from pulse_p2p.protocols.policy.mirrors import BUNDLE_BYTES, Failure, MirrorPicker, Needs, Wanted
 
 BUSY, MISSING = Failure("HTTP 429", "busy"), Failure("HTTP 403", "missing")
 

@@ -1,4 +1,4 @@
-from pulse_p2p.protocols.subnets import evicted_for
+from pulse_p2p.protocols.policy.subnets import evicted_for
 
 
 def test_the_newest_of_the_most_crowded_subnet_leaves():

@@ -10,13 +10,13 @@ from nacl.signing import SigningKey
 
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import Patch
-from pulse_p2p.formats import digest_of
-from pulse_p2p.protocols import messages as m
-from pulse_p2p.protocols.addresses import peer_id_from_seed
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Epoch, Heartbeat, Manifest, Report, parse, sign
+from pulse_p2p.common.formats import digest_of
+from pulse_p2p.protocols.messages import link as m
+from pulse_p2p.protocols.records.addresses import peer_id_from_seed
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import Epoch, Heartbeat, Manifest, Report, parse, sign
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.store import mirror
 from pulse_p2p.store.base import Base, BaseInfo
 from pulse_p2p.weights.files import files_id, make_shards

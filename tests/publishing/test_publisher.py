@@ -15,12 +15,12 @@ import pytest
 import torch
 
 from pulse_p2p import Publisher, PulseError
-from pulse_p2p.disk import locked
+from pulse_p2p.common.disk import locked
+from pulse_p2p.model.tensors import TORCH_DTYPES
+from pulse_p2p.node import status
+from pulse_p2p.owner.rollback import roll_back
 from pulse_p2p.publishing import publisher as publisher_module
-from pulse_p2p.store import status
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
-from pulse_p2p.store.rollback import roll_back
-from pulse_p2p.tensors import TORCH_DTYPES
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.snapshot import hash_blocks
 from tests.processes import LOOPBACK, PATIENCE_S, eventually

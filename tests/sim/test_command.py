@@ -5,9 +5,9 @@ from base64 import b64decode
 
 import pytest
 
+from pulse_p2p.common.units import parse_rate
 from pulse_p2p.sim.results import MONTH_S
 from pulse_p2p.store.home import Home
-from pulse_p2p.units import parse_rate
 from tests import processes
 from tests.commands import cli, refusal
 from tests.runs import Run

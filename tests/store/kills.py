@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from pulse_p2p.disk import locked
+from pulse_p2p.common.disk import locked
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_version

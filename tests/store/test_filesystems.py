@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from pulse_p2p.engines.folders import claimed
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.serving.folders import claimed
 from pulse_p2p.store.home import Home
 from tests.commands import refusal
 from tests.runs import Run

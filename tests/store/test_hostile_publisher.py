@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pulse_p2p.codec import diff, patch
+from pulse_p2p.engines.folders import Folders, claimed
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.records import sign
-from pulse_p2p.serving.folders import Folders, claimed
+from pulse_p2p.protocols.records.signed import sign
 from pulse_p2p.store import base, publish
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from pulse_p2p.errors import BadInput, Unavailable
-from pulse_p2p.store.epochs import rotate_key
+from pulse_p2p.owner.epochs import rotate_key
 from pulse_p2p.store.home import OWNER_KEY, PUBLISHING_KEY, Home
 from pulse_p2p.store.keys import read_key
 from pulse_p2p.store.publish import publish

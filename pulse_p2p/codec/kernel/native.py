@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from pulse_p2p.codec.kernel.workspace import WORKSPACE
-from pulse_p2p.formats import DIGEST_BYTES, digest_of
+from pulse_p2p.common.formats import DIGEST_BYTES, digest_of
 
 _HERE = Path(__file__).parent
 # Numba's calling convention: a function takes room for its result and for an exception, then its

@@ -16,7 +16,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pulse_p2p import web
+from pulse_p2p.api import asgi
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.observe.dashboard.history import History
 from pulse_p2p.observe.dashboard.overview import overview
@@ -37,7 +37,7 @@ _HEADERS = {
 
 def serving_dashboard(home: Path, host: str, port: int) -> AbstractContextManager[str]:
     """Serve on a thread while the body runs. The body is given the URL."""
-    return web.listening(dashboard_app(home, is_local=web.is_loopback(host)), host, port)
+    return asgi.listening(dashboard_app(home, is_local=asgi.is_loopback(host)), host, port)
 
 
 def dashboard_app(home: Path, *, is_local: bool = True) -> ASGIApp:
@@ -87,5 +87,5 @@ def _guarded(app: ASGIApp, is_local: bool) -> ASGIApp:
 def _names_loopback(headers: Headers) -> bool:
     """With any port, since a tunnel may change it."""
     with suppress(ValueError):
-        return web.is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or "")
+        return asgi.is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or "")
     return False

@@ -8,8 +8,8 @@ import msgspec
 
 from pulse_p2p.codec.explain import explain
 from pulse_p2p.errors import PulseError
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.store import status
+from pulse_p2p.node import status
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_patches
 

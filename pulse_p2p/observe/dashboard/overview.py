@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from pulse_p2p.errors import printable
+from pulse_p2p.node import status
 from pulse_p2p.observe import activity
 from pulse_p2p.observe.dashboard.tiles import Tile, of_bootstrap, of_limits, of_owner, of_volunteer
 from pulse_p2p.observe.doctor import examine
 from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.fleet import PeerRow, invitees, peer_rows
 from pulse_p2p.observe.summary import Observer
-from pulse_p2p.store import status
 from pulse_p2p.store.home import Home
 
 Tone = Literal["ok", "note", "problem"]

@@ -6,12 +6,13 @@ from statistics import median
 
 import msgspec
 
+from pulse_p2p.common.units import show_bytes, show_duration, show_rate
+from pulse_p2p.node import status
 from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.fleet import PeerRow
-from pulse_p2p.protocols.pace import RECENT_VERSIONS
-from pulse_p2p.store import state, status
+from pulse_p2p.protocols.policy.pace import RECENT_VERSIONS
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
-from pulse_p2p.units import show_bytes, show_duration, show_rate
 
 _NONE = "None yet"
 

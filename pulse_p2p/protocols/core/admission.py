@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pulse_p2p.errors import PulseError
-from pulse_p2p.protocols import guestlist
-from pulse_p2p.protocols.addresses import key_of_peer
-from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Bind, Warn
 from pulse_p2p.protocols.core.heads import Heads
 from pulse_p2p.protocols.core.peers import Peer, Peers
 from pulse_p2p.protocols.core.storage import Storage
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.messages import Claimed, Listed
-from pulse_p2p.protocols.records import Claim, Epoch, GuestList, check_signature, parse, sign
+from pulse_p2p.protocols.messages.link import Claimed, Listed
+from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.addresses import key_of_peer
+from pulse_p2p.protocols.records.signed import Claim, Epoch, GuestList, check_signature, parse, sign
+from pulse_p2p.protocols.trust import guestlist
 
 CLAIM_AGAIN_S = 5.0  # the publisher may have been away
 _CLAIMS_PER_S, _CLAIM_BURST = 4, 50  # well within what a peer allows

@@ -13,9 +13,9 @@ from pulse_p2p.protocols.core.recipes import Recipe, Source, cheapest_recipe, lo
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
 from pulse_p2p.protocols.core.wishes import Wishes
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Span
-from pulse_p2p.protocols.routes import Price
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.routes import Price
+from pulse_p2p.protocols.records.signed import Manifest, Span
 
 # A node that has at most this share of a base moves to a newer one, but only so many times.
 EARLY_SHARE, MAX_EARLY_MOVES = 0.1, 2

@@ -12,8 +12,8 @@ from itertools import islice
 
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.transfers import STALL_S
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.pace import (
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.pace import (
     AT_CAP,
     RECENT_VERSIONS,
     Limit,
@@ -22,8 +22,8 @@ from pulse_p2p.protocols.pace import (
     step_s,
     usual_lag,
 )
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.protocols.strides import LONGEST, SHORTEST, STRIDES
+from pulse_p2p.protocols.policy.strides import LONGEST, SHORTEST, STRIDES
+from pulse_p2p.protocols.records.signed import Manifest
 
 _HEADROOM = 1.1  # for headers, acknowledgements and control messages
 _PAUSE_STEPS, _MIN_PAUSE_S = 3, 5.0  # by then the trainer has paused, or makes no spans

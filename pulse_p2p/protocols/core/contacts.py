@@ -12,7 +12,7 @@ from enum import IntEnum
 from functools import lru_cache
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.addresses import peer_of
+from pulse_p2p.protocols.records.addresses import peer_of
 
 MAX_CONTACTS = 256
 MAX_ADDRESSES_EACH = 6

@@ -8,9 +8,9 @@ from operator import attrgetter
 
 from nacl.signing import SigningKey
 
-from pulse_p2p.protocols.addresses import peer_id_from_key
 from pulse_p2p.protocols.core.contacts import Remembered
 from pulse_p2p.protocols.core.events import Action, Conditions
+from pulse_p2p.protocols.records.addresses import peer_id_from_key
 
 _DUE = attrgetter("due")
 

@@ -8,12 +8,12 @@ only while it has few others.
 
 import math
 
-from pulse_p2p.protocols import messages
 from pulse_p2p.protocols.core.contacts import MAX_ADDRESSES_EACH, Contacts, Standing
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Dial
 from pulse_p2p.protocols.core.peers import Peer, Peers
-from pulse_p2p.protocols.relaying import PUNCH_S, has_relay
+from pulse_p2p.protocols.messages import link as messages
+from pulse_p2p.protocols.policy.relaying import PUNCH_S, has_relay
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 
 EXPLORE_S = 120.0  # without new links, the halves of a healed partition would never meet

@@ -13,9 +13,9 @@ from pulse_p2p.errors import PulseError
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.transfers import Priority, Transfers, Wish
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Segment, check_signature, parse
-from pulse_p2p.protocols.segments import MAX_SEGMENTS, Draft
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.segments import MAX_SEGMENTS, Draft
+from pulse_p2p.protocols.records.signed import Manifest, Segment, check_signature, parse
 
 TOPIC = "/drafts"
 KEEP_S = 60.0  # after a draft's last segment; by then its manifest has come, or never will

@@ -10,8 +10,8 @@ from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Ended, Finished
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.transfers import Transfers
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Epoch
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Epoch
 
 MIN_STAY_S = 2.0  # time to tell our neighbours what we hold, so that they can leave too
 IDLE_S = 15.0  # a neighbour that takes nothing from us for this long does not need us

@@ -9,9 +9,10 @@ from msgspec import Struct
 from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core.recipes import Recipe
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.origin import Origin
-from pulse_p2p.protocols.records import Claim, Manifest, Record, Segment, Span
+from pulse_p2p.protocols.policy.segments import Draft
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.origin import Origin
+from pulse_p2p.protocols.records.signed import Claim, Manifest, Record, Segment, Span
 from pulse_p2p.protocols.scheduler.events import ChunkLost as ChunkLost
 from pulse_p2p.protocols.scheduler.events import ChunkRefused as ChunkRefused
 from pulse_p2p.protocols.scheduler.events import ChunkStored as ChunkStored
@@ -22,7 +23,6 @@ from pulse_p2p.protocols.scheduler.events import Send as Send
 from pulse_p2p.protocols.scheduler.events import Tick as Tick
 from pulse_p2p.protocols.scheduler.events import Upload as Upload
 from pulse_p2p.protocols.scheduler.events import Uploaded as Uploaded
-from pulse_p2p.protocols.segments import Draft
 
 # Jobs.
 

@@ -14,17 +14,24 @@ from statistics import median_low
 from typing import NamedTuple
 
 from pulse_p2p.errors import BadInput, Damaged, NewerFormat
-from pulse_p2p.protocols.addresses import peer_id_from_key
-from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Warn
 from pulse_p2p.protocols.core.heads import Heads
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.planner import Planner
 from pulse_p2p.protocols.core.spread import Spread
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.messages import MAX_HOPS, Reported
-from pulse_p2p.protocols.records import MAX_TIME_MS, Heartbeat, Report, check_signature, parse, sign
+from pulse_p2p.protocols.messages.link import MAX_HOPS, Reported
+from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.records.addresses import peer_id_from_key
+from pulse_p2p.protocols.records.signed import (
+    MAX_TIME_MS,
+    Heartbeat,
+    Report,
+    check_signature,
+    parse,
+    sign,
+)
+from pulse_p2p.protocols.trust.ledger import Ledger
 
 HEARTBEAT_S = 20.0
 MAX_FLEET = 20_000

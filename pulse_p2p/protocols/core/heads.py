@@ -9,13 +9,10 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from pulse_p2p.errors import NewerFormat
-from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Forward, Gossip, Gossiped
 from pulse_p2p.protocols.core.peers import Peer, direct_count
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.ledger import Gap
-from pulse_p2p.protocols.messages import (
+from pulse_p2p.protocols.messages.link import (
     MAX_RECORDS,
     Fork,
     GetManifests,
@@ -25,7 +22,10 @@ from pulse_p2p.protocols.messages import (
     decode_message,
     encode_message,
 )
-from pulse_p2p.protocols.records import Heartbeat, Record
+from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Heartbeat, Record
+from pulse_p2p.protocols.trust.ledger import Gap
 
 _TELL_AFTER_S, _TELL_EVERY_S = 1.0, 30.0  # after a change, and with none
 _TELL_LINKS_AFTER_S = 5.0  # our number of links changes often, and matters little

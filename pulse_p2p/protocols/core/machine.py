@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from pulse_p2p.errors import BadInput, describe
-from pulse_p2p.protocols import messages
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.admission import Admission
 from pulse_p2p.protocols.core.contacts import Contacts
@@ -21,10 +20,11 @@ from pulse_p2p.protocols.core.reachability import Reachability
 from pulse_p2p.protocols.core.spans import Spans
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Heartbeat, Record
-from pulse_p2p.protocols.transfer import TransferMessage
+from pulse_p2p.protocols.messages import link
+from pulse_p2p.protocols.messages.transfer import TransferMessage
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Heartbeat, Record
+from pulse_p2p.protocols.trust.ledger import Ledger
 
 _REVIEW_S = 2.0  # while the plan can change with time alone
 _SLEPT_S = 30.0  # a wall clock that gains this much on ours shows that the machine was asleep
@@ -155,7 +155,7 @@ class Core:
                 self._joined(peer)
             return
         peer.heard_at = self._context.now
-        if peer.is_member and type(message) is messages.Part:
+        if peer.is_member and type(message) is link.Part:
             self.transfers.part_arrived(peer.id, message)
             return
         if peer.is_member and type(message) in _TRANSFER_MESSAGES:
@@ -166,31 +166,31 @@ class Core:
             return
         peer.charge(1)
         match message:
-            case messages.Here():
+            case link.Here():
                 peer.addresses = message.addresses
                 self.discovery.note_addresses(peer)
-            case messages.GetPeers():
+            case link.GetPeers():
                 peer.charge(_INTRODUCTION_COST)
                 self.discovery.introduce(peer)
-            case messages.Peers():
+            case link.Peers():
                 self.discovery.introduced(peer, message)
-            case messages.DialBack():
+            case link.DialBack():
                 self.reachability.asked(peer, message)
-            case messages.DialedBack():
+            case link.DialedBack():
                 self.reachability.answered(peer, message)
-            case messages.Listed():
+            case link.Listed():
                 self.admission.listed(peer, message)
-            case messages.Claimed() if peer.is_member:
+            case link.Claimed() if peer.is_member:
                 self.admission.claimed(message)
-            case messages.Reported() if peer.is_member:
+            case link.Reported() if peer.is_member:
                 self.fleet.received(peer, message)
-            case messages.Spanned() if peer.is_member:
+            case link.Spanned() if peer.is_member:
                 self.spans.offer(message.records, peer)
-            case messages.AskSpan() if peer.is_member:
+            case link.AskSpan() if peer.is_member:
                 self.spans.asked(peer, message)
-            case messages.NoSpan() if self.planner.router.declined(peer, message):
+            case link.NoSpan() if self.planner.router.declined(peer, message):
                 self._review_timer.after()
-            case _ if peer.is_member and isinstance(message, messages.SyncMessage):
+            case _ if peer.is_member and isinstance(message, link.SyncMessage):
                 self.heads.received(peer, message)
                 self.spans.heard_head(peer)
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from pulse_p2p.common.units import show_bytes
 from pulse_p2p.protocols.core.events import Conditions
 from pulse_p2p.protocols.core.storage import Storage
-from pulse_p2p.protocols.records import Manifest
-from pulse_p2p.units import show_bytes
+from pulse_p2p.protocols.records.signed import Manifest
 
 
 class Obstacle(NamedTuple):

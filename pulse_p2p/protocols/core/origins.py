@@ -11,9 +11,9 @@ from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.events import NotCached, OpenOrigin, Warn
 from pulse_p2p.protocols.core.transfers import Priority, Transfers, origin_parts
 from pulse_p2p.protocols.core.wishes import Wishes
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.origin import HubFiles, Origin
-from pulse_p2p.protocols.records import Manifest
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.origin import HubFiles, Origin
+from pulse_p2p.protocols.records.signed import Manifest
 
 # What a byte of the origin costs, in bytes from the swarm. From the Hub it takes only our downlink,
 # and from the cache only the time to check it.

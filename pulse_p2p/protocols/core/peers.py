@@ -10,15 +10,23 @@ from collections.abc import Callable
 from functools import cached_property
 
 from pulse_p2p.errors import BadInput, NewerFormat, describe
-from pulse_p2p.protocols.addresses import Scope, scope_of, subnet_of
-from pulse_p2p.protocols.bucket import TokenBucket
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Disconnect, LinkUp, Send, Warn
-from pulse_p2p.protocols.guestlist import true_claims
-from pulse_p2p.protocols.messages import WIRE_VERSION, Feature, GetPeers, Head, Hello, Here, Message
-from pulse_p2p.protocols.records import Claim
+from pulse_p2p.protocols.messages.link import (
+    WIRE_VERSION,
+    Feature,
+    GetPeers,
+    Head,
+    Hello,
+    Here,
+    Message,
+)
+from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.policy.subnets import evicted_for
+from pulse_p2p.protocols.records.addresses import Scope, scope_of, subnet_of
+from pulse_p2p.protocols.records.signed import Claim
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
-from pulse_p2p.protocols.subnets import evicted_for
+from pulse_p2p.protocols.trust.guestlist import true_claims
 
 HELLO_S = 20.0
 GUEST_S = 10.0  # time enough to be introduced to others

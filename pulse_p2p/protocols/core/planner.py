@@ -28,10 +28,10 @@ from pulse_p2p.protocols.core.transfers import (
     patch_parts,
 )
 from pulse_p2p.protocols.core.wishes import Wishes
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.pace import AT_CAP
-from pulse_p2p.protocols.records import Manifest, Step
-from pulse_p2p.protocols.strides import LONGEST
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.pace import AT_CAP
+from pulse_p2p.protocols.policy.strides import LONGEST
+from pulse_p2p.protocols.records.signed import Manifest, Step
 
 PATCH_SHARE = 0.25  # of the bytes of a base that have arrived
 PATCH_WINDOW = 64  # patches that are fetched at once

@@ -11,13 +11,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.addresses import Address, Scope, is_private, parse_address, trust_of
 from pulse_p2p.protocols.core.contacts import Contacts
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Probe, Reserve, StockHost
 from pulse_p2p.protocols.core.peers import Peer, Peers
-from pulse_p2p.protocols.invite import MAX_ADDRESSES
-from pulse_p2p.protocols.messages import DialBack, DialedBack
+from pulse_p2p.protocols.messages.link import DialBack, DialedBack
+from pulse_p2p.protocols.records.addresses import (
+    Address,
+    Scope,
+    is_private,
+    parse_address,
+    trust_of,
+)
+from pulse_p2p.protocols.records.invite import MAX_ADDRESSES
 
 _ASK_EVERY_S, _ASK_AGAIN_S = 600.0, 30.0  # after a verdict, and after a peer did not answer
 _MAX_WITNESSES = 6  # a NAT with many public IPs gives answers that never agree

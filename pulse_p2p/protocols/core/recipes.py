@@ -8,9 +8,9 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Step
-from pulse_p2p.protocols.routes import Price, Route, routes_to
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.routes import Price, Route, routes_to
+from pulse_p2p.protocols.records.signed import Manifest, Step
 
 MAX_LOOK_BACK = 1024  # versions; beyond two longest chains, nobody keeps the patches
 

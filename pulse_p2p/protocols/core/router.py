@@ -15,10 +15,10 @@ from pulse_p2p.protocols.core.cadence import Cadence
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.transfers import Transfers
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.messages import AskSpan, Feature, NoSpan
-from pulse_p2p.protocols.records import Manifest, Span, Step
-from pulse_p2p.protocols.routes import Route, routes_to
+from pulse_p2p.protocols.messages.link import AskSpan, Feature, NoSpan
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.routes import Route, routes_to
+from pulse_p2p.protocols.records.signed import Manifest, Span, Step
 
 FAR_BEHIND = 8  # versions; for a node that lacks fewer, a span is not worth waiting for
 OFFER_S = 1.5  # for a peer that has a span to offer it

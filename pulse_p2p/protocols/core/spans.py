@@ -12,14 +12,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pulse_p2p.errors import PulseError
-from pulse_p2p.protocols import strides
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import MakeSpans, RemakeSpan, Warn
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.storage import Storage
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.messages import MAX_SPANS, AskSpan, Feature, NoSpan, Spanned
-from pulse_p2p.protocols.records import Manifest, Span, check_signature, parse
+from pulse_p2p.protocols.messages.link import MAX_SPANS, AskSpan, Feature, NoSpan, Spanned
+from pulse_p2p.protocols.policy import strides
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Manifest, Span, check_signature, parse
 
 REST_FACTOR = 2
 _DELAY_SHARE, _MIN_DELAY_S, _MAX_DELAY_S = 0.25, 1.0, 15.0  # of the time since the version before

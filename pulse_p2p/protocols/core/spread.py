@@ -6,8 +6,8 @@ turn is as good as a prompt one. In a large fleet each node reports only some ve
 delays of a version are a sample.
 """
 
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Report
+from pulse_p2p.protocols.records.signed import Report
+from pulse_p2p.protocols.trust.ledger import Ledger
 
 OPEN_VERSIONS = 64  # a version this far behind the head gets no more delays
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Held, Prune, Save
 from pulse_p2p.protocols.core.transfers import Transfers
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Record
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Manifest, Record
 
 PAUSE_S = 3.0  # after a failed write
 _PRUNE_AGAIN_S = 1.0  # pruning is put off while the home is published to, or checked out

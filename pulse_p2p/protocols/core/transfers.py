@@ -14,13 +14,13 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.peers import Peer
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.messages import MAX_ENVELOPE_BYTES, Feature, Part
-from pulse_p2p.protocols.metainfo import Metainfo
-from pulse_p2p.protocols.records import Manifest, Step
+from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES, Feature, Part
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.policy.segments import Draft
+from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.signed import Manifest, Step
 from pulse_p2p.protocols.scheduler import Scheduler
 from pulse_p2p.protocols.scheduler import events as scheduling
-from pulse_p2p.protocols.segments import Draft
 
 STALL_S = 10.0  # with no chunk and no offer; an item that has offers gets six times as long
 RETRY_S = 2.0

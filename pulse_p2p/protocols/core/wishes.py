@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from pulse_p2p.protocols.core.transfers import Priority, Wish, base_parts, patch_parts
-from pulse_p2p.protocols.inventory import Inventory
-from pulse_p2p.protocols.records import Manifest, Step
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.records.signed import Manifest, Step
 
 
 class Wishes(dict[bytes, Wish]):

@@ -11,11 +11,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS, Cancel
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PartArrived, PeerId, Send
 from pulse_p2p.protocols.scheduler.interest import Interest
 from pulse_p2p.protocols.scheduler.pages import ChunkKey, ItemState, Page, PageKey
-from pulse_p2p.protocols.transfer import PAGE_CHUNKS, Cancel
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ and stores them, and reports back.
 
 from msgspec import Struct
 
-from pulse_p2p.protocols.messages import Message
+from pulse_p2p.protocols.messages.link import Message
 
 PeerId = str
 ItemId = bytes

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.messages.transfer import PUSHES_PER_WANT, Want
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PeerId, Send
 from pulse_p2p.protocols.scheduler.pages import ItemState, Page
-from pulse_p2p.protocols.transfer import PUSHES_PER_WANT, Want
 
 
 @dataclass(slots=True)

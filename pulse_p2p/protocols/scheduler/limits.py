@@ -2,7 +2,7 @@
 
 import math
 
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS
+from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -5,15 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.bucket import TokenBucket
-from pulse_p2p.protocols.scheduler import events, limits, masks
-from pulse_p2p.protocols.scheduler.downloads import Downloads
-from pulse_p2p.protocols.scheduler.events import Action, Event, ItemId, PeerId
-from pulse_p2p.protocols.scheduler.interest import Interest
-from pulse_p2p.protocols.scheduler.pages import ItemState, ItemStates
-from pulse_p2p.protocols.scheduler.uploads import Uploads
-from pulse_p2p.protocols.scheduler.window import Window
-from pulse_p2p.protocols.transfer import (
+from pulse_p2p.protocols.messages.transfer import (
     ITEM_ID_BYTES,
     Cancel,
     Offer,
@@ -22,6 +14,14 @@ from pulse_p2p.protocols.transfer import (
     TransferMessage,
     Withdraw,
 )
+from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.scheduler import events, limits, masks
+from pulse_p2p.protocols.scheduler.downloads import Downloads
+from pulse_p2p.protocols.scheduler.events import Action, Event, ItemId, PeerId
+from pulse_p2p.protocols.scheduler.interest import Interest
+from pulse_p2p.protocols.scheduler.pages import ItemState, ItemStates
+from pulse_p2p.protocols.scheduler.uploads import Uploads
+from pulse_p2p.protocols.scheduler.window import Window
 
 
 class Scheduler:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Iterator
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.transfer import PAGE_CHUNKS
+from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS
 
 
 def pack(mask: int) -> bytes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS
 from pulse_p2p.protocols.scheduler import limits
 from pulse_p2p.protocols.scheduler.events import ItemId, Share
-from pulse_p2p.protocols.transfer import PAGE_CHUNKS
 
 PageKey = tuple[ItemId, int]
 ChunkKey = tuple[ItemId, int]

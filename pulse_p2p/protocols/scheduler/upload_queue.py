@@ -7,11 +7,11 @@ its queue is, whatever it sends us.
 from dataclasses import dataclass
 from operator import attrgetter
 
+from pulse_p2p.protocols.messages.transfer import Withdraw
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, PeerId, Send, Upload
 from pulse_p2p.protocols.scheduler.pages import ItemStates, Page, PageKey
 from pulse_p2p.protocols.scheduler.window import Path
-from pulse_p2p.protocols.transfer import Withdraw
 
 _SIZE = attrgetter("size_bytes")
 

@@ -11,13 +11,13 @@ from functools import reduce
 from operator import and_
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.messages.transfer import PUSHES_PER_WANT, Offer, Push, Take
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, PeerId, Send, Uploaded
 from pulse_p2p.protocols.scheduler.interest import Interest
 from pulse_p2p.protocols.scheduler.pages import ItemState, ItemStates, Page, PageKey
 from pulse_p2p.protocols.scheduler.upload_queue import OpenOffer, UploadQueue
 from pulse_p2p.protocols.scheduler.window import Window
-from pulse_p2p.protocols.transfer import PUSHES_PER_WANT, Offer, Push, Take
 
 
 class Uploads:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.serving.binding import Binding
-from pulse_p2p.serving.server import loading
+from pulse_p2p.model import loading
+from pulse_p2p.model.binding import Binding
 
 _GROUP = 32  # weights that share a scale and an offset
 _build = loading.build

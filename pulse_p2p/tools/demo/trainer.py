@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from pulse_p2p.errors import PulseError, describe
-from pulse_p2p.gateway.client import Client
 from pulse_p2p.publishing.publisher import Publication, Publisher
+from pulse_p2p.rollouts.client import Client
 from pulse_p2p.tools.demo.grpo import Group, Trainer, cast, padded, settle, share_changed
 from pulse_p2p.tools.demo.models import TINY, load_model
 from pulse_p2p.tools.demo.processes import LOOPBACK

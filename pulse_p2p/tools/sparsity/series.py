@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.hub import locate
+from pulse_p2p.net.hub import locate
 from pulse_p2p.publishing.folders import scan
 
 _NUMBER = re.compile(r"([0-9]{1,18})")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from pulse_p2p.protocols.evidence import RECORD_TOKENS, Evidence, Sample
+from pulse_p2p.rollouts.core.verdicts import RECORD_TOKENS, Evidence, Sample
 from scripts.bench.spot_checks.pools import CHEATS, HONEST, Check, gather, run_noise
 from scripts.bench.spot_checks.workers import Run
 

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import torch
 
-from pulse_p2p.gateway.checks.readings import Slice, Span, read, slices
-from pulse_p2p.protocols.evidence import Evidence, Judge, Sample
-from pulse_p2p.serving.server.backend import Token
+from pulse_p2p.api.backend import Token
+from pulse_p2p.rollouts.checks.readings import Slice, Span, read, slices
+from pulse_p2p.rollouts.core.verdicts import Evidence, Judge, Sample
 from scripts.bench.spot_checks import workers
 from scripts.bench.spot_checks.workers import Reply, Run, Worker, answer, reference
 

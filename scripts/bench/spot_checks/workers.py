@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from pulse_p2p.serving.server.requests import Completion
-from pulse_p2p.serving.server.sampling import process
-from pulse_p2p.serving.server.seeded import Draw, pick
+from pulse_p2p.api.requests import Completion
+from pulse_p2p.api.sampling import process
+from pulse_p2p.api.seeded import Draw, pick
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask
 

@@ -21,7 +21,7 @@ from blake3 import blake3
 from safetensors.torch import load_file
 
 from pulse_p2p import Publisher
-from pulse_p2p.protocols import segments, strides
+from pulse_p2p.protocols.policy import segments, strides
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}

@@ -6,9 +6,9 @@ import random
 import msgspec
 from nacl.signing import SigningKey
 
-from pulse_p2p.protocols.addresses import peer_id_from_key
 from pulse_p2p.protocols.core import Config, Core, Driver, events
-from pulse_p2p.protocols.messages import Hello, Here, Records
+from pulse_p2p.protocols.messages.link import Hello, Here, Records
+from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.sim.disk import Disk
 
 

@@ -2,11 +2,18 @@ import pytest
 from msgspec.structs import replace
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols import guestlist
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.admission import CLAIM_AGAIN_S
-from pulse_p2p.protocols.messages import Claimed, Hello, Listed
-from pulse_p2p.protocols.records import MAX_INVITEES, MAX_TIME_MS, Claim, GuestList, Invitee, sign
+from pulse_p2p.protocols.messages.link import Claimed, Hello, Listed
+from pulse_p2p.protocols.records.signed import (
+    MAX_INVITEES,
+    MAX_TIME_MS,
+    Claim,
+    GuestList,
+    Invitee,
+    sign,
+)
+from pulse_p2p.protocols.trust import guestlist
 from tests.protocols.core.harness import Harness, address_of, id_of, ip_of, key_of
 from tests.protocols.runs import PaperRun
 

@@ -2,7 +2,7 @@ import pytest
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.ending import IDLE_S, MAX_STAY_S, MIN_STAY_S
-from pulse_p2p.protocols.messages import Head
+from pulse_p2p.protocols.messages.link import Head
 from tests.protocols.core.harness import Harness
 from tests.protocols.runs import PaperRun
 

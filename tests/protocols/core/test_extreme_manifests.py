@@ -1,7 +1,7 @@
 """A stolen publishing key signs manifests with each field at its extremes."""
 
-from pulse_p2p.protocols.messages import Records
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.protocols.messages.link import Records
+from pulse_p2p.protocols.records.signed import sign
 from tests.protocols.core.harness import Harness
 from tests.protocols.extremes import well_formed
 from tests.protocols.runs import PaperRun

@@ -5,8 +5,8 @@ import pytest
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.fleet import EXPLAIN_AFTER_S, HEARTBEAT_S, MIN_LISTED
 from pulse_p2p.protocols.core.spread import OPEN_VERSIONS
-from pulse_p2p.protocols.messages import Records, Reported, decode_message, encode_message
-from pulse_p2p.protocols.records import MAX_TIME_MS, Heartbeat, Report, parse, sign
+from pulse_p2p.protocols.messages.link import Records, Reported, decode_message, encode_message
+from pulse_p2p.protocols.records.signed import MAX_TIME_MS, Heartbeat, Report, parse, sign
 from tests.protocols.core.harness import Harness, id_of, key_of
 from tests.protocols.runs import PaperRun
 

@@ -6,9 +6,9 @@ import pytest
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.recipes import Source
 from pulse_p2p.protocols.core.transfers import STALL_S
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS
-from pulse_p2p.protocols.origin import MAX_SHARD_NAMES_CHARS, HubFiles, origin_chunk_bytes
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
+from pulse_p2p.protocols.records.origin import MAX_SHARD_NAMES_CHARS, HubFiles, origin_chunk_bytes
+from pulse_p2p.protocols.records.signed import sign
 from tests.protocols.core.harness import Harness
 from tests.protocols.runs import PaperRun
 

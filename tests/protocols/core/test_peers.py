@@ -4,7 +4,15 @@ import pytest
 
 from pulse_p2p.protocols.core import contacts, events, peers
 from pulse_p2p.protocols.core.discovery import EXPLORE_S
-from pulse_p2p.protocols.messages import DialBack, DialedBack, GetPeers, Head, Hello, Here, Peers
+from pulse_p2p.protocols.messages.link import (
+    DialBack,
+    DialedBack,
+    GetPeers,
+    Head,
+    Hello,
+    Here,
+    Peers,
+)
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
 from tests.protocols.core.harness import Harness, address_of, id_of, ip_of
 from tests.protocols.runs import PaperRun

@@ -8,8 +8,8 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.planner import PATCH_WINDOW
 from pulse_p2p.protocols.core.recipes import Source
 from pulse_p2p.protocols.core.transfers import STALL_S, Priority
-from pulse_p2p.protocols.rebase import MAX_CHAIN
-from pulse_p2p.protocols.transfer import Take, Want
+from pulse_p2p.protocols.messages.transfer import Take, Want
+from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
 from tests.protocols.core.harness import Harness, id_of
 from tests.protocols.runs import PaperRun
 

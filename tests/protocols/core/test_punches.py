@@ -2,8 +2,8 @@
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.discovery import EXPLORE_S, FEW_LINKS, HOPELESS_PUNCHES
-from pulse_p2p.protocols.messages import Head, Hello
-from pulse_p2p.protocols.relaying import PUNCH_S
+from pulse_p2p.protocols.messages.link import Head, Hello
+from pulse_p2p.protocols.policy.relaying import PUNCH_S
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 from tests.protocols.core.harness import address_of, id_of, ip_of
 from tests.protocols.core.test_peers import dropped, new_node

@@ -3,11 +3,19 @@
 import msgspec
 import pytest
 
-from pulse_p2p.protocols import strides
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.router import OFFER_S
-from pulse_p2p.protocols.messages import AskSpan, Feature, Head, Hello, NoSpan, Records, Spanned
-from pulse_p2p.protocols.records import sign
+from pulse_p2p.protocols.messages.link import (
+    AskSpan,
+    Feature,
+    Head,
+    Hello,
+    NoSpan,
+    Records,
+    Spanned,
+)
+from pulse_p2p.protocols.policy import strides
+from pulse_p2p.protocols.records.signed import sign
 from tests.protocols.core.harness import Harness, id_of, ip_of, key_of
 from tests.protocols.runs import PaperRun
 

@@ -15,24 +15,24 @@ import trio
 import typer.main
 import zstandard
 
-from pulse_p2p import units
 from pulse_p2p.cli import app, node_options
 from pulse_p2p.codec import envelope
 from pulse_p2p.codec.block import apply_hunk, encode_block
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.codec.patch import Patch
-from pulse_p2p.disk import Handle
+from pulse_p2p.common import units
+from pulse_p2p.common.disk import Handle
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput, PulseError
-from pulse_p2p.formats import digest_of
 from pulse_p2p.net import identify, yamux
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols import messages, transfer
-from pulse_p2p.protocols.addresses import Address, parse_address, peer_id_from_seed
-from pulse_p2p.protocols.invite import Invite
-from pulse_p2p.protocols.ledger import Ledger
-from pulse_p2p.protocols.records import Manifest, parse
+from pulse_p2p.protocols.messages import link, transfer
+from pulse_p2p.protocols.records.addresses import Address, parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.signed import Manifest, parse
 from pulse_p2p.protocols.scheduler import Scheduler, events
+from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.sim import scenario
 from pulse_p2p.store import mirror
 from pulse_p2p.store.base import BaseInfo
@@ -101,20 +101,20 @@ def mirror_head(rng, tmp):
 
 
 CONTROL = [
-    messages.Hello(1, bytes(32), True, False, ADDRESSES),
-    messages.Here(ADDRESSES),
-    messages.GetPeers(),
-    messages.Peers([ADDRESSES]),
-    messages.DialBack(4001),
-    messages.DialedBack("::1", True),
-    messages.Head(0, 3, bytes(32), False, 2),
-    messages.GetManifests(bytes(32), 4),
-    messages.Records([b"one", b"two"]),
-    messages.Fork(b"one", b"two"),
-    messages.Reported(b"report", 1),
+    link.Hello(1, bytes(32), True, False, ADDRESSES),
+    link.Here(ADDRESSES),
+    link.GetPeers(),
+    link.Peers([ADDRESSES]),
+    link.DialBack(4001),
+    link.DialedBack("::1", True),
+    link.Head(0, 3, bytes(32), False, 2),
+    link.GetManifests(bytes(32), 4),
+    link.Records([b"one", b"two"]),
+    link.Fork(b"one", b"two"),
+    link.Reported(b"report", 1),
 ]
 TRANSFER = [
-    messages.Part(ITEM, 5, True, b"data"),
+    link.Part(ITEM, 5, True, b"data"),
     transfer.Want(ITEM, 0, b"\x0f"),
     transfer.Offer(ITEM, 0, b"\x0f", b"\xf0", 2),
     transfer.Take(ITEM, 0, b"\x0e", b"\x01", 1000),
@@ -124,19 +124,19 @@ TRANSFER = [
 
 
 def link_message(rng, tmp):
-    frame = mutate.of_packed(rng, messages.encode_message(rng.choice(CONTROL + TRANSFER)))
-    if (message := messages.decode_message(frame)) is not None:
-        assert messages.decode_message(messages.encode_message(message)) == message
+    frame = mutate.of_packed(rng, link.encode_message(rng.choice(CONTROL + TRANSFER)))
+    if (message := link.decode_message(frame)) is not None:
+        assert link.decode_message(link.encode_message(message)) == message
 
 
 def transfer_session(rng, tmp):
     scheduler, linked = Scheduler(rng), False
     scheduler.handle(events.Share(ITEM, 8, 16384, 0, range(4), rng.random() < 0.5, True), 0)
     for now in range(20):
-        frame, due = messages.encode_message(rng.choice(TRANSFER)), [events.Tick()]
+        frame, due = link.encode_message(rng.choice(TRANSFER)), [events.Tick()]
         with suppress(BadInput):
-            m = messages.decode_message(mutate.of_packed(rng, frame) if now % 2 else frame)
-            if isinstance(m, messages.Part):
+            m = link.decode_message(mutate.of_packed(rng, frame) if now % 2 else frame)
+            if isinstance(m, link.Part):
                 due.append(events.PartArrived(PEER, m.item, m.index, len(m.data)))
             elif isinstance(m, transfer.TransferMessage):
                 due.append(events.Received(PEER, m))

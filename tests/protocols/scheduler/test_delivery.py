@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from pulse_p2p.protocols.messages.transfer import Offer, Take, Want, Withdraw
 from pulse_p2p.protocols.scheduler import Scheduler, limits, masks
 from pulse_p2p.protocols.scheduler import events as ev
-from pulse_p2p.protocols.transfer import Offer, Take, Want, Withdraw
 from tests.protocols.scheduler.wire import ITEM, Wire, item_id, sent, share
 
 

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
+from pulse_p2p.protocols.messages.transfer import Cancel, Offer, Push, Take, Want, Withdraw
 from pulse_p2p.protocols.scheduler import Scheduler, limits
 from pulse_p2p.protocols.scheduler import events as ev
-from pulse_p2p.protocols.transfer import Cancel, Offer, Push, Take, Want, Withdraw
 from tests.protocols.scheduler.wire import CHUNK_BYTES, ITEM, item_id, sent, share
 
 ALL = b"\xff" * 8

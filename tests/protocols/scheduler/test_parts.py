@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulse_p2p.protocols.messages import decode_message, encode_message
-from pulse_p2p.protocols.metainfo import MAX_INLINE_CHUNKS
+from pulse_p2p.protocols.messages.link import decode_message, encode_message
+from pulse_p2p.protocols.messages.transfer import Offer, Push, Take, Want
+from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.window import Path, Window
-from pulse_p2p.protocols.transfer import Offer, Push, Take, Want
 
 MASKS = st.integers(0, 2**70)
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from pulse_p2p.protocols.messages.transfer import PUSHES_PER_WANT, Offer, Push, Take, Want
 from pulse_p2p.protocols.scheduler import Scheduler, limits, masks
 from pulse_p2p.protocols.scheduler import events as ev
-from pulse_p2p.protocols.transfer import PUSHES_PER_WANT, Offer, Push, Take, Want
 from tests.protocols.scheduler.test_guards import ALL, offences, receive
 from tests.protocols.scheduler.wire import CHUNK_BYTES, ITEM, sent, share
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.gateway.volunteers import volunteer
+from tests.rollouts.volunteers import volunteer
 
 SCRIPTS = Path(__file__).parents[3] / "scripts"
 

@@ -1,0 +1,236 @@
+"""The HTTP routes, the key and the limits, as a Starlette app in front of a backend.
+
+A job's pieces wait in memory for the client, so a slow reader never holds up the model. A client
+that hangs up ends its job.
+"""
+
+import hmac
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import msgspec
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Json, Overloaded, Start
+from pulse_p2p.api.replies import Reply
+from pulse_p2p.api.requests import (
+    Chat,
+    Completion,
+    Detokenize,
+    Generation,
+    Question,
+    Tokenize,
+    TokenizerInfo,
+    parse,
+)
+from pulse_p2p.errors import BadInput, Unavailable, describe
+from pulse_p2p.net.tasks import background_tasks
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 4 << 20  # half a million token ids
+_CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take one part of a reply
+_SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_encode = msgspec.json.encode
+
+
+class Api:
+    """Answers 503 until `backend` is set, and 429 while `max_requests` are being answered."""
+
+    def __init__(self, name: str, *, key: str | None = None, max_requests: int = 96) -> None:
+        self.backend: Backend | None = None
+        self._name, self._key, self._max_requests = name, key, max_requests
+        self._admitted, self._started = 0, int(time.time())
+        posts = {
+            "/v1/completions": partial(self._generate, Completion),
+            "/v1/chat/completions": partial(self._generate, Chat),
+            "/tokenize": partial(self._ask, Tokenize),
+            "/detokenize": partial(self._ask, Detokenize),
+        }
+        self.app = Starlette(
+            routes=[
+                *(Route(path, _Raw(answer), methods=["POST"]) for path, answer in posts.items()),
+                Route("/tokenizer_info", _Raw(partial(self._ask, TokenizerInfo)), methods=["GET"]),
+                Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._models),
+                Route("/health", self._health),
+            ],
+            exception_handlers={HTTPException: _on_error},
+        )
+
+    async def _generate(self, kind: type[Generation], request: Request, send: Send) -> None:
+        with self._admission(request):
+            job = parse(await _read_body(request), kind)
+            sender, events = trio.open_memory_channel[Event | HTTPException](math.inf)
+            async with background_tasks() as nursery:
+                nursery.start_soon(_until_gone, request.receive, nursery.cancel_scope)
+                nursery.start_soon(self._run, job, sender)
+                if isinstance(start := await anext(events), HTTPException):
+                    raise start
+                assert isinstance(start, Start)
+                reply = Reply(job, self._name, start)
+                if job.stream:
+                    await _stream(reply, events, send, job.stream_options.include_usage)
+                else:
+                    await _json(await _gather(reply, events))(request.scope, request.receive, send)
+
+    async def _run(
+        self, job: Generation, events: trio.MemorySendChannel[Event | HTTPException]
+    ) -> None:
+        with events:
+            try:
+                await self._backend().run(job, events.send_nowait)
+            except Exception as error:
+                events.send_nowait(_refusal(error))
+
+    async def _ask(self, kind: type[Question], request: Request, send: Send) -> None:
+        with self._admission(request):
+            answer = await self._backend().ask(parse(await _read_body(request) or b"{}", kind))
+            await _json(answer)(request.scope, request.receive, send)
+
+    async def _health(self, _: Request) -> Response:
+        self._card()
+        return _json({"status": "ok"})
+
+    async def _models(self, request: Request) -> Response:
+        self._check_key(request)
+        if request.path_params:
+            return _json(self._card())
+        with suppress(HTTPException):
+            return _json({"object": "list", "data": [self._card()]})
+        return _json({"object": "list", "data": []})
+
+    def _card(self) -> Json:
+        card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "user"}
+        try:
+            return card | self._backend().card()
+        except Unavailable as error:
+            raise _refusal(error) from None
+
+    def _backend(self) -> Backend:
+        if not self.backend:
+            raise Unavailable(NO_MODEL)
+        return self.backend
+
+    @contextmanager
+    def _admission(self, request: Request) -> Iterator[None]:
+        self._check_key(request)
+        if self._admitted >= self._max_requests:
+            raise HTTPException(429, "too many requests are waiting; try again soon")
+        self._admitted += 1
+        try:
+            yield
+        except (BadInput, Unavailable) as error:
+            raise _refusal(error) from None
+        except (ClientDisconnect, trio.TooSlowError):
+            pass
+        finally:
+            self._admitted -= 1
+
+    def _check_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if self._key and not (
+            scheme.lower() == "bearer"
+            and hmac.compare_digest(given.encode("latin-1"), self._key.encode())
+        ):
+            raise HTTPException(401, "the API key is missing or wrong")
+
+
+class _Raw:
+    """Gives a handler the connection itself, which Starlette does for classes but not functions."""
+
+    def __init__(self, answer: Callable[[Request, Send], Awaitable[None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            if message.get("more_body") and scope["http_version"] == "1.1":
+                return await send(message)  # a stream's hot path; `web.bind` sets its time limit
+            # Hypercorn reports a disconnect during the last send, before it closes the connection.
+            is_last = "body" in message and not message.get("more_body")
+            with trio.CancelScope(shield=is_last), trio.fail_after(_CLIENT_TIMEOUT_S):
+                return await send(message)
+
+        await self._answer(Request(scope, receive), send_in_time)
+
+
+async def _gather(reply: Reply, events: AsyncIterator[Event | HTTPException]) -> Json:
+    async for event in events:
+        if isinstance(event, HTTPException):
+            raise event
+        if isinstance(event, Start):
+            reply.restart(event)
+        else:
+            for piece in event:
+                reply.add(piece)
+    return reply.whole()
+
+
+async def _stream(
+    reply: Reply, events: AsyncIterator[Event | HTTPException], send: Send, with_usage: bool
+) -> None:
+    async def write(*chunks: bytes, more: bool = True) -> None:
+        body = b"".join(b"data: %b\n\n" % chunk for chunk in chunks)
+        await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+    async for event in events:
+        if isinstance(event, HTTPException):
+            return await write(_encode(_error_body(event)), more=False)
+        if isinstance(event, Start):
+            reply.restart(event)
+        else:
+            await write(*(_encode(reply.chunk(piece)) for piece in event))
+    usage = [_encode(reply.usage_chunk())] if with_usage else []
+    return await write(*usage, b"[DONE]", more=False)
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    with trio.fail_after(_CLIENT_TIMEOUT_S):
+        while True:
+            if (message := await request.receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"a request may have {MAX_BODY_BYTES >> 20} MiB")
+            if not message.get("more_body"):
+                return bytes(body)
+
+
+async def _until_gone(receive: Receive, job: trio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.cancel()
+
+
+def _refusal(error: Exception) -> HTTPException:
+    for kind, status in (BadInput, 400), (Overloaded, 429), (Unavailable, 503):
+        if isinstance(error, kind):
+            return HTTPException(status, describe(error))
+    log.warning("a request failed: %s", describe(error))  # such as for lack of memory
+    return HTTPException(500, describe(error))
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    return Response(_encode(body), status, media_type="application/json")
+
+
+def _error_body(error: HTTPException) -> Json:
+    kind = "server_error" if error.status_code >= 500 else "invalid_request_error"
+    return {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _json(_error_body(error), error.status_code)

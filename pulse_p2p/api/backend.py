@@ -1,0 +1,103 @@
+"""What the HTTP app asks of whatever generates the tokens, and the events that it gets back."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, Self
+
+from msgspec import Struct
+
+from pulse_p2p.api.requests import Generation, Question
+from pulse_p2p.errors import Unavailable
+from pulse_p2p.protocols.records.signed import Manifest
+
+Json = dict[str, Any]
+Finish = Literal["stop", "length", "tool_calls"]
+
+NO_MODEL = "no version is loaded; `pulse-p2p status` says why"
+
+
+class Overloaded(Unavailable):
+    """Too many requests are waiting. The client gets 429."""
+
+
+class Token(Struct, array_like=True, omit_defaults=True):
+    """All but the id are filled in only if logprobs were asked for."""
+
+    id: int
+    text: str = ""
+    logprob: float | None = None  # None for a prompt's first token too
+    offset: int = 0  # in the choice's text
+    top: list["Token"] = []  # the likeliest tokens at this place, best first
+    rank: int = 0  # of a prompt's token: 1 for the likeliest
+    raw: bytes = b""  # the token's bytes, if they are not whole characters
+
+
+class ToolCall(Struct):
+    name: str
+    arguments: str  # JSON
+
+
+class Piece(Struct, array_like=True, omit_defaults=True):
+    """What one token adds to a choice. With `is_prompt`, it holds the whole prompt instead.
+
+    A token is drawn after its version has read the token before it. The keys and values of earlier
+    tokens stay as they were computed, even across a switch of versions. So a choice's history is
+    known from its `Start` events, and `read_by` reports the exceptions: it replaces that history
+    with (version, token count) runs from the start of the prompt, and the current version read the
+    rest. It is `[]` after everything was read again, and lists a cached prefix on a first piece.
+    """
+
+    choice: int
+    text: str
+    tokens: list[Token]
+    finish: Finish | None = None
+    stop_reason: int | str | None = None  # which of `stop` and `stop_token_ids` ended the choice
+    is_prompt: bool = False
+    reasoning: str = ""
+    calls: list[ToolCall] = []
+    read_by: list[tuple[int, int]] | None = None
+
+
+class Start(Struct):
+    """A job's first event. A later one names the version of the pieces that follow it."""
+
+    version: int
+    step: int | None
+    weights_id: bytes
+    prompts: list[list[int]]
+    fields: Json = {}  # more for the top level of the reply
+
+    @classmethod
+    def of(cls, manifest: Manifest, prompts: list[list[int]], **fields: Any) -> Self:
+        return cls(manifest.version, manifest.step, manifest.weights_id, prompts, fields)
+
+
+Event = Start | list[Piece]
+
+
+def version_fields(served: Manifest | Start) -> Json:
+    fingerprint = served.weights_id.hex()
+    return {"system_fingerprint": fingerprint, "version": served.version, "step": served.step}
+
+
+class Capacity(Struct, frozen=True, array_like=True):
+    """What a backend can take. A gateway sends a volunteer only the jobs that fit."""
+
+    slots: int  # choices that it generates at once; 0 while it cannot generate
+    context: int | None = None  # tokens of a prompt and its reply, if fewer than the model's
+    lacks: frozenset[str] = frozenset()  # names from `Generation.needs` that it cannot do
+
+
+class Backend(Protocol):
+    """A client gets 400 for `BadInput`, 429 for `Overloaded` and 503 for other `Unavailable`."""
+
+    def card(self) -> Json:
+        """`version_fields` and `max_model_len`. Raises `Unavailable` if nothing is served."""
+
+    def capacity(self) -> Capacity:
+        """It is called many times a second, so it must not block."""
+
+    async def run(self, job: Generation, send: Callable[[Event], None]) -> None:
+        """Pass a job's events to `send` until every choice ends. Cancelling this ends the job."""
+
+    async def ask(self, question: Question) -> Json:
+        """The reply to one of the tokenizer's routes."""

@@ -1,0 +1,148 @@
+"""A job's events in OpenAI's shapes: all in one reply, or a chunk for each piece."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pulse_p2p.api.backend import Json, Piece, Start, Token, version_fields
+from pulse_p2p.api.requests import Chat, Generation
+
+
+@dataclass
+class _Choice:
+    pieces: list[Piece] = field(default_factory=list)  # a stream keeps none, to spare the collector
+    has_begun: bool = False
+    spans: list[Json] = field(default_factory=list)  # which version made which of its tokens
+    token_count: int = 0
+    call_count: int = 0  # tool calls that have been sent
+
+
+class Reply:
+    """A chunk names the version that made its token. A whole reply names its first version."""
+
+    def __init__(self, job: Generation, model_name: str, start: Start) -> None:
+        self._job, self._first, self._is_chat = job, start, isinstance(job, Chat)
+        self._choices = [_Choice() for _ in range(job.n * len(start.prompts))]
+        self._names_versions = job.return_weight_versions
+        chat_object = "chat.completion.chunk" if job.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self.restart(start)
+
+    def restart(self, start: Start) -> None:
+        self._head |= version_fields(start if self._job.stream else self._first) | start.fields
+        self._label = f"v{start.version}-{start.weights_id.hex()}"  # as engines are labelled
+        self._names_versions |= start.version != self._first.version
+
+    def add(self, piece: Piece) -> None:
+        self._count(piece).pieces.append(piece)
+
+    def chunk(self, piece: Piece) -> Json:
+        choice = self._count(piece)
+        is_first, choice.has_begun = not choice.has_begun, True
+        return self._body([self._choice([piece], is_first)], is_first)
+
+    def usage_chunk(self) -> Json:
+        return self._body([], False) | self._usage()
+
+    def whole(self) -> Json:
+        body = self._body([self._choice(each.pieces, True) for each in self._choices], True)
+        if self._job.prompt_logprobs is not None:
+            places = [body] if self._is_chat else body["choices"]
+            for place, choice in zip(places, self._choices, strict=False):
+                scored = choice.pieces[0].tokens
+                place["prompt_logprobs"] = _prompt_logprobs(scored, self._job.prompt_logprobs)
+        return body | self._usage()
+
+    def _count(self, piece: Piece) -> _Choice:
+        choice = self._choices[piece.choice]
+        if piece.tokens and not piece.is_prompt:
+            if not choice.spans or choice.spans[-1]["version"] != self._label:
+                choice.spans.append({"version": self._label, "start": choice.token_count})
+            choice.token_count += len(piece.tokens)
+            choice.spans[-1]["end"] = choice.token_count
+        return choice
+
+    def _body(self, choices: list[Json], is_first: bool) -> Json:
+        body = {**self._head, "choices": choices}
+        if self._is_chat and is_first and self._job.return_token_ids:
+            body["prompt_token_ids"] = self._first.prompts[0]
+        return body
+
+    def _usage(self) -> Json:
+        read = sum(map(len, self._first.prompts))
+        made = sum(choice.token_count for choice in self._choices)
+        counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+        return {"usage": counts}
+
+    def _choice(self, pieces: Sequence[Piece], is_first: bool) -> Json:
+        job, last, text = self._job, pieces[-1], "".join(piece.text for piece in pieces)
+        choice: Json = {"index": last.choice, "finish_reason": last.finish, "logprobs": None}
+        if self._is_chat:
+            choice["delta" if job.stream else "message"] = self._message(pieces, text, is_first)
+        else:
+            choice["text"] = text
+        if job.top_count is not None:
+            tokens = [t for p in pieces if job.echoes or not p.is_prompt for t in p.tokens]
+            shape = self._chat_logprobs if self._is_chat else self._completion_logprobs
+            choice["logprobs"] = shape(tokens)
+        if job.return_token_ids:
+            choice["token_ids"] = [t.id for p in pieces if not p.is_prompt for t in p.tokens]
+            if is_first and not self._is_chat:
+                choice["prompt_token_ids"] = self._first.prompts[last.choice // job.n]
+        if last.stop_reason is not None:
+            choice["stop_reason"] = last.stop_reason
+        if last.finish and self._names_versions:
+            choice["weight_versions"] = self._choices[last.choice].spans
+        return choice
+
+    def _message(self, pieces: Sequence[Piece], text: str, is_first: bool) -> Json:
+        message: Json = {"role": "assistant", "content": text} if is_first else {"content": text}
+        if reasoning := "".join(piece.reasoning for piece in pieces):
+            message["reasoning"] = reasoning
+        choice = self._choices[pieces[0].choice]
+        for call in (call for piece in pieces for call in piece.calls):
+            entry = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}
+            index = {"index": choice.call_count} if self._job.stream else {}
+            message.setdefault("tool_calls", []).append(entry | index)
+            message["content"] = text or None
+            choice.call_count += 1
+        return message
+
+    def _name(self, token: Token) -> str:
+        return f"token_id:{token.id}" if self._job.return_tokens_as_token_ids else token.text
+
+    def _completion_logprobs(self, tokens: Sequence[Token]) -> Json:
+        def alternatives(token: Token) -> Json:
+            # Two tokens may be spelt alike. The chosen one wins, and otherwise the likelier.
+            top = token.top[: self._job.top_count]
+            return {self._name(each): each.logprob for each in (*top, *reversed(top), token)}
+
+        return {
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [None if t.logprob is None else alternatives(t) for t in tokens],
+            "text_offset": [token.offset for token in tokens],
+        }
+
+    def _chat_logprobs(self, tokens: Sequence[Token]) -> Json:
+        def entry(token: Token) -> Json:
+            spelt = list(token.raw or token.text.encode())
+            return {"token": self._name(token), "logprob": token.logprob, "bytes": spelt}
+
+        return {"content": [entry(t) | {"top_logprobs": list(map(entry, t.top))} for t in tokens]}
+
+
+def _prompt_logprobs(tokens: Sequence[Token], top_count: int) -> list[Json | None]:
+    def by_id(token: Token) -> Json:
+        return {
+            str(each.id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.text}
+            for rank, each in [(token.rank, token), *enumerate(token.top[:top_count], 1)]
+        }
+
+    return [None, *map(by_id, tokens[1:])]

@@ -1,0 +1,250 @@
+"""OpenAI's requests, with vLLM's extra fields. A field that we cannot honour is refused by name."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pulse_p2p.errors import BadInput
+
+MAX_CHOICES = 128  # prompts times n
+MAX_TOP_LOGPROBS = 20
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow
+
+_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_Count = Annotated[int, Meta(ge=0)]
+
+# Fields of OpenAI's or vLLM's that we lack, each with the values that ask for nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    **{name: [[]] for name in ("bad_words", "logprob_token_ids", "documents", "functions")},
+    **{name: [{}] for name in ("structured_outputs", "vllm_xargs", "kv_transfer_params")},
+    **{name: [{}] for name in ("ec_transfer_params", "mm_processor_kwargs", "media_io_kwargs")},
+    **{name: [False] for name in ("use_beam_search", "early_stopping", "watermarking", "echo")},
+    **{name: [False] for name in ("return_prompt_text", "return_token_offsets")},
+    **{name: [1] for name in ("best_of", "length_penalty", "stream_interval")},
+    **{name: [0] for name in ("priority", "routed_experts_prompt_start")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "tools": [[]],
+    "suffix": [""],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "include_reasoning": [True],
+    "spaces_between_special_tokens": [True, False],  # only vLLM's slow tokenizers add any
+    "return_mm_kwargs": [False],
+    "mm_payload": ["tensors"],
+}
+# Fields that only label a request. No prefix is cached, so every `cache_salt` is honoured.
+_LABELS = {"request_id", "session_id", "cache_salt", "prompt_cache_key", "safety_identifier"}
+_GATEWAYS_OWN = {"for_gateway", "resume"}
+
+
+class _Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str = ""  # there is only one, so any name means it
+    version: _Count | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool = False
+
+
+class Generation(_Request, kw_only=True):
+    """What completions and chats have in common."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: _Count | None = None
+    min_tokens: _Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[_Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
+    stop_token_ids: Annotated[list[_Count], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: _TopCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
+    min_version: _Count | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    user: str = ""
+    # Only a gateway sets these two. `resume` has, for each choice, the tokens that are already
+    # made, or None if the choice has ended.
+    for_gateway: bool = False
+    resume: list[list[_Count] | None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError("min_tokens must be at most max_tokens")
+        if self.stream and self.prompt_logprobs:
+            raise ValueError("prompt_logprobs cannot be streamed")
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    @property
+    def echoes(self) -> bool:
+        return isinstance(self, Completion) and self.echo
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """Names what this asks for that some engines cannot do."""
+        has_logprobs = self.top_count is not None
+        counts_tokens = self.presence_penalty or self.frequency_penalty
+        shifts = counts_tokens or self.repetition_penalty != 1 or self.logit_bias or self.min_tokens
+        needed = {
+            "prompt_scores": self.prompt_logprobs is not None or (self.echoes and has_logprobs),
+            "resumed_penalty": counts_tokens and self.resume,
+            "raw_logprobs_of_shifted_logits": has_logprobs and shifts,
+            "temperature_above_2": self.temperature > 2,
+        }
+        return frozenset(name for name, is_needed in needed.items() if is_needed)
+
+    @property
+    def top_count(self) -> int | None:
+        """How many alternatives go with each token's logprob. None if logprobs are not wanted."""
+        raise NotImplementedError
+
+
+class Completion(Generation, kw_only=True, tag=True):
+    prompt: str | list[str | int | list[int]]
+    max_tokens: _Count | None = 16
+    logprobs: _TopCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < len(self.prompts) * self.n <= MAX_CHOICES:
+            raise ValueError(f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        ids = [each for each in self.prompt if isinstance(each, int)]
+        others = [each for each in self.prompt if not isinstance(each, int)]
+        if ids and others:
+            raise ValueError("the prompt mixes token ids with whole prompts")
+        return [ids] if ids else others
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+
+class _Part(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+    type: Literal["function"] = "function"
+
+
+class Message(Struct, omit_defaults=True):
+    role: str
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("only an assistant's message may lack `content`")
+
+
+class Chat(Generation, kw_only=True, tag=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"  # to force a call would take a grammar
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # a template writes its own
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+    metadata: dict[str, str] = {}
+    store: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        super().__post_init__()
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message needs add_generation_prompt to be false")
+        if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
+            raise ValueError("each of the tools must have a `function`")
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+
+class Tokenize(_Request, kw_only=True, tag=True):
+    of: Completion | Chat  # the job whose prompt is wanted
+    return_token_strs: bool = False
+
+
+class Detokenize(_Request, kw_only=True, tag=True):
+    tokens: list[_Count]
+
+
+class TokenizerInfo(_Request, kw_only=True, tag=True):
+    pass
+
+
+Question = Tokenize | Detokenize | TokenizerInfo
+R = TypeVar("R", bound=_Request)
+
+
+def parse(body: bytes, kind: type[R]) -> R:
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+        if kind is Tokenize:
+            strings = fields.pop("return_token_strs", None) or False
+            job = _convert(fields, Chat) if "messages" in fields else _convert(fields, Completion)
+            fields = {"of": job, "version": job.version, "return_token_strs": strings}
+        return _convert(fields, kind)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise BadInput(f"bad request: {error}") from None
+
+
+def _convert(fields: dict[str, Any], kind: type[R]) -> R:
+    given = {}
+    for name, value in fields.items():
+        if value is None or name in _LABELS:
+            continue
+        if name in kind.__struct_fields__ and name not in _GATEWAYS_OWN:
+            given[name] = value
+        elif value not in _NEUTRAL.get(name, []):
+            raise ValueError(f"this server does not support the field `{name[:100]}`")
+    return msgspec.convert(given, kind, str_keys=True)

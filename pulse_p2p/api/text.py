@@ -1,0 +1,77 @@
+"""One choice's tokens as text, piece by piece. Nothing is sent that might have to be taken back."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from msgspec.structs import replace
+
+from pulse_p2p.api.backend import Piece, Token
+from pulse_p2p.api.requests import Generation
+
+Decode = Callable[[list[int]], str]
+
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+_CONTEXT_TOKENS = 8  # a token's text can depend on those before it, as with leading spaces
+
+
+class Choice:
+    """`ends` are the model's end tokens, and `context` is what the text continues.
+
+    `offset` is the length of any text before this. Each piece goes through `parse` last.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        job: Generation,
+        decode: Decode,
+        ends: Collection[int] = (),
+        context: Sequence[int] = (),
+        offset: int = 0,
+        parse: Callable[[Piece], Piece] = lambda piece: piece,
+    ) -> None:
+        self.number, self._job, self._decode, self._parse = number, job, decode, parse
+        self._ends = {*job.stop_token_ids, *(() if job.ignore_eos else ends)}
+        self._window = list(context[-_CONTEXT_TOKENS:])
+        self._read = len(self._window)  # tokens of the window whose text is out
+        self._count, self._offset, self._unsent = 0, offset, ""
+
+    def add(self, token: Token, *, is_last: bool) -> Piece:
+        """`is_last` says that the choice may have no more tokens after this one."""
+        job, self._count = self._job, self._count + 1
+        piece = Piece(self.number, "", [replace(token, offset=self._offset + len(self._unsent))])
+        if is_end := token.id in self._ends:
+            piece.finish = "stop"
+            piece.stop_reason = token.id if token.id in job.stop_token_ids else None
+        elif is_last:
+            piece.finish = "length"
+        if not is_end or job.include_stop_str_in_output:
+            self._window.append(token.id)
+        text = self._unsent + self._new_text(is_final=piece.finish is not None)
+        if self._count > job.min_tokens and (found := self._first_stop(text)):
+            safe, stop = found
+            safe += len(stop) if job.include_stop_str_in_output else 0
+            piece.finish, piece.stop_reason = "stop", stop
+        else:
+            safe = len(text) if piece.finish else self._before_any_stop(text)
+        self._offset, piece.text, self._unsent = self._offset + safe, text[:safe], text[safe:]
+        return self._parse(piece)
+
+    def _new_text(self, *, is_final: bool) -> str:
+        before, after = self._decode(self._window[: self._read]), self._decode(self._window)
+        if not is_final and (after == before or after.endswith(UNFINISHED)):
+            return ""
+        self._window = self._window[self._read :]
+        self._read = len(self._window)
+        return after[len(before if after.startswith(before) else before.rstrip(UNFINISHED)) :]
+
+    def _first_stop(self, text: str) -> tuple[int, str] | None:
+        """The first stop string that the newest token completes, and where it starts."""
+        old = len(self._unsent)
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._job.stops)
+        return min(((at, stop) for at, stop in found if at >= 0), default=None)
+
+    def _before_any_stop(self, text: str) -> int:
+        """Where the longest ending starts that could yet grow into a stop string."""
+        stops = self._job.stops
+        starts = (at for at in range(len(text)) for stop in stops if stop.startswith(text[at:]))
+        return next(starts, len(text))

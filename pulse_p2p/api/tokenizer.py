@@ -1,0 +1,221 @@
+"""A version's config, tokenizer and chat template: from a request to token ids, and back.
+
+It needs transformers but not torch. No file that could be code is ever written or read.
+"""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from jinja2 import TemplateError
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from pulse_p2p.api.backend import Json, Token
+from pulse_p2p.api.requests import (
+    Chat,
+    Completion,
+    Detokenize,
+    Generation,
+    Message,
+    Question,
+    Tokenize,
+)
+from pulse_p2p.api.text import UNFINISHED, Choice
+from pulse_p2p.api.tools import ToolParser
+from pulse_p2p.errors import BadInput, describe
+from pulse_p2p.model.differences import CONFIG, OFFLINE
+from pulse_p2p.weights.files import Files, check_files, is_data, is_shard, json_object
+
+_USUAL_CONTEXT = 4096  # for a config that states no limit
+_MAX_TOKENIZED = 1 << 18  # /tokenize takes this many tokens even if the context is smaller
+_SLICE_CHARS = 1 << 14  # about 10 ms of a tokenizer's time
+_TOKENS_PER_CUT = 32  # more than cutting a text in two can add
+_BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+_NOT_VARIABLES = {"chat_template", "tokenize", "conversation", "add_generation_prompt"}
+
+
+class Texts:
+    """What a version's small files say."""
+
+    def __init__(self, files: Files) -> None:
+        self.config, self.tokenizer = _load(files)
+        config, name = self.config.get_text_config(), "generation_config.json"
+        stated = [
+            json_object(files.get(name, b"{}"), name).get("eos_token_id"),
+            getattr(config, "eos_token_id", None),
+            self.tokenizer.eos_token_id,
+        ]
+        ends: Any = next((each for each in stated if each is not None), [])
+        self.ends = frozenset[int](ends if isinstance(ends, list) else [ends])
+        self.context: int = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+        self.vocab_size: int = config.vocab_size
+        self._spell = cache(partial(_spell, self.tokenizer))
+        self.tokenizer.encode("")  # the first call changes its settings; later ones can overlap
+
+    def prompts(self, job: Generation, max_length: int | None = None) -> list[list[int]]:
+        """A job's prompts as token ids. Text far past the context, or `max_length`, is refused."""
+        assert isinstance(job, Completion | Chat)
+        encode = partial(self._encode, job.add_special_tokens, max_length or self.context)
+        given = job.prompts if isinstance(job, Completion) else [self._render(job)]
+        return [encode(each) if isinstance(each, str) else each for each in given]
+
+    def limit(self, job: Generation, prompt: list[int]) -> int:
+        """How many tokens may follow a prompt. Raises if the model cannot do the job."""
+        if not prompt:
+            raise BadInput("the prompt is empty")
+        least = max(job.min_tokens, 1) if job.max_tokens is None else job.max_tokens
+        if len(prompt) + least > self.context:
+            raise BadInput(
+                f"the prompt has {len(prompt):,} tokens and {least:,} more are asked for, "
+                f"but the model's context holds {self.context:,}"
+            )
+        self._check_ids(prompt, job.logit_bias, job.stop_token_ids, *filter(None, job.resume or []))
+        return self.context - len(prompt) if job.max_tokens is None else job.max_tokens
+
+    def echo(self, job: Generation, prompt: list[int]) -> str:
+        return str(self.tokenizer.decode(prompt)) if job.echoes else ""
+
+    def choice(self, job: Generation, number: int, prompt: list[int]) -> Choice:
+        decode = partial(self.tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
+        if not isinstance(job, Chat):
+            return Choice(number, job, decode, self.ends, prompt, len(self.echo(job, prompt)))
+        if not job.tools or job.tool_choice == "none":
+            return Choice(number, job, decode, self.ends)
+        parser = ToolParser(self.tokenizer, self.config, job, prompt)
+        # Special tokens stay in the text, since they may be what marks a call.
+        return Choice(number, job, self.tokenizer.decode, self.ends, parse=parser.parse)
+
+    def token(self, id_: int, logprob: float | None) -> Token:
+        text, raw = self._spell(id_)
+        return Token(id_, text, logprob, raw=raw)
+
+    def answer(self, question: Question) -> Json:
+        """vLLM's replies to /tokenize, /detokenize and /tokenizer_info."""
+        tokenizer = self.tokenizer
+        if isinstance(question, Tokenize):
+            if isinstance(question.of, Completion) and not isinstance(question.of.prompt, str):
+                raise BadInput("the prompt must be one text")
+            (ids,) = self.prompts(question.of, max(self.context, _MAX_TOKENIZED))
+            spelt = tokenizer.convert_ids_to_tokens(ids) if question.return_token_strs else None
+            reply = {"count": len(ids), "tokens": ids, "token_strs": spelt}
+            return reply | {"max_model_len": self.context}
+        if isinstance(question, Detokenize):
+            self._check_ids(question.tokens)
+            return {"prompt": tokenizer.decode(question.tokens)}
+        settings = tokenizer.init_kwargs.items()
+        return {
+            **{k: v for k, v in settings if isinstance(v, int) and abs(v) < 2**63},
+            **tokenizer.special_tokens_map,
+            **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+            "tokenizer_class": type(tokenizer).__name__,
+        }
+
+    def _check_ids(self, *groups: Iterable[int]) -> None:
+        if not all(0 <= each < self.vocab_size for group in groups for each in group):
+            raise BadInput(f"token ids must be from 0 to {self.vocab_size - 1}")
+
+    def _encode(self, add_special_tokens: bool, max_length: int, text: str) -> list[int]:
+        """A long text is first counted a slice at a time, so that refusing it costs little."""
+        encode, least = partial(self.tokenizer.encode, verbose=False), 0
+        for at in range(0, len(text) - _SLICE_CHARS, _SLICE_CHARS):
+            least += len(encode(text[at : at + _SLICE_CHARS])) - _TOKENS_PER_CUT
+            if least > max_length:
+                raise BadInput(f"the prompt is longer than the limit of {max_length:,} tokens")
+        return list(encode(text, add_special_tokens=add_special_tokens))
+
+    def _render(self, job: Chat) -> str:
+        if not self.tokenizer.chat_template:
+            raise BadInput("this version has no chat template; use /v1/completions")
+        if taken := _NOT_VARIABLES & job.chat_template_kwargs.keys():
+            raise BadInput(f"chat_template_kwargs cannot set {min(taken)!r}")
+        try:
+            template = self.tokenizer.get_chat_template(tools=job.tools or None)
+            if job.tools and job.tool_choice != "none" and "tools" not in template:
+                raise BadInput("this version's chat template has no place for `tools`")
+            text: str = self.tokenizer.apply_chat_template(  # in transformers' sandbox
+                _conversation(job.messages, template),
+                tools=job.tools or None,
+                add_generation_prompt=job.add_generation_prompt,
+                continue_final_message=job.continue_final_message,
+                tokenize=False,
+                **job.chat_template_kwargs,
+            )
+        except (TemplateError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise BadInput(f"the chat template refused this request: {describe(error)}") from None
+        return text
+
+
+def _load(files: Files) -> tuple[Any, Any]:
+    check_files(files)
+    if CONFIG not in files:
+        raise BadInput(f"it has no {CONFIG}, so transformers cannot tell what model it is")
+    settings = json_object(files[CONFIG], CONFIG)
+    if (kind := str(settings.get("model_type"))) not in transformers.CONFIG_MAPPING:
+        raise BadInput(
+            f"this transformers has no model of type {kind[:100]!r}, "
+            "and code from a checkpoint is never run"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        for name in (name for name in files if is_data(name) and not is_shard(name)):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(files[name])
+        config = transformers.AutoConfig.from_pretrained(folder, **OFFLINE)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **OFFLINE)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise BadInput("it has no tokenizer; publish the tokenizer's files with the weights")
+    return config, tokenizer
+
+
+def _spell(tokenizer: Any, id_: int) -> tuple[str, bytes]:
+    """A token's text, and its bytes if they are not whole characters."""
+    if UNFINISHED not in (text := tokenizer.decode([id_])):
+        return text, b""
+    name = tokenizer.convert_ids_to_tokens(id_)
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):  # SentencePiece's byte fallback
+        return text, bytes.fromhex(byte[1])
+    return text, bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else b""
+
+
+def _conversation(messages: list[Message], template: str) -> list[Json]:
+    """As in vLLM, a template that has no `developer` role gets one leading `system` message."""
+    turns = [_turn(message) for message in messages]
+    if re.search("[\"']developer[\"']", template) or all(m.role != "developer" for m in messages):
+        return turns
+    roles = "system", "developer"
+    orders = "\n\n".join(t["content"] for t in turns if t["role"] in roles and t["content"])
+    return [{"role": "system", "content": orders}, *(t for t in turns if t["role"] not in roles)]
+
+
+def _turn(message: Message) -> Json:
+    content = message.content or ""
+    reasoning = message.reasoning or message.reasoning_content
+    calls = [
+        {
+            "id": call.id,
+            "type": call.type,
+            "function": {"name": call.function.name, "arguments": _object(call.function.arguments)},
+        }
+        for call in message.tool_calls or []
+    ]
+    optional = {
+        "name": message.name,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+    }
+    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+    return {"role": message.role, "content": text} | {k: v for k, v in optional.items() if v}
+
+
+def _object(arguments: str | Json | None) -> Json:
+    """Templates want a mapping. A bad call in the history must not fail every later turn."""
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return arguments if isinstance(arguments, dict) else {}

@@ -1,0 +1,1 @@
+"""A live model that moves between versions."""

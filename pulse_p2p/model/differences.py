@@ -1,0 +1,42 @@
+"""Finds changes between two versions that a running model cannot take, such as a new config."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+from pulse_p2p.weights.files import Files, json_object
+from pulse_p2p.weights.snapshot import Snapshot
+
+OFFLINE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+CONFIG = "config.json"
+
+# Trainers rewrite these keys, but they do not affect the model's output.
+_IGNORED_KEYS = {"transformers_version", "use_cache", "_name_or_path", "name_or_path", "is_local"}
+_READ_AT_START = (
+    *(CONFIG, "generation_config.json", "*processor_config.json", "*chat_template*", "*.py"),
+    *("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
+
+
+def changed_setting(old: Mapping[str, object], new: Mapping[str, object]) -> str | None:
+    keys = (old.keys() | new.keys()) - _IGNORED_KEYS
+    return min((key for key in keys if old.get(key) != new.get(key)), default=None)
+
+
+def changed_file(old: Files, new: Files) -> str | None:
+    """Name a change to the files that a server reads once, when it starts."""
+    for path in sorted(old.keys() | new.keys()):
+        if old.get(path) == new.get(path) or not any(fnmatch(path, p) for p in _READ_AT_START):
+            continue
+        if not (path.endswith(".json") and path in old and path in new):
+            return path
+        if key := changed_setting(json_object(old[path], path), json_object(new[path], path)):
+            return f"{key[:100]!r} in {path}"
+    return None
+
+
+def needs_restart(old: Snapshot, new: Snapshot) -> str | None:
+    """Name a change that an engine can take only by restarting, if there is one."""
+    if odd := set(old.layout.tensors) ^ set(new.layout.tensors):
+        return f"the presence, dtype or shape of {min(tensor.name for tensor in odd)!r}"
+    return changed_file(old.files, new.files)

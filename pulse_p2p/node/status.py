@@ -1,0 +1,220 @@
+"""What a running node says of itself, as files in its home. No socket is opened for it.
+
+The home is private to its user, so nobody else can read these, or steer the node. A node rewrites
+its report twice a second. One that is much older means that the node is stuck or cannot write, so
+readers never take it for current.
+"""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pulse_p2p.common.disk import is_locked, locked
+from pulse_p2p.protocols.policy.pace import Skipping
+
+T = TypeVar("T")
+
+_CLAIM, _ALIVE = "node.lock", "alive.lock"
+LIVE, FLEET = "status.json", "fleet.json"
+SPREAD, WORKERS = "spread.json", "workers.json"  # these two outlast the node
+MAX_SPREADS = 1000
+_SECTION = "status-{}.json"
+STALE_S = 10.0
+_SECTION_EVERY_S = 1.0
+
+
+class Neighbour(msgspec.Struct):
+    peer_id: str
+    ip: str
+    relayed: bool
+    held: int | None
+    inbound: bool = False  # it dialled us
+
+
+class FleetEntry(msgspec.Struct):
+    peer_id: str
+    name: str
+    held: int | None
+    served: int | None
+    heard_at: float  # Unix seconds, by our clock
+    reason: str = ""
+
+
+class Spread(msgspec.Struct):
+    """The seconds from the signing of a version until the nodes that reported it held it."""
+
+    nodes: int
+    median_s: float
+    p90_s: float
+    slowest_s: float
+
+    @classmethod
+    def of(cls, ascending_s: list[float]) -> "Spread":
+        count = len(ascending_s)
+        return cls(count, *(ascending_s[math.ceil(share * count) - 1] for share in (0.5, 0.9, 1)))
+
+
+class Worker(msgspec.Struct, omit_defaults=True):
+    """A volunteer's work, as the gateway counted it."""
+
+    peer_id: str
+    state: str = "away"
+    replies: int = 0
+    tokens: int = 0
+    passed: int = 0  # checks
+    doubted: int = 0  # checks that withheld a reply, without proving a lie
+    fault: str = ""  # why it was dropped
+
+
+class Live(msgspec.Struct, kw_only=True):
+    """What only the running node knows. The rest of a status comes from the store."""
+
+    peer_id: str
+    addresses: list[str]
+    port: int | None
+    reachable: bool | None
+    seen_at_ip: str | None
+    neighbours: list[Neighbour]
+    dial_failure: str | None  # the latest
+    up_bytes_per_s: float
+    down_bytes_per_s: float
+    given_bytes: int
+    taken_bytes: int
+    month_bytes: int
+    monthly_budget_bytes: int | None
+    max_down_bytes_per_s: float | None
+    uploads: bool
+    is_bootstrap: bool = False
+    relayed_bytes: int = 0  # carried for other peers since the start
+    mirror_bytes: int = 0
+    mirror_failure: str | None = None
+    mirror_gives_news: bool = False
+    mirror_is_frozen: bool = False
+    missing_bytes: int = 0  # all that is needed to hold the version that it wants
+    sources: int = 0  # peers that offer some of that
+    deriving: bool = False
+    origin: str | None = None  # the run's origin, while it is being downloaded
+    skipping: Skipping | None = None  # if it follows only every Nth version
+    obstacle: str | None = None  # why it cannot keep up, such as a full disk, with the remedy
+    needs_upgrade: str | None = None
+    is_publisher: bool = False
+    heartbeat_age_s: float | None = None
+    heartbeat_version: int | None = None
+    report_every_s: int = 0
+
+
+class Figure(msgspec.Struct):
+    name: str  # in Prometheus's style, with its unit; a counter's ends in `_total`
+    value: float
+    meaning: str
+
+
+class Section(msgspec.Struct):
+    """What a job beside the node, such as the server, adds to `status` and the metrics."""
+
+    text: str  # its row in `status`
+    figures: list[Figure] = []
+    trouble: str | None = None  # a sentence, for as long as the job cannot do its work
+
+
+@contextmanager
+def claim(home: Path, *, wait: bool = False) -> Iterator[None]:
+    """Be the one node of a home. Onlookers probe a second lock, so they never cause a refusal."""
+    busy = None if wait else f"{home} is in use by another node; name another --home"
+    with locked(home / _CLAIM, busy):
+        for name in (LIVE, FLEET):
+            (home / name).unlink(missing_ok=True)
+        with locked(home / _ALIVE):
+            yield
+
+
+def is_running(home: Path) -> bool:
+    return is_locked(home / _ALIVE)
+
+
+def write(path: Path, value: object) -> None:
+    """Replace a status file. It is never synced, and a full disk only leaves it stale."""
+    new, now = path.with_suffix(".new"), time.time()
+    with suppress(OSError):
+        new.write_bytes(msgspec.json.encode(value))
+        os.utime(new, (now, now))  # a file server's clock may differ from ours
+        new.replace(path)
+
+
+def age_s(path: Path) -> float | None:
+    with suppress(FileNotFoundError):
+        return abs(time.time() - path.stat().st_mtime)
+    return None
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    """None unless a node is running on the home, has written this file, and still reports."""
+    is_current = _is_fresh(path.parent / LIVE) and is_running(path.parent)
+    return _load(path, kind) if is_current else None
+
+
+def known_peers(home: Path) -> list[FleetEntry]:
+    """The node's neighbours and, on the publisher, every node that has sent a fleet report."""
+    live = read(home / LIVE, Live)
+    peers = {entry.peer_id: entry for entry in read(home / FLEET, list[FleetEntry]) or ()}
+    for neighbour in live.neighbours if live else ():
+        unreported = FleetEntry(neighbour.peer_id, "", None, None, time.time())
+        entry = peers.setdefault(neighbour.peer_id, unreported)
+        if neighbour.held is not None:  # newer than any report
+            entry.held = neighbour.held
+    return list(peers.values())
+
+
+def spreads(home: Path) -> dict[str, Spread]:
+    """By the hash of the manifest, in hex."""
+    return _load(home / SPREAD, dict[str, Spread]) or {}
+
+
+def workers(home: Path) -> list[Worker]:
+    """As a gateway on this home last wrote them."""
+    return _load(home / WORKERS, list[Worker]) or []
+
+
+@contextmanager
+def reporting(home: Path, name: str, section: Callable[[], Section]) -> Iterator[None]:
+    """Show a section while the body runs. `section` is called once a second, on another thread."""
+    path, done = home / _SECTION.format(name), threading.Event()
+
+    def keep_writing() -> None:
+        while not done.wait(_SECTION_EVERY_S):
+            write(path, section())
+
+    write(path, section())
+    thread = threading.Thread(target=keep_writing, name=path.name, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            path.unlink()
+
+
+def sections(home: Path) -> dict[str, Section]:
+    """Those that are still being reported, by name."""
+    paths = filter(_is_fresh, sorted(home.glob(_SECTION.format("*"))))
+    found = {path.stem.partition("-")[2]: _load(path, Section) for path in paths}
+    return {name: section for name, section in found.items() if section}
+
+
+def _is_fresh(path: Path) -> bool:
+    return (age := age_s(path)) is not None and age < STALE_S
+
+
+def _load(path: Path, kind: type[T]) -> T | None:
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    return None

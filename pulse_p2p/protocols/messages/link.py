@@ -1,0 +1,180 @@
+"""What nodes say to each other on a link: one msgpack array a frame, led by its tag.
+
+A tag that we do not know is skipped, and so are extra fields at the end, so later releases can
+add both.
+"""
+
+from enum import IntFlag
+from typing import Annotated, get_args
+
+import msgspec
+
+from pulse_p2p.common.formats import Count, Digest, decode
+from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.messages.transfer import TransferMessage
+from pulse_p2p.protocols.records.invite import Addresses
+from pulse_p2p.protocols.records.signed import PublicKey
+
+WIRE_VERSION = 1
+MAX_RECORDS = 32  # of up to 48 KiB each, which fits a frame
+MAX_SPANS, MAX_SPAN_BYTES = 256, 1024
+MAX_CONTACTS = 32
+MAX_REPORT_BYTES = 640
+MAX_HOPS = 32
+MAX_ENVELOPE_BYTES = (1 << 20) + 1024  # a chunk as it is sent: at most a block, and a header
+
+_Claim = Annotated[bytes, msgspec.Meta(max_length=512)]
+_Span = Annotated[bytes, msgspec.Meta(max_length=MAX_SPAN_BYTES)]
+SpanRecords = Annotated[list[_Span], msgspec.Meta(max_length=MAX_SPANS)]
+
+
+class Feature(IntFlag):
+    """Messages that go only to a peer whose `Hello` says that it knows them."""
+
+    SPANS = 1
+    PUSH = 2
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Hello(_Message, frozen=True, tag=0):
+    """The first message each way. Versions and chunks flow only if both ends say `swarm`."""
+
+    wire_version: int  # the oldest that the sender speaks
+    run: PublicKey | None  # None from a bootstrap node that seeds no run
+    swarm: bool
+    bootstrap: bool  # introduces and relays for any run
+    addresses: Addresses
+    links: Count = 0  # in the swarm, so far
+    claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] | None = None
+    """To the sender's tickets. None from a release that knows nothing of guest lists."""
+    features: Count = 0  # the sum of the `Feature`s that the sender has
+
+
+class Here(_Message, frozen=True, tag=1):
+    """My addresses, sent when they change and as a keep-alive."""
+
+    addresses: Addresses
+
+
+class GetPeers(_Message, frozen=True, tag=2):
+    pass
+
+
+class Peers(_Message, frozen=True, tag=3):
+    contacts: Annotated[list[Addresses], msgspec.Meta(max_length=MAX_CONTACTS)]
+
+
+class DialBack(_Message, frozen=True, tag=4):
+    """Try this port at the IP that you see me at."""
+
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class DialedBack(_Message, frozen=True, tag=5):
+    ip: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f:.]{1,45}\Z")]
+    reached: bool
+
+
+class Listed(_Message, frozen=True, tag=6):
+    """The newest guest list, and the epoch whose key signed it."""
+
+    epoch: bytes
+    guests: bytes
+
+
+class Spanned(_Message, frozen=True, tag=7):
+    """Signed records of spans. Those that end at one version come together."""
+
+    records: SpanRecords
+
+
+class Head(_Message, frozen=True, tag=8):
+    """Where I stand. A peer that is ahead answers with its records."""
+
+    epoch: Count | None
+    version: Count | None
+    digest: Digest | None
+    forked: bool
+    held: Count | None
+    links: Count = 0
+
+
+class GetManifests(_Message, frozen=True, tag=9):
+    """Send this manifest and those before it, newest first."""
+
+    digest: Digest
+    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_RECORDS)]
+
+
+class Records(_Message, frozen=True, tag=10):
+    """Signed records, to be judged in this order. Gossip carries this message too."""
+
+    records: Annotated[list[bytes], msgspec.Meta(max_length=MAX_RECORDS)]
+
+
+class Fork(_Message, frozen=True, tag=11):
+    first: bytes
+    second: bytes
+
+
+class Reported(_Message, frozen=True, tag=12):
+    """A node's signed report, on its way to the publisher."""
+
+    report: Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]
+    hops: Annotated[int, msgspec.Meta(ge=0, le=MAX_HOPS)]
+
+
+class Claimed(_Message, frozen=True, tag=13):
+    """A claim to an unused invite, on its way to the publisher."""
+
+    claim: _Claim
+
+
+class AskSpan(_Message, frozen=True, tag=14):
+    """Please make the span whose record has this hash. The answer is an offer, or `NoSpan`."""
+
+    span: Digest
+
+
+class NoSpan(_Message, frozen=True, tag=32):
+    span: Digest
+
+
+class Part(_Message, frozen=True, tag=15):
+    """The next bytes of a chunk's envelope. A link carries one chunk at a time."""
+
+    item: bytes
+    index: Count
+    last: bool
+    data: bytes
+
+
+DiscoveryMessage = Here | GetPeers | Peers | DialBack | DialedBack
+SyncMessage = Head | GetManifests | Records | Fork
+Message = (Hello | DiscoveryMessage | SyncMessage | Listed | Claimed | Reported) | (
+    Spanned | AskSpan | NoSpan | Part | TransferMessage
+)
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    tag: int
+
+
+_TAGS = {kind.__struct_config__.tag for kind in get_args(Message)}
+_decoder = msgspec.msgpack.Decoder(Message)
+
+encode_message = msgspec.msgpack.Encoder().encode
+
+
+def decode_message(frame: bytes) -> Message | None:
+    """None for a message from a later release. Raises `BadInput` for a malformed one."""
+    try:
+        message: Message = _decoder.decode(frame)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        if decode(frame, _Tagged, "a message").tag in _TAGS:
+            raise BadInput(f"a message is malformed: {error}") from None
+        return None
+    return message

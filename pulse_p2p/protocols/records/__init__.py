@@ -1,0 +1,1 @@
+"""What is signed, stored and passed around: records, invites and addresses."""

@@ -1,0 +1,1 @@
+"""Which records and which peers to believe."""

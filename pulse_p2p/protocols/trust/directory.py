@@ -1,0 +1,119 @@
+"""Which peer is the run's gateway, and where to reach it.
+
+The publishing key signs a `Grant` that names the gateway, and the gateway signs a `Notice` of its
+addresses. Every node passes the newest of each to its neighbours. A newer grant or a new epoch
+revokes a grant, and none counts once the run has ended.
+
+A signature must not send a volunteer into its own network. So a notice travels with the outermost
+IP that it has passed, and is dialled only on that IP's word. Once it has crossed the internet, only
+its public addresses count, even if a neighbour on our LAN repeats it.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar, assert_never
+
+from pulse_p2p.errors import BadInput, PulseError
+from pulse_p2p.protocols.messages.notice import Tell
+from pulse_p2p.protocols.records.addresses import Scope, peer_id_from_key, trust_of
+from pulse_p2p.protocols.records.signed import Epoch, Grant, Notice, check_signature, parse
+
+R = TypeVar("R", Grant, Notice)
+
+
+@dataclass(frozen=True, slots=True)
+class Linked:
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class EpochChanged:
+    epoch: Epoch
+
+
+@dataclass(frozen=True, slots=True)
+class Told:
+    """`ip` is the teller's, or None for what this home signed or stored."""
+
+    message: Tell
+    ip: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """Swap `Tell` messages with this peer, or with every linked peer if it is None."""
+
+    peer: str | None
+
+
+Event = Linked | EpochChanged | Told
+
+
+class Directory:
+    def __init__(self) -> None:
+        self.epoch: Epoch | None = None
+        self.grant: Grant | None = None
+        self.notice: Notice | None = None
+        self.told_by_ip: str | None = None
+        self._has_doubts = False
+
+    @property
+    def gateway(self) -> str | None:
+        """The only peer that a volunteer takes work from."""
+        return peer_id_from_key(self.grant.gateway) if self.grant and self.grant.gateway else None
+
+    @property
+    def known(self) -> Tell:
+        grant, notice = self.grant, self.notice
+        return Tell(grant.raw if grant else None, notice.raw if notice else None, self.told_by_ip)
+
+    def handle(self, event: Event, now: float) -> list[Exchange]:
+        match event:
+            case Linked():
+                return [Exchange(event.peer)] if self.grant else []
+            case EpochChanged():
+                # A grant that we could not judge may be of this epoch, so we ask for it again.
+                asks, self._has_doubts = self._has_doubts, False
+                self.epoch, self.grant, self.notice, self.told_by_ip = event.epoch, None, None, None
+                return [Exchange(None)] if asks or event.epoch.ends_run else []
+            case Told():
+                before = self.known
+                # A record that we cannot verify is no offence: the teller may be an epoch ahead.
+                with suppress(PulseError, ValueError):
+                    self._learn(event.message, event.ip)
+                self._has_doubts |= event.message.grant not in (None, self.known.grant)
+                return [Exchange(None)] if self.known != before else []
+            case _:
+                assert_never(event)
+
+    def _learn(self, told: Tell, ip: str | None) -> None:
+        if not (self.epoch and told.grant) or self.epoch.ends_run:
+            return
+        grant = self._verified(told.grant, Grant, self.epoch.publishing_key)
+        if _is_newer(grant, self.grant):
+            if not self.grant or self.grant.gateway != grant.gateway:
+                self.notice = self.told_by_ip = None
+            self.grant = grant
+        if told.notice and self.grant and self.grant.gateway:
+            notice = self._verified(told.notice, Notice, self.grant.gateway)
+            ip = min(ip, told.told_by_ip, key=_trust)
+            is_nearer = notice == self.notice and _trust(ip) > _trust(self.told_by_ip)
+            if is_nearer or _is_newer(notice, self.notice):
+                self.notice, self.told_by_ip = notice, ip
+
+    def _verified(self, raw: bytes, kind: type[R], key: bytes) -> R:
+        assert self.epoch
+        record = parse(raw)
+        is_current = (record.run, record.epoch) == (self.epoch.run, self.epoch.epoch)
+        if not (isinstance(record, kind) and is_current):
+            raise BadInput("the record is not of this epoch")
+        check_signature(record, key)
+        return record
+
+
+def _trust(ip: str | None) -> Scope:
+    return Scope.SPECIAL if ip is None else trust_of(ip)
+
+
+def _is_newer(record: R, known: R | None) -> bool:
+    return known is None or (record.time_ms, record.raw) > (known.time_ms, known.raw)

@@ -1,0 +1,246 @@
+"""Takes jobs from the run's gateway, has a backend do them, and signs the replies.
+
+The volunteer opens the session, so it needs no open port, and it opens one only to the peer that
+the publishing key has named. rollouts/core/worker.py decides what to take and when to send.
+"""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from typing import assert_never
+
+import msgspec
+import trio
+
+from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Start
+from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
+from pulse_p2p.net.link import Channel
+from pulse_p2p.net.meter import HEADER_BYTES, PAYLOAD_BYTES, Meter
+from pulse_p2p.net.tasks import background_tasks
+from pulse_p2p.node import status
+from pulse_p2p.node.work import Office
+from pulse_p2p.rollouts.core import messages, worker
+from pulse_p2p.rollouts.core.events import Served
+from pulse_p2p.rollouts.core.messages import Assign, Declined, Done, Dropped, Made, Recall
+from pulse_p2p.rollouts.core.share import Load
+from pulse_p2p.rollouts.core.transcript import Transcript, read_job
+from pulse_p2p.store.work import CONTRIBUTED, Contribution
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 0.05  # at the backend's version, for which requests may be waiting
+_RATE_WINDOW_S = 1.0
+_FRAMING_BYTES = 100  # that yamux and Noise add to one send
+_SAVE_S = 10.0
+_FIRST_RETRY_S, _MAX_RETRY_S, _RETRY_DROPPED_S = 0.25, 8.0, 600.0
+
+
+class _WasDropped(Unavailable):
+    pass
+
+
+class Volunteer:
+    """`backend` gives None until there is one. It can generate `slots` sequences at once."""
+
+    max_inbound: int | None = None
+
+    def __init__(self, backend: Callable[[], Backend | None], slots: int) -> None:
+        self.backend, self.slots = backend, min(slots, messages.MAX_SLOTS)
+        self.contributed = Contribution()
+        self._session: _Session | None = None
+        self._state, self._trouble = "waiting for the run to name a gateway", False
+
+    async def run(self, office: Office) -> None:
+        self.contributed = msgspec.structs.replace(office.home.index.get(CONTRIBUTED))
+        with status.reporting(office.home.path, "work", self._section):
+            async with background_tasks() as nursery:
+                nursery.start_soon(self._keep_saving, office)
+                await self._keep_working(office)
+
+    async def _keep_working(self, office: Office) -> None:
+        retry_s = _FIRST_RETRY_S
+        while True:
+            changed, began_at = office.changed, trio.current_time()
+            if not (gateway := office.directory.gateway):
+                self._say(office.home.ledger.ending or "waiting for the run to name a gateway")
+                with trio.move_on_after(_MAX_RETRY_S):
+                    await changed.wait()
+                office.ask_a_peer()
+                continue
+            office.keep_link(gateway, True)
+            try:
+                await self._work_for(gateway, office)
+            except _WasDropped as error:
+                self._say(f"the gateway has dropped this volunteer: {error}", trouble=True)
+            except PulseError as error:
+                self._say(f"waiting for the gateway: {describe(error)}")
+                office.ask_a_peer()
+            finally:
+                self._session = None
+                office.keep_link(gateway, False)
+            if trio.current_time() - began_at > _MAX_RETRY_S:
+                retry_s = _FIRST_RETRY_S
+            with trio.move_on_after(_RETRY_DROPPED_S if self._trouble else retry_s):
+                await trio.sleep(_FIRST_RETRY_S)
+                await changed.wait()
+                while self._trouble and office.directory.gateway == gateway:
+                    await office.changed.wait()
+            retry_s = min(2 * retry_s, _MAX_RETRY_S)
+
+    async def _work_for(self, gateway: str, office: Office) -> None:
+        if gateway not in office.host.linked_peers():
+            await office.host.dial_any(office.addresses_of(gateway))
+        async with aclosing(await office.host.open_channel(gateway, messages.WORK_PROTOCOL)) as to:
+            self._say(f"working for the gateway {gateway}")
+            self._session = _Session(self, office, to)
+            await self._session.run()
+
+    def _say(self, state: str, *, trouble: bool = False) -> None:
+        if state != self._state:
+            log.log(logging.WARNING if trouble else logging.INFO, "%s", state)
+        self._state, self._trouble = state, trouble
+
+    def _section(self) -> status.Section:
+        given, session = self.contributed, self._session
+        running = session.machine.running_count if session else 0
+        text = f"{given.text}; {self._state}"
+        figures = [
+            status.Figure("replies_total", given.replies, "Replies made for the gateway."),
+            status.Figure("tokens_total", given.tokens, "Tokens in those replies."),
+            status.Figure("running", running, "The gateway's jobs that are running here."),
+        ]
+        return status.Section(text, figures, f"{self._state}." if self._trouble else None)
+
+    async def _keep_saving(self, office: Office) -> None:
+        saved = msgspec.structs.replace(self.contributed)
+        while True:
+            try:
+                await trio.sleep(_SAVE_S)
+            finally:
+                if saved != self.contributed:
+                    saved = msgspec.structs.replace(self.contributed)
+                    with trio.CancelScope(shield=True), suppress(PulseError):  # a full disk
+                        await trio.to_thread.run_sync(office.home.index.set, CONTRIBUTED(saved))
+
+
+class _Gauge:
+    """Tells what else than work is moving in one direction."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._work_bytes = meter, 0
+        self._samples = deque[tuple[float, int]]()
+
+    def count(self, size_bytes: int, reverse: "_Gauge") -> None:
+        """Count work as the meter does, with its headers and the acknowledgements of it."""
+        headers_bytes = math.ceil(size_bytes / PAYLOAD_BYTES) * HEADER_BYTES
+        self._work_bytes += size_bytes + headers_bytes + _FRAMING_BYTES
+        reverse._work_bytes += (headers_bytes + HEADER_BYTES) // 2
+
+    def load(self) -> Load:
+        now, other_bytes = trio.current_time(), self._meter.total_bytes - self._work_bytes
+        self._samples.append((now, other_bytes))
+        while len(self._samples) > 1 and self._samples[1][0] <= now - _RATE_WINDOW_S:
+            self._samples.popleft()
+        then, before_bytes = self._samples[0]
+        return Load((other_bytes - before_bytes) / max(now - then, _RATE_WINDOW_S), self._meter.cap)
+
+
+class _Session:
+    def __init__(self, volunteer: Volunteer, office: Office, channel: Channel) -> None:
+        self.machine = worker.Worker()
+        self._volunteer, self._office, self._channel = volunteer, office, channel
+        self._jobs: dict[int, trio.CancelScope] = {}
+        self._alarm = trio.CancelScope()
+        self._up, self._down = _Gauge(office.traffic.up), _Gauge(office.traffic.down)
+
+    async def run(self) -> None:
+        """Returns once the run has named another gateway, and raises if the session breaks."""
+        async with background_tasks() as self._nursery:
+            self._nursery.start_soon(self._listen)
+            self._nursery.start_soon(self._keep_time)
+            while self._office.directory.gateway == self._channel.peer:
+                loads = self._up.load(), self._down.load()
+                is_spent, slots = self._office.traffic.budget_is_spent, self._volunteer.slots
+                self._handle(worker.Conditions(self._served(), slots, *loads, is_spent))
+                await trio.sleep(_LOOK_S)
+
+    def _served(self) -> Served | None:
+        with suppress(Unavailable):
+            if backend := self._volunteer.backend():
+                card = backend.card()
+                return card["version"], bytes.fromhex(card["system_fingerprint"])
+        return None
+
+    def _handle(self, event: worker.Event) -> None:
+        for action in self.machine.handle(event, trio.current_time()):
+            match action:
+                case worker.Send():
+                    self._nursery.start_soon(self._send, action.messages)
+                case worker.Run():
+                    self._jobs[action.job] = scope = trio.CancelScope()
+                    self._nursery.start_soon(self._run_job, action.job, action.data, scope)
+                case worker.Stop():
+                    self._jobs.pop(action.job).cancel()
+                case _:
+                    assert_never(action)
+        if self.machine.deadline < self._alarm.deadline:
+            self._alarm.deadline = self.machine.deadline
+
+    async def _keep_time(self) -> None:
+        while True:
+            with self._alarm:
+                await trio.sleep(math.inf)
+            self._alarm = trio.CancelScope()
+            self._handle(worker.Tick())
+
+    async def _listen(self) -> None:
+        while True:
+            frame = await self._channel.receive()
+            self._down.count(len(frame), self._up)
+            match message := messages.decode_message(frame):
+                case Assign() | Recall():
+                    self._handle(message)
+                case Dropped():
+                    raise _WasDropped(printable(message.reason))
+
+    async def _send(self, outgoing: list[messages.Message]) -> None:
+        frames = list(map(messages.encode_message, outgoing))
+        await self._channel.send(*frames)
+        self._up.count(sum(map(len, frames)), self._down)
+        self._handle(worker.Sent())
+
+    async def _run_job(self, number: int, data: bytes, scope: trio.CancelScope) -> None:
+        with scope:
+            ending: Done | Declined
+            try:
+                ending = Done(number, await self._generate(number, data))
+            except Exception as error:  # whatever the model did, the session goes on
+                reason = describe(error)[: messages.MAX_REASON_CHARS]
+                ending = Declined(number, reason, isinstance(error, BadInput))
+            self._jobs.pop(number, None)
+            self._handle(ending)
+
+    async def _generate(self, number: int, data: bytes) -> bytes:
+        transcript, unsent = Transcript(read_job(data), data), bytearray()
+
+        def send(event: Event) -> None:
+            try:
+                unsent.extend(transcript.write(event))
+            except BadInput as error:
+                raise Unavailable(describe(error)) from None  # it is not the request's fault
+            if not isinstance(event, Start):  # which travels with the first tokens
+                self._handle(Made(number, bytes(unsent)))
+                unsent.clear()
+
+        if not (backend := self._volunteer.backend()) or not (
+            epoch := self._office.directory.epoch
+        ):
+            raise Unavailable(NO_MODEL)
+        await backend.run(transcript.job, send)
+        if not transcript.is_over:
+            raise Unavailable("its model stopped early")
+        self._volunteer.contributed.replies += 1
+        self._volunteer.contributed.tokens += transcript.token_count
+        return transcript.sign(self._office.identity, epoch).raw

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from pulse_p2p.codec.chain import Chain
+from pulse_p2p.errors import Damaged
+from pulse_p2p.model.host_copy import HostCopy, elements
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.publish import publish
+from pulse_p2p.store.rebuild import open_patches
+from pulse_p2p.weights.files import make_shards
+from pulse_p2p.weights.snapshot import InMemory
+from pulse_p2p.weights.table import BLOCK_BYTES, Layout, Tensor
+
+LARGE = Tensor("large", "BF16", (BLOCK_BYTES // 2 + 4096,))  # a whole block and a short one
+SMALL = [Tensor(dtype, dtype, (4096,)) for dtype in ("F32", "F8_E4M3", "F4", "I32", "C64", "F64")]
+EMPTY = Tensor("empty", "BF16", (0,))
+
+
+class Run:
+    """A run, and a host copy that starts at its version 0."""
+
+    def __init__(self, path):
+        self.home, self.host, self._rng = (
+            Home.create(path, []),
+            HostCopy(),
+            np.random.default_rng(0),
+        )
+        self.arrays = {
+            tensor: self._rng.integers(0, 256, tensor.size_bytes, np.uint8)
+            for tensor in (LARGE, EMPTY, *SMALL)
+        }
+        self.host.apply(self.host.changes_to(self.home, self.publish({})))
+
+    def publish(self, moves):
+        """Move each tensor's elements in a slice."""
+        for tensor, where in moves.items():
+            elements(self.arrays[tensor], tensor)[where] += 1
+        weights = InMemory(self.arrays, make_shards(Layout(self.arrays)))
+        return publish(self.home, weights, base_every=100, cache=False)
+
+    def assert_exact(self, changes):
+        """Sparse changes name just the elements that differ, and all lead to the new weights."""
+        for tensor, new in self.arrays.items():
+            old = self.host.weights.arrays[tensor]
+            differing = np.flatnonzero(elements(old, tensor) != elements(new, tensor))
+            assert (tensor in changes.changed) == bool(differing.size)
+            if differing.size and (indices := changes.changed[tensor].indices) is not None:
+                assert np.array_equal(indices, differing)
+        self.host.apply(changes)
+        assert all(np.array_equal(self.host.weights.arrays[t], a) for t, a in self.arrays.items())
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path / "home")
+
+
+def test_one_sparse_patch_is_prepared_without_comparing_any_floats(run, monkeypatch):
+    target = run.publish(dict.fromkeys([LARGE, *SMALL[:3]], np.s_[::97]))
+    with monkeypatch.context() as patched:
+        patched.delattr(np, "flatnonzero")
+        changes = run.host.changes_to(run.home, target)
+    run.assert_exact(changes)
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_sparse"),
+    [
+        ([np.s_[::97]], True),
+        ([np.s_[::97], np.s_[::89]], True),
+        ([np.s_[-4096:]], True),  # all of the short block, but little of the tensor
+        ([np.s_[:-4096:3]], False),
+        ([np.s_[:]], False),
+    ],
+)
+def test_changes_are_exact_whatever_the_hunks_and_however_many(run, steps, is_sparse):
+    for where in steps:
+        target = run.publish(dict.fromkeys([LARGE, *SMALL], where))
+    changes = run.host.changes_to(run.home, target)
+    assert (changes.changed[LARGE].indices is not None) == is_sparse
+    run.assert_exact(changes)
+
+
+def test_blocks_may_be_decoded_in_any_order_and_are_checked_at_the_end(run):
+    target = run.publish({LARGE: np.s_[::97]})
+    chain = Chain(run.host.weights, open_patches(run.home, [target]))
+    preparation, blocks = run.host.begin(chain), chain.layout.blocks
+    decoded = [preparation.decode(block) for block in reversed(blocks)][::-1]
+    with pytest.raises(Damaged, match="do not have the id"):
+        preparation.finish(target, [*decoded[:-1], decoded[0]._replace(changes=0)])
+    run.assert_exact(preparation.finish(target, decoded))

@@ -1,0 +1,62 @@
+from nacl.signing import SigningKey
+
+from pulse_p2p.protocols.messages.notice import Tell
+from pulse_p2p.protocols.records.addresses import may_dial, peer_id_from_key
+from pulse_p2p.protocols.records.signed import Epoch, Grant, Notice, sign
+from pulse_p2p.protocols.trust.directory import Directory, EpochChanged, Exchange, Linked, Told
+
+OWNER, PUBLISHER, GATEWAY, STRANGER = (SigningKey(bytes([n]) * 32) for n in range(4))
+RUN, NAME = bytes(OWNER.verify_key), peer_id_from_key(bytes(GATEWAY.verify_key))
+PUBLIC, LAN = "8.8.8.8", "192.168.1.5"
+
+
+def epoch(number=0, key=PUBLISHER):
+    record = Epoch(run=RUN, epoch=number, time_ms=0, publishing_key=bytes(key.verify_key))
+    return EpochChanged(sign(record, OWNER))
+
+
+def grant(time_ms=1, to=GATEWAY, by=PUBLISHER, number=0):
+    named = bytes(to.verify_key) if to else None
+    return sign(Grant(run=RUN, epoch=number, time_ms=time_ms, gateway=named), by).raw
+
+
+def notice(by=GATEWAY):
+    return sign(Notice(run=RUN, epoch=0, time_ms=1, addresses=("anywhere",)), by).raw
+
+
+def after(*events):
+    directory = Directory()
+    for event in (epoch(), *events):
+        directory.handle(Told(event, PUBLIC) if isinstance(event, Tell) else event, 0)
+    return directory
+
+
+def test_only_the_publishing_key_names_a_gateway_and_only_that_gives_its_addresses():
+    for false in (grant(by=STRANGER), grant(by=OWNER), grant(number=1), notice(PUBLISHER), b"?"):
+        assert after(Tell(false)).gateway is None
+    directory = after(Tell(grant(), notice(STRANGER)))
+    assert (directory.gateway, directory.notice) == (NAME, None)
+
+
+def test_a_newer_grant_or_epoch_revokes_and_an_old_grant_cannot_be_replayed():
+    first = Tell(grant(), notice())
+    assert after(first, Tell(grant(2, None)), first).gateway is None
+    assert after(first, epoch(1, STRANGER), first).gateway is None
+    assert after(first, Tell(grant(2, STRANGER)), first).notice is None
+
+
+def test_news_spreads_once_and_a_run_without_a_gateway_is_silent():
+    directory, told = after(), Told(Tell(grant(), notice()), PUBLIC)
+    assert directory.handle(Linked("ann"), 0) == []
+    assert [directory.handle(told, 0) for _ in range(2)] == [[Exchange(None)], []]
+    assert directory.handle(Linked("ann"), 0) == [Exchange("ann")]
+    assert after(Tell(grant(number=1))).handle(epoch(1), 0) == [Exchange(None)]
+
+
+def test_a_notice_that_crossed_the_internet_never_leads_into_our_network():
+    told = Tell(grant(), notice())
+    neighbour = after(told)
+    assert not may_dial("192.168.1.1", after(Told(neighbour.known, LAN)).told_by_ip)
+    assert after(Tell(grant(), notice(), "127.0.0.1")).told_by_ip == PUBLIC
+    assert after(Tell(grant(), notice(), "no address")).notice is None
+    assert may_dial("192.168.1.1", after(told, Told(told, LAN)).told_by_ip)

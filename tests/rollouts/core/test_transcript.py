@@ -1,0 +1,94 @@
+"""A volunteer's reply is untrusted input."""
+
+import math
+import struct
+
+import msgspec
+import pytest
+from nacl.signing import SigningKey
+
+from pulse_p2p.api.backend import Piece, Start, Token
+from pulse_p2p.api.requests import Completion
+from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.records.addresses import peer_id_from_key
+from pulse_p2p.protocols.records.signed import Epoch
+from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job
+
+JOB = Completion(prompt=[1, 2], max_tokens=2, logprobs=0)
+START = Start(0, None, bytes(32), [[1, 2]])
+
+
+def piece(token=3, logprob=-1.0, finish=None, choice=0, text=""):
+    return [Piece(choice, text, [Token(token, "", logprob)], finish)]
+
+
+def spelt(*events):
+    bodies = [each if isinstance(each, bytes) else msgspec.msgpack.encode(each) for each in events]
+    return b"".join(struct.pack("!I", len(body)) + body for body in bodies)
+
+
+def read(data, job=b"job"):
+    transcript = Transcript(JOB, job)
+    transcript.hold_to(Limits(vocab_size=10))
+    return transcript, [
+        e for at in range(0, len(data), 50) for e in transcript.read(data[at:][:50])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("events", "cause"),
+    [
+        ([piece()], "naming a version"),
+        ([Start(0, None, b"", [[1, 3]])], "other prompts"),
+        ([Start(0, None, b"", [])], "other prompts"),
+        ([START, piece(choice=1)], "not open"),
+        ([START, piece(choice=-1)], "not open"),
+        ([START, piece(10)], "model lacks"),
+        ([START, piece(-1)], "model lacks"),
+        *(([START, piece(logprob=x)], "logprob") for x in (None, math.nan, -math.inf, 0.5)),
+        ([START, piece(), piece()], "more tokens"),
+        ([START, piece(finish="length")], "not true"),
+        ([START, [Piece(0, "", [], "stop")]], "not true"),
+        ([START, piece(finish="stop"), piece()], "after its end"),
+        ([START, [Piece(0, "", [], is_prompt=True)]], "out of place"),
+        ([START, piece(text="x" * 200_000)], "larger"),
+        ([START, *[[]] * 30_000], "larger"),
+        ([START, b"\x91" * 1000], "malformed"),
+    ],
+)
+def test_a_reply_that_breaks_a_rule_is_refused(events, cause):
+    with pytest.raises(BadInput, match=cause):
+        read(spelt(*events))
+
+
+def test_a_receipt_binds_the_worker_the_run_the_job_and_every_byte():
+    key, run, events = SigningKey(bytes(32)), bytes(32), [START, piece(), piece(finish="length")]
+    name, written = peer_id_from_key(bytes(key.verify_key)), Transcript(JOB, b"job")
+    data = b"".join(map(written.write, events))
+    raw = written.sign(key, Epoch(run=run, epoch=0, time_ms=0, publishing_key=run)).raw
+    transcript, heard = read(data)
+    assert heard == events
+    transcript.check_receipt(raw, run, name)
+    for other, *arguments in [
+        (transcript, raw, run, peer_id_from_key(run)),
+        (transcript, raw, b"x" * 32, name),
+        (transcript, raw[:-1] + bytes([raw[-1] ^ 1]), run, name),
+        (read(data, b"another job")[0], raw, run, name),
+        (read(spelt(*events[:2]))[0], raw, run, name),
+        (read(spelt(START, piece(logprob=-2.0), events[2]))[0], raw, run, name),
+    ]:
+        with pytest.raises(BadInput):
+            other.check_receipt(*arguments)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"type": "Tokenize"},
+        {"type": "Completion", "prompt": "a", "route": "/pause"},
+        {"type": "Chat", "messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+    ],
+)
+def test_a_job_is_only_ever_text_to_continue(job):
+    with pytest.raises(BadInput):
+        read_job(msgspec.json.encode(job))

@@ -1,0 +1,76 @@
+import itertools
+import math
+import random
+
+from pulse_p2p.rollouts.core.verdicts import RECORD_TOKENS, Judge, Reading, Sample, Verdict
+
+NOISE = 0.04
+numbers = itertools.count()
+
+
+def reply(count=50, size=1.0, noise=None, **fields):
+    """Readings whose gaps are `size` times what rounding gives."""
+    rng = random.Random(seed := next(numbers))
+    gaps = (abs(rng.gauss(0, size * NOISE)) for _ in range(count))
+    return [Sample(seed, [Reading(next(numbers), gap, 1.0, noise, **fields) for gap in gaps])]
+
+
+def calibrated():
+    judge = Judge()
+    while judge.is_due:
+        assert judge.weigh("first", reply(noise=NOISE)) == Verdict()
+    return judge
+
+
+def checks_until_fault(judge, worker, make):
+    return next(count for count in range(1, 100) if judge.weigh(worker, make()).fault)
+
+
+def test_a_worker_twice_as_noisy_as_we_are_earns_a_record_and_keeps_it():
+    judge = calibrated()
+    verdicts = [judge.weigh("noisy", reply(size=2)) for _ in range(200)]
+    new = RECORD_TOKENS // 50 - 1
+    assert verdicts == [Verdict()] * new + [Verdict(has_record=True)] * (200 - new)
+
+
+def test_evidence_adds_up_over_short_replies_and_honest_work_earns_no_credit():
+    judge = calibrated()
+    for _ in range(100):
+        judge.weigh("veteran", reply())
+    for worker in "newcomer", "veteran":
+        assert 3 < checks_until_fault(judge, worker, lambda: reply(2, margin=15 * NOISE)) <= 5
+
+
+def test_one_wild_token_costs_the_reply_and_the_record_and_a_second_convicts():
+    judge = calibrated()
+    assert judge.weigh("w", reply(RECORD_TOKENS)).has_record
+    verdict = judge.weigh("w", reply(1, margin=math.inf))
+    assert verdict.doubt and not verdict.fault
+    assert judge.weigh("w", reply()) == Verdict()
+    assert "sampler" in judge.weigh("w", reply(1, margin=math.inf)).fault
+
+
+def test_the_same_rounding_error_or_the_same_lucky_draw_counts_once():
+    judge = calibrated()
+    same = reply(1, margin=20 * NOISE, temperature=1.0, hotter=5.0)
+    assert all(judge.weigh("w", same) == Verdict() for _ in range(50))
+    assert checks_until_fault(judge, "x", lambda: reply(1, temperature=1.0, hotter=5.1)) == 4
+
+
+def test_a_reply_on_which_the_model_is_noisy_is_judged_by_its_own_noise():
+    judge = calibrated()
+    assert not judge.evidence("w").is_alarmed_by(reply(), judge.noise)
+    assert judge.evidence("w").is_alarmed_by(reply(size=10), judge.noise)
+    assert judge.weigh("w", reply(size=10, noise=10 * NOISE)) == Verdict()
+    assert judge.weigh("w", reply(size=10, noise=NOISE)).fault
+
+
+def test_the_noise_follows_the_model_but_not_a_cheat():
+    judge = calibrated()
+    while not judge.is_due:
+        judge.weigh("w", reply(1))
+    assert judge.weigh("cheat", reply(size=1000, noise=1.0)).fault
+    assert math.isclose(judge.noise, NOISE)
+    for _ in range(400):
+        judge.weigh("w", reply(200, 0, NOISE / 2) if judge.is_due else reply(1, 0))
+    assert math.isclose(judge.noise, NOISE / 2)
