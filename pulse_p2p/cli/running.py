@@ -16,7 +16,8 @@ from pulse_p2p.cli.runs import retention_settings
 from pulse_p2p.common.units import parse_bytes, parse_rate
 from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.node.background import BackgroundNode
-from pulse_p2p.node.settings import REMEMBERED, Role, Settings
+from pulse_p2p.node.roles import Role
+from pulse_p2p.node.settings import REMEMBERED, Settings
 from pulse_p2p.observe.summary import narrate
 from pulse_p2p.owner.forget import is_being_forgotten
 from pulse_p2p.store.home import Home

@@ -22,12 +22,12 @@ from pulse_p2p.node.drafts import Drafts
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.links import Links
 from pulse_p2p.node.mirror import Mirrors
+from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.spans import make_spans_for
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.traffic import Traffic
-from pulse_p2p.node.work import Office
 from pulse_p2p.protocols.core import Config, Core, events
 from pulse_p2p.protocols.records.addresses import parse_address
 from pulse_p2p.protocols.records.invite import Invite
@@ -89,8 +89,10 @@ class Node:
             tasks.append(self.mirrors.run)
         if home:
             make_spans_for(driver, home)
-            office = Office(self.host, home, self.traffic, lambda: self.addresses, self.keep_link)
-            tasks.append(partial(office.run, settings.role))
+            context = NodeContext(
+                self.host, home, self.traffic, lambda: self.addresses, self.keep_link
+            )
+            tasks.append(partial(context.run, settings.role))
         await links.subscribe()
         emitters: dict[type, Callable[[Any], None]] = {
             events.Held: self._held,
@@ -225,7 +227,7 @@ async def open_node(
         stack.enter_context(status.claim(path))
         secret = Home(path).secret() if Home.has_run(path) else invite.secret if invite else None
         settings = settings.resolve(index)
-        traffic = Traffic(settings, index)
+        traffic = Traffic(index)
         host = await _listen(stack, path, index, settings, secret, traffic)
         if invite:
             Home.join(path, invite)

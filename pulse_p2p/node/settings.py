@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.node.roles import Role
 from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records.signed import MAX_NAME_CHARS
 from pulse_p2p.store import state
 from pulse_p2p.store.index import Index
-
-if TYPE_CHECKING:
-    from pulse_p2p.node.work import Office
 
 _MIN_BYTES_PER_S = 12_500  # below this, peers would take us for stalled
 
@@ -26,14 +24,6 @@ REMEMBERED: dict[str, state.Key[Any]] = {
     "origin": state.USE_ORIGIN,
 }
 """The fields of `Settings` that a home remembers, and where it keeps them."""
-
-
-class Role(Protocol):
-    """A gateway or a volunteer. It runs on the node's loop, for as long as the node does."""
-
-    max_inbound: int | None  # links, if it needs more than usual
-
-    async def run(self, office: "Office") -> None: ...
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import trio
 
 from pulse_p2p.errors import PulseError
 from pulse_p2p.net.meter import Meters
-from pulse_p2p.node.settings import Settings
 from pulse_p2p.store import state
 from pulse_p2p.store.index import Index
 
@@ -19,10 +18,10 @@ _SAVE_S, _SAVE_SHARE = 30.0, 0.01  # a crash forgets at most this much time, or 
 
 
 class Traffic:
-    def __init__(self, settings: Settings, index: Index) -> None:
-        self.meters = Meters(settings.max_up_bytes_per_s, settings.max_down_bytes_per_s)
+    def __init__(self, index: Index) -> None:
+        self.meters = Meters(index.get(state.MAX_UP), index.get(state.MAX_DOWN))
         self.up, self.down = self.meters.up, self.meters.down
-        self._index, self._budget_bytes = index, settings.monthly_bytes
+        self._index, self._budget_bytes = index, index.get(state.MONTHLY_DATA)
         self._callbacks: list[Callable[[bool], None]] = []
         self._saved = saved = index.get(state.USAGE)
         self.up.total_bytes, self.down.total_bytes = saved.given_bytes, saved.taken_bytes

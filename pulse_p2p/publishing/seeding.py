@@ -9,7 +9,8 @@ from typing import Any
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
-from pulse_p2p.node.settings import Role, Settings
+from pulse_p2p.node.roles import Role
+from pulse_p2p.node.settings import Settings
 from pulse_p2p.protocols.records.addresses import parse_address
 from pulse_p2p.store import signing, state, work
 from pulse_p2p.store.home import Home

@@ -20,7 +20,7 @@ from pulse_p2p.net.link import Channel
 from pulse_p2p.net.meter import HEADER_BYTES, PAYLOAD_BYTES, Meter
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import status
-from pulse_p2p.node.work import Office
+from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.rollouts.core import messages, worker
 from pulse_p2p.rollouts.core.events import Served
 from pulse_p2p.rollouts.core.messages import Assign, Declined, Done, Dropped, Made, Recall
@@ -52,49 +52,49 @@ class Volunteer:
         self._session: _Session | None = None
         self._state, self._trouble = "waiting for the run to name a gateway", False
 
-    async def run(self, office: Office) -> None:
-        self.contributed = msgspec.structs.replace(office.home.index.get(CONTRIBUTED))
-        with status.reporting(office.home.path, "work", self._section):
+    async def run(self, node: NodeContext) -> None:
+        self.contributed = msgspec.structs.replace(node.home.index.get(CONTRIBUTED))
+        with status.reporting(node.home.path, "work", self._section):
             async with background_tasks() as nursery:
-                nursery.start_soon(self._keep_saving, office)
-                await self._keep_working(office)
+                nursery.start_soon(self._keep_saving, node)
+                await self._keep_working(node)
 
-    async def _keep_working(self, office: Office) -> None:
+    async def _keep_working(self, node: NodeContext) -> None:
         retry_s = _FIRST_RETRY_S
         while True:
-            changed, began_at = office.changed, trio.current_time()
-            if not (gateway := office.directory.gateway):
-                self._say(office.home.ledger.ending or "waiting for the run to name a gateway")
+            changed, began_at = node.changed, trio.current_time()
+            if not (gateway := node.directory.gateway):
+                self._say(node.home.ledger.ending or "waiting for the run to name a gateway")
                 with trio.move_on_after(_MAX_RETRY_S):
                     await changed.wait()
-                office.ask_a_peer()
+                node.ask_a_peer()
                 continue
-            office.keep_link(gateway, True)
+            node.keep_link(gateway, True)
             try:
-                await self._work_for(gateway, office)
+                await self._work_for(gateway, node)
             except _WasDropped as error:
                 self._say(f"the gateway has dropped this volunteer: {error}", trouble=True)
             except PulseError as error:
                 self._say(f"waiting for the gateway: {describe(error)}")
-                office.ask_a_peer()
+                node.ask_a_peer()
             finally:
                 self._session = None
-                office.keep_link(gateway, False)
+                node.keep_link(gateway, False)
             if trio.current_time() - began_at > _MAX_RETRY_S:
                 retry_s = _FIRST_RETRY_S
             with trio.move_on_after(_RETRY_DROPPED_S if self._trouble else retry_s):
                 await trio.sleep(_FIRST_RETRY_S)
                 await changed.wait()
-                while self._trouble and office.directory.gateway == gateway:
-                    await office.changed.wait()
+                while self._trouble and node.directory.gateway == gateway:
+                    await node.changed.wait()
             retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
-    async def _work_for(self, gateway: str, office: Office) -> None:
-        if gateway not in office.host.linked_peers():
-            await office.host.dial_any(office.addresses_of(gateway))
-        async with aclosing(await office.host.open_channel(gateway, messages.WORK_PROTOCOL)) as to:
+    async def _work_for(self, gateway: str, node: NodeContext) -> None:
+        if gateway not in node.host.linked_peers():
+            await node.host.dial_any(node.addresses_of(gateway))
+        async with aclosing(await node.host.open_channel(gateway, messages.WORK_PROTOCOL)) as to:
             self._say(f"working for the gateway {gateway}")
-            self._session = _Session(self, office, to)
+            self._session = _Session(self, node, to)
             await self._session.run()
 
     def _say(self, state: str, *, trouble: bool = False) -> None:
@@ -113,7 +113,7 @@ class Volunteer:
         ]
         return status.Section(text, figures, f"{self._state}." if self._trouble else None)
 
-    async def _keep_saving(self, office: Office) -> None:
+    async def _keep_saving(self, node: NodeContext) -> None:
         saved = msgspec.structs.replace(self.contributed)
         while True:
             try:
@@ -122,7 +122,7 @@ class Volunteer:
                 if saved != self.contributed:
                     saved = msgspec.structs.replace(self.contributed)
                     with trio.CancelScope(shield=True), suppress(PulseError):  # a full disk
-                        await trio.to_thread.run_sync(office.home.index.set, CONTRIBUTED(saved))
+                        await trio.to_thread.run_sync(node.home.index.set, CONTRIBUTED(saved))
 
 
 class _Gauge:
@@ -148,21 +148,21 @@ class _Gauge:
 
 
 class _Session:
-    def __init__(self, volunteer: Volunteer, office: Office, channel: Channel) -> None:
+    def __init__(self, volunteer: Volunteer, node: NodeContext, channel: Channel) -> None:
         self.machine = worker.Worker()
-        self._volunteer, self._office, self._channel = volunteer, office, channel
+        self._volunteer, self._node, self._channel = volunteer, node, channel
         self._jobs: dict[int, trio.CancelScope] = {}
         self._alarm = trio.CancelScope()
-        self._up, self._down = _Gauge(office.traffic.up), _Gauge(office.traffic.down)
+        self._up, self._down = _Gauge(node.traffic.up), _Gauge(node.traffic.down)
 
     async def run(self) -> None:
         """Returns once the run has named another gateway, and raises if the session breaks."""
         async with background_tasks() as self._nursery:
             self._nursery.start_soon(self._listen)
             self._nursery.start_soon(self._keep_time)
-            while self._office.directory.gateway == self._channel.peer:
+            while self._node.directory.gateway == self._channel.peer:
                 loads = self._up.load(), self._down.load()
-                is_spent, slots = self._office.traffic.budget_is_spent, self._volunteer.slots
+                is_spent, slots = self._node.traffic.budget_is_spent, self._volunteer.slots
                 self._handle(worker.Conditions(self._served(), slots, *loads, is_spent))
                 await trio.sleep(_LOOK_S)
 
@@ -234,13 +234,11 @@ class _Session:
                 self._handle(Made(number, bytes(unsent)))
                 unsent.clear()
 
-        if not (backend := self._volunteer.backend()) or not (
-            epoch := self._office.directory.epoch
-        ):
+        if not (backend := self._volunteer.backend()) or not (epoch := self._node.directory.epoch):
             raise Unavailable(NO_MODEL)
         await backend.run(transcript.job, send)
         if not transcript.is_over:
             raise Unavailable("its model stopped early")
         self._volunteer.contributed.replies += 1
         self._volunteer.contributed.tokens += transcript.token_count
-        return transcript.sign(self._office.identity, epoch).raw
+        return transcript.sign(self._node.identity, epoch).raw

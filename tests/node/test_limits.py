@@ -19,13 +19,13 @@ from tests.runs import Run
 async def test_a_new_month_renews_the_budget(tmp_path, nursery, monkeypatch):
     index, changes = open_index(tmp_path), []
     index.set(state.USAGE(state.Usage(5000, 5000, "2001-01", 9000)))
-    settings = Settings(monthly_bytes=1000)
-    traffic = Traffic(settings, index)
+    Settings(monthly_bytes=1000).resolve(index)
+    traffic = Traffic(index)
     traffic.on_change(changes.append)
     nursery.start_soon(traffic.run)
     await trio.testing.wait_all_tasks_blocked()
     traffic.meters.received(1000)
-    await until(lambda: Traffic(settings, index).budget_is_spent)
+    await until(lambda: Traffic(index).budget_is_spent)
     monkeypatch.setattr("pulse_p2p.node.traffic._this_month", lambda: "2999-01")
     await until(lambda: changes == [True, False])
 

@@ -18,7 +18,7 @@ from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printa
 from pulse_p2p.net.link import Channel, LinkClosed
 from pulse_p2p.net.rate import Throttle
 from pulse_p2p.net.tasks import background_tasks
-from pulse_p2p.node.work import Office
+from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.protocols.trust.guestlist import why_no_work
@@ -55,17 +55,17 @@ class _Session:
 class Relay:
     def __init__(
         self,
-        office: Office,
+        node: NodeContext,
         policy: Policy,
         check: Check | None,
         nursery: trio.Nursery,
         *,
         named_only: bool = False,
     ) -> None:
-        self.versions, self._evidence = Versions(office.home.path), Evidence(office.home.path)
+        self.versions, self._evidence = Versions(node.home.path), Evidence(node.home.path)
         self.dispatcher = Dispatcher(policy, random.SystemRandom(), self._evidence.workers)
-        self.counts, self.tally = Counter[str](), Tally(office.home.path)
-        self._office, self._check, self._nursery = office, check, nursery
+        self.counts, self.tally = Counter[str](), Tally(node.home.path)
+        self._node, self._check, self._nursery = node, check, nursery
         self._wait_s = policy.wait_s
         self._named_only, self._guests = named_only, self.versions.home.guests
         self._numbers = itertools.count()
@@ -102,10 +102,10 @@ class Relay:
     @property
     def obstacle(self) -> str | None:
         """Why no volunteer can come, if that is so."""
-        me = self._office.host.peer_id
-        if self._office.directory.gateway == me:
+        me = self._node.host.peer_id
+        if self._node.directory.gateway == me:
             return None
-        return self._office.home.ledger.ending or (
+        return self._node.home.ledger.ending or (
             f"the run has not named this gateway; its publisher must run `pulse-p2p delegate {me}`"
         )
 
@@ -216,7 +216,7 @@ class Relay:
             return
         self._part(worker)
         self._sessions[worker] = session
-        self._office.keep_link(worker, True)
+        self._node.keep_link(worker, True)
         try:
             with session.scope, suppress(trio.TooSlowError):
                 async with background_tasks() as nursery:
@@ -229,7 +229,7 @@ class Relay:
     def _part(self, worker: str) -> None:
         if session := self._sessions.pop(worker, None):
             session.scope.cancel()
-            self._office.keep_link(worker, False)
+            self._node.keep_link(worker, False)
             self._handle(events.Left(worker))
 
     def _send(self, worker: str, outgoing: Sequence[messages.Message]) -> None:

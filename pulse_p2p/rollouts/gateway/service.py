@@ -13,7 +13,7 @@ from pulse_p2p.api.app import Api
 from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import status
-from pulse_p2p.node.work import Office
+from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.rollouts.core.dispatcher import TICK_S
 from pulse_p2p.rollouts.core.messages import WORK_PROTOCOL
 from pulse_p2p.rollouts.gateway.relay import Check, Relay
@@ -44,8 +44,8 @@ def _verifying(settings: GatewaySettings) -> Callable[[Path], Check | None]:
     return lambda home: Verifier(home, device, settings.max_lag).check
 
 
-def _may_claim(office: Office) -> bool:
-    return not office.home.ledger.has_ended and office.home.publishing_key() is not None
+def _may_claim(node: NodeContext) -> bool:
+    return not node.home.ledger.has_ended and node.home.publishing_key() is not None
 
 
 class Gateway:
@@ -65,20 +65,20 @@ class Gateway:
     def close(self) -> None:
         self._socket.close()
 
-    async def run(self, office: Office) -> None:
+    async def run(self, node: NodeContext) -> None:
         settings = self._settings
         api = Api(settings.model_name, key=settings.api_key, max_requests=_MAX_REQUESTS)
-        await trio.to_thread.run_sync(office.home.index.set, work.GATEWAY_URL(self.url))
-        with status.reporting(office.home.path, "gateway", lambda: self._section):
+        await trio.to_thread.run_sync(node.home.index.set, work.GATEWAY_URL(self.url))
+        with status.reporting(node.home.path, "gateway", lambda: self._section):
             async with background_tasks() as nursery:
-                check = self._check_on(office.home.path)
+                check = self._check_on(node.home.path)
                 api.backend = self.relay = Relay(
-                    office, self._policy, check, nursery, named_only=settings.named_only
+                    node, self._policy, check, nursery, named_only=settings.named_only
                 )
-                office.host.serve(WORK_PROTOCOL, self.relay.attend, max_per_peer=2)
-                await self._claim(office)
+                node.host.serve(WORK_PROTOCOL, self.relay.attend, max_per_peer=2)
+                await self._claim(node)
                 nursery.start_soon(asgi.serve, api.app, self._socket)
-                nursery.start_soon(self._keep_current, office)
+                nursery.start_soon(self._keep_current, node)
                 try:
                     while True:
                         self.relay.tick()
@@ -87,21 +87,21 @@ class Gateway:
                 finally:
                     self.relay.tally.write(self.relay.dispatcher.roster)
 
-    async def _claim(self, office: Office) -> None:
+    async def _claim(self, node: NodeContext) -> None:
         """A gateway on the publisher's home names itself, in place of any other."""
-        if _may_claim(office):
-            key, path = bytes(office.identity.verify_key), office.home.path
+        if _may_claim(node):
+            key, path = bytes(node.identity.verify_key), node.home.path
             await trio.to_thread.run_sync(lambda: work.delegate(Home(path), key))
-            office.look_at_home()
+            node.read_home()
         elif obstacle := self.relay.obstacle:
             log.info("%s", obstacle)
 
-    async def _keep_current(self, office: Office) -> None:
+    async def _keep_current(self, node: NodeContext) -> None:
         while True:
-            if not office.directory.grant and _may_claim(office):  # it is a new key
+            if not node.directory.grant and _may_claim(node):  # it is a new key
                 with suppress(PulseError):
-                    await self._claim(office)
-            office.give_notice()
+                    await self._claim(node)
+            node.give_notice()
             await self.relay.versions.read_limits()
             self._section = self._report()
             await trio.sleep(TICK_S)

@@ -1,10 +1,11 @@
-"""Drives the directory, which every node runs, and hosts a node's role: gateway or volunteer."""
+"""Hosts a node's role, gateway or volunteer, and spreads the news of where the gateway is."""
 
 import logging
 import math
 import random
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
+from typing import Protocol
 
 import msgspec
 import trio
@@ -14,7 +15,6 @@ from pulse_p2p.common.formats import decode
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.net.host import Host
 from pulse_p2p.net.link import Channel
-from pulse_p2p.node.settings import Role
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.protocols.messages.notice import NOTICE_PROTOCOL, Tell
 from pulse_p2p.protocols.records.signed import Notice, sign
@@ -30,7 +30,15 @@ _EXCHANGE_S = 10.0
 _PAUSE_S = 0.2  # between two exchanges with one peer
 
 
-class Office:
+class Role(Protocol):
+    """A gateway or a volunteer. It runs on the node's loop, for as long as the node does."""
+
+    max_inbound: int | None  # links, if it needs more than usual
+
+    async def run(self, node: "NodeContext") -> None: ...
+
+
+class NodeContext:
     """All that a role may use of its node. It reads `home`, but only the node refreshes it."""
 
     def __init__(
@@ -47,25 +55,27 @@ class Office:
         self.changed = trio.Event()  # set and replaced when the gateway may have become reachable
         self._addresses = addresses
         self._stored: list[bytes] = []
-        self._owed: dict[str, bool] = {}  # peers being told, and whether there is more to tell
-        self._to_tell, self._untold = trio.open_memory_channel[str](math.inf)
-        host.serve(NOTICE_PROTOCOL, self._swap)  # now, since a link may come before `run` does
+        self._has_news_for: dict[str, bool] = {}  # has an entry while an exchange is under way
+        self._queue, self._queued = trio.open_memory_channel[str](math.inf)
+        host.serve(
+            NOTICE_PROTOCOL, self._swap_notices
+        )  # now, since a link may come before `run` does
         host.on_link(self._linked)
 
     async def run(self, role: Role | None) -> None:
         async with trio.open_nursery() as nursery:
-            self.look_at_home()
+            self.read_home()
             if role:
                 nursery.start_soon(role.run, self)
-            nursery.start_soon(self._tell_forever)
+            nursery.start_soon(self._exchange_forever)
             while True:
                 await trio.sleep(_POLL_S)
                 with suppress(PulseError):  # a full disk; the node says so
-                    self.look_at_home()
+                    self.read_home()
                     if (grant := self.directory.known.grant) and grant not in self._stored:
                         await trio.to_thread.run_sync(self.home.index.set, work.HEARD_GRANT(grant))
 
-    def look_at_home(self) -> None:
+    def read_home(self) -> None:
         if (epoch := self.home.ledger.epoch) and epoch != self.directory.epoch:
             self._stored = []
             self._handle(directory.EpochChanged(epoch))
@@ -89,7 +99,7 @@ class Office:
     def ask_a_peer(self) -> None:
         """For a volunteer that cannot find the gateway, in case it has missed some news."""
         if peers := self.host.linked_peers():
-            self._owe(random.choice(peers))
+            self._queue_exchange(random.choice(peers))
 
     def addresses_of(self, gateway: str) -> dict[str, str | None]:
         """Each with the IP on whose word we would dial it, or None if the invite has it."""
@@ -101,39 +111,39 @@ class Office:
     def _linked(self, peer: str) -> None:
         self._handle(directory.Linked(peer))
         if peer == self.directory.gateway:
-            self._ring()
+            self._signal_change()
 
     def _handle(self, event: directory.Event) -> None:
         for exchange in self.directory.handle(event, trio.current_time()):
             if not exchange.peer:
-                self._ring()
+                self._signal_change()
             for peer in [exchange.peer] if exchange.peer else self.host.linked_peers():
-                self._owe(peer)
+                self._queue_exchange(peer)
 
-    def _owe(self, peer: str) -> None:
-        if peer not in self._owed:
-            self._to_tell.send_nowait(peer)
-        self._owed[peer] = True
+    def _queue_exchange(self, peer: str) -> None:
+        if peer not in self._has_news_for:
+            self._queue.send_nowait(peer)
+        self._has_news_for[peer] = True
 
-    def _ring(self) -> None:
+    def _signal_change(self) -> None:
         self.changed.set()
         self.changed = trio.Event()
 
-    async def _tell_forever(self) -> None:
+    async def _exchange_forever(self) -> None:
         async with trio.open_nursery() as nursery:
-            async for peer in self._untold:
-                nursery.start_soon(self._tell, peer)
+            async for peer in self._queued:
+                nursery.start_soon(self._exchange_with, peer)
 
-    async def _tell(self, peer: str) -> None:
-        while self._owed[peer]:
-            self._owed[peer] = False
-            with suppress(PulseError):  # it has gone, or its release does not know the protocol
+    async def _exchange_with(self, peer: str) -> None:
+        while self._has_news_for[peer]:
+            self._has_news_for[peer] = False
+            with suppress(PulseError):  # the peer has gone
                 async with aclosing(await self.host.open_channel(peer, NOTICE_PROTOCOL)) as to:
-                    await self._swap(to)
+                    await self._swap_notices(to)
             await trio.sleep(_PAUSE_S)
-        del self._owed[peer]
+        del self._has_news_for[peer]
 
-    async def _swap(self, channel: Channel) -> None:
+    async def _swap_notices(self, channel: Channel) -> None:
         try:
             with trio.move_on_after(_EXCHANGE_S):
                 await channel.send(msgspec.msgpack.encode(self.directory.known))
