@@ -1,7 +1,7 @@
 """A run that a test can publish to, version by version."""
 
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.checkpoints import contents, training, write_folder

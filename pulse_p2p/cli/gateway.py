@@ -77,11 +77,11 @@ def delegate(
 ) -> None:
     """Make another machine the run's gateway. It replaces any other."""
     from pulse_p2p.node import status
+    from pulse_p2p.owner import grants
     from pulse_p2p.protocols.records.addresses import key_of_peer
-    from pulse_p2p.store import work
     from pulse_p2p.store.home import Home
 
     name = peer_id.strip()
-    work.delegate(Home(home), None if name.lower() == "none" else key_of_peer(name))
+    grants.delegate(Home(home), None if name.lower() == "none" else key_of_peer(name))
     if not status.is_running(home):
         note("Volunteers will hear of this once a node runs on this home.")

@@ -121,8 +121,8 @@ def invite(
     list_: Annotated[bool, typer.Option("--list", help="Show the named invites instead.")] = False,
 ) -> None:
     """Print the one string that others need to join the run."""
+    from pulse_p2p.owner import guests
     from pulse_p2p.protocols.records.addresses import is_private
-    from pulse_p2p.store import guestlist
     from pulse_p2p.store.home import Home
 
     if expires is not None and name is None:
@@ -137,7 +137,7 @@ def invite(
     if name is None:
         made = store.invite(store.index.get(state.ADDRESSES))
     else:
-        made = guestlist.invite(store, name, None if expires is None else parse_duration(expires))
+        made = guests.invite(store, name, None if expires is None else parse_duration(expires))
     print(made.encode())
     if not made.addresses:
         note(

@@ -58,11 +58,11 @@ def publish(
 ) -> None:
     """Append a checkpoint to the run. A node may be running on the home, or not."""
     from pulse_p2p.net.hub import locate
+    from pulse_p2p.owner.publish import make_spans_without_a_node
     from pulse_p2p.publishing.checkpoints import CheckpointPublisher
     from pulse_p2p.publishing.origin import name_origin, suggest_origin
     from pulse_p2p.publishing.watch import Watcher
     from pulse_p2p.store.home import Home
-    from pulse_p2p.store.spans import make_spans_without_a_node
 
     if (checkpoint is None) == (watch is None):
         raise BadInput("give either a CHECKPOINT or --watch DIR")

@@ -101,10 +101,10 @@ def revoke(
     home: HomeOption = DEFAULT_HOME,
 ) -> None:
     """Withdraw a named invite."""
-    from pulse_p2p.store import guestlist
+    from pulse_p2p.owner import guests
     from pulse_p2p.store.home import Home
 
-    guestlist.revoke(store := Home(home), name)
+    guests.revoke(store := Home(home), name)
     print(printable(f"revoked {name}"))
     if not store.secret():
         note("This run is public, so anyone can still follow it; see `gateway --named-only`.")

@@ -13,9 +13,9 @@ from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.node import status
 from pulse_p2p.observe import activity
 from pulse_p2p.observe.facts import Summary, Trouble
+from pulse_p2p.owner.signing import left_behind
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.signing import left_behind
 from pulse_p2p.store.verify import known_damage
 
 _FULL_BYTES = 1 << 20  # with less free space than this, the index and the status can't be written

@@ -7,9 +7,10 @@ from nacl.signing import SigningKey
 
 from pulse_p2p.common.disk import locked
 from pulse_p2p.errors import BadInput, Unavailable
+from pulse_p2p.owner import grants, signing
 from pulse_p2p.protocols.records.signed import Epoch, Manifest, sign
 from pulse_p2p.protocols.trust import mirror_urls
-from pulse_p2p.store import guestlist, signing, state, work
+from pulse_p2p.store import guestlist, state
 from pulse_p2p.store.home import PUBLISH_LOCK, PUBLISHING_KEY, Home, now_ms
 from pulse_p2p.store.keys import new_key, read_key, write_key
 
@@ -93,7 +94,7 @@ def _start_epoch(
     # The key first: after a crash in between, nobody has seen the epoch, so this can rerun.
     write_key(home.path / PUBLISHING_KEY, bytes(key))
     signs = state.SIGNS_END if ends_run else state.SIGNS
-    grant = [] if mirrors is None else work.carried_over(home, epoch, key)
+    grant = [] if mirrors is None else grants.carried_over(home, epoch, key)
     with guestlist.carried_over(home, epoch, key) as guests:
         home.index.add([epoch], (), signs(epoch.digest.hex()), *guests, *grant)
     home.index.remove(lost, ())

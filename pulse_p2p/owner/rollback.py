@@ -4,12 +4,12 @@ Nothing is revoked. To every node the rollback is one more patch, so versions on
 """
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.owner.cache import CACHE
+from pulse_p2p.owner.publish import publish
+from pulse_p2p.owner.signing import check_may_sign
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store import milestones
-from pulse_p2p.store.cache import CACHE
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
-from pulse_p2p.store.signing import check_may_sign
 
 
 def roll_back(home: Home, version: int) -> Manifest:

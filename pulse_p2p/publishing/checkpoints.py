@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.complete import open_whole
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.cast import AsBf16, main_float
 from pulse_p2p.weights.checkpoint import Checkpoint
 

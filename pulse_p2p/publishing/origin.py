@@ -1,6 +1,6 @@
 """Pin a run's origin in its home, as the user names it or as we can tell by ourselves.
 
-The pin outlasts the process, and `store.publish` needs no network to act on it.
+The pin outlasts the process, and `owner.publish` needs no network to act on it.
 """
 
 import logging
@@ -10,10 +10,10 @@ from typing import Literal
 
 from pulse_p2p.errors import BadInput, PulseError, describe
 from pulse_p2p.net import hub
+from pulse_p2p.owner.signing import check_may_sign
 from pulse_p2p.protocols.records.origin import HubFiles
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.origin import PIN, Pin
-from pulse_p2p.store.signing import check_may_sign
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.files import is_shard
 

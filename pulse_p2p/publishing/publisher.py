@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from pulse_p2p.common.paths import expanded
 from pulse_p2p.errors import BadInput, Unavailable, describe
+from pulse_p2p.owner.publish import check_step, publish
 from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.adapters import loaded_from
@@ -30,7 +31,6 @@ from pulse_p2p.publishing.origin import name_origin, suggest_origin
 from pulse_p2p.publishing.seeding import Seeder
 from pulse_p2p.publishing.staging import Buffer
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import check_step, publish
 from pulse_p2p.weights.snapshot import Snapshot
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,9 @@ from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.roles import Role
 from pulse_p2p.node.settings import Settings
+from pulse_p2p.owner import signing
 from pulse_p2p.protocols.records.addresses import parse_address
-from pulse_p2p.store import signing, state, work
+from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home
 
 _POLL_S = 0.1

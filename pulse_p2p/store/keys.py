@@ -3,6 +3,8 @@
 import secrets
 from pathlib import Path
 
+from nacl.signing import SigningKey
+
 from pulse_p2p.common.disk import Handle, staged
 from pulse_p2p.errors import BadInput
 
@@ -12,6 +14,10 @@ MAX_KEY_FILE_BYTES = 4096
 
 def new_key() -> bytes:
     return secrets.token_bytes(KEY_BYTES)
+
+
+def public_key(seed: bytes) -> bytes:
+    return bytes(SigningKey(seed).verify_key)
 
 
 def write_key(path: Path, key: bytes) -> None:

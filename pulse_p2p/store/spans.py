@@ -1,23 +1,18 @@
 """Encode spans from the versions that a home holds, so that the trainer keeps nothing for them."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.common.disk import locked, scratch
-from pulse_p2p.errors import PulseError, Unavailable, describe
-from pulse_p2p.node import status
+from pulse_p2p.errors import Unavailable
 from pulse_p2p.protocols.policy import strides
 from pulse_p2p.protocols.records.metainfo import Brief
 from pulse_p2p.protocols.records.signed import Manifest, Span, sign
-from pulse_p2p.store import state
 from pulse_p2p.store.blobs import install_blob, metainfo_of
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.rebuild import check_rebuilt, diagnosed, open_version
-
-log = logging.getLogger(__name__)
 
 STAGING = ".spans.partial"
 
@@ -41,17 +36,6 @@ def make_spans(home: Home, end: Manifest, starts: Sequence[Manifest]) -> None:
                 spans.append(sign(Span.between(start, end, patch, epoch, now_ms()), key))
             home.index.add(spans, [item for span in spans for item in span.patch_items])
     home.refresh()
-
-
-def make_spans_without_a_node(home: Home, end: Manifest) -> None:
-    """A run that is only mirrored gets its spans from the command that publishes."""
-    if status.is_running(home.path) or home.index.get(state.MAX_DISK) is not None:
-        return
-    try:
-        if starts := strides.lacking_starts(home, end):
-            make_spans(home, end, starts)
-    except (PulseError, OSError) as error:
-        log.warning("version %d is published, but has no spans: %s", end.version, describe(error))
 
 
 def remake_span(home: Home, span: Span) -> None:

@@ -1,15 +1,9 @@
 """What a home keeps about work: the grant that names the gateway, and a volunteer's totals."""
 
-from contextlib import suppress
-
 import msgspec
-from nacl.signing import SigningKey
 
-from pulse_p2p.errors import BadInput, PulseError
-from pulse_p2p.protocols.records.signed import Epoch, Grant, parse, sign
 from pulse_p2p.store import state
-from pulse_p2p.store.home import Home, now_ms
-from pulse_p2p.store.signing import check_not_ended
+from pulse_p2p.store.home import Home
 
 
 class Contribution(msgspec.Struct):
@@ -30,27 +24,3 @@ GATEWAY_URL = state.Key[str | None]("gateway_url", str | None, None)
 
 def stored_grants(home: Home) -> list[bytes]:
     return [raw for key in (SIGNED_GRANT, HEARD_GRANT) if (raw := home.index.get(key))]
-
-
-def carried_over(home: Home, epoch: Epoch, key: SigningKey) -> list[state.Change]:
-    """The grant that this home signed in the current epoch, signed again for the next one."""
-    raw, current = home.index.get(SIGNED_GRANT), home.ledger.epoch
-    if not (raw and current and (grant := parse(raw)).epoch == current.epoch):
-        return []
-    return [SIGNED_GRANT(sign(msgspec.structs.replace(grant, epoch=epoch.epoch), key).raw)]
-
-
-def delegate(home: Home, gateway: bytes | None) -> Grant:
-    """Name the gateway by its public key, in place of any other. The home's node spreads this."""
-    check_not_ended(home)
-    key, epoch = home.publishing_key(), home.ledger.epoch
-    if not (key and epoch):
-        raise BadInput(f"{home.path} does not hold this run's current publishing key")
-    time_ms = now_ms()
-    for raw in stored_grants(home):  # the newest grant counts, even if our clock was set back
-        with suppress(PulseError):
-            if (earlier := parse(raw)).epoch == epoch.epoch:
-                time_ms = max(time_ms, earlier.time_ms + 1)
-    grant = sign(Grant(run=home.run, epoch=epoch.epoch, time_ms=time_ms, gateway=gateway), key)
-    home.index.set(SIGNED_GRANT(grant.raw))
-    return grant

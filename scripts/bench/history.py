@@ -17,11 +17,11 @@ from statistics import median
 import msgspec
 import numpy as np
 
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.signed import sign
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.store.retention import prune
 from pulse_p2p.weights.files import make_shards

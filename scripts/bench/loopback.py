@@ -22,8 +22,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from pulse_p2p.codec.envelope import unpack
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.common.units import parse_bytes, show_bytes
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.shard import make_header

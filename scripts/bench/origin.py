@@ -20,14 +20,13 @@ from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
+from pulse_p2p.owner.publish import make_spans_without_a_node, publish
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.origin import name_origin
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.origin import PIN, Pin
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import verify
-from pulse_p2p.store.spans import make_spans_without_a_node
 from pulse_p2p.weights.cast import Matched
 from pulse_p2p.weights.checkpoint import Checkpoint
 

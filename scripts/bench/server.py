@@ -25,13 +25,13 @@ import openai
 import psutil
 import torch
 import transformers
+from tests.compat.released import unpack
 
 from pulse_p2p.node import status
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from scripts.check.processes import PATIENCE_S, serving
-from tests.compat.released import unpack
 from tests.processes import NodeProcess, eventually
 
 SEEDED: list[dict[str, Any]] = [

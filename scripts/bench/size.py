@@ -25,9 +25,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pulse_p2p.codec.standalone import apply_patch
-from pulse_p2p.store.cache import MAX_PATCHES
+from pulse_p2p.owner.cache import MAX_PATCHES
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import FolderWriter

@@ -14,13 +14,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from pulse_p2p.owner.publish import make_spans_without_a_node, publish
 from pulse_p2p.protocols.policy.strides import STRIDES
 from pulse_p2p.sim import swarm
 from pulse_p2p.sim.scenario import parse
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
-from pulse_p2p.store.spans import make_spans_without_a_node
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.processes import NodeProcess, cli
 

@@ -23,8 +23,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pulse_p2p import Subscriber
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.common.units import show_bytes
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights import parallel
 from scripts.bench.codec import apply_in_place, load
 

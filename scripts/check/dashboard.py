@@ -29,11 +29,12 @@ from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.observe.dashboard import serving_dashboard
+from pulse_p2p.owner import guests
 from pulse_p2p.rollouts.core.verdicts import Verdict
 from pulse_p2p.rollouts.gateway.service import Gateway
 from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 from pulse_p2p.rollouts.volunteer import Volunteer
-from pulse_p2p.store import guestlist, state
+from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from tests.commands import cli
 from tests.observe.reports import running
@@ -130,7 +131,7 @@ def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
         backends = {name: Counter(first) for name in ("attic", "garage", "mallory")}
         backends["mallory"].edit = skipping
         for name, backend in backends.items():
-            own = guestlist.invite(home, "friend-3") if name == "mallory" else invite
+            own = guests.invite(home, "friend-3") if name == "mallory" else invite
             start(run.root / name, own, role=Volunteer(lambda b=backend: b, 8))
         for name, (limit, _) in HELD_UP.items():
             start(run.root / name, invite, **limit)

@@ -32,11 +32,11 @@ from pulse_p2p.api.backend import Piece, Start, Token, version_fields
 from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
+from pulse_p2p.owner.grants import delegate
 from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.work import delegate
 from sim.lab.namespaces import Namespace
 from tests.processes import COMMAND, eventually
 from tests.runs import Run

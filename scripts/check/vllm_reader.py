@@ -22,8 +22,8 @@ from safetensors.torch import load_file
 
 from pulse_p2p.engines import sparse_disk
 from pulse_p2p.model.host_copy import HostCopy
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 
 READER = "vllm/distributed/weight_transfer/sparse_disk_engine.py"

@@ -9,10 +9,10 @@ import random
 from pathlib import Path
 
 from pulse_p2p.errors import Damaged
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.sim.scenario import Scenario
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.shard import make_header

@@ -7,8 +7,8 @@ from pulse_p2p.codec.explain import explain
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.codec.standalone import diff_checkpoints
 from pulse_p2p.errors import BadInput
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.dtypes import DTYPES
 from tests.checkpoints import training, write_folder

@@ -13,8 +13,8 @@ from pulse_p2p.engines.folders import Folders
 from pulse_p2p.engines.sglang import Sglang
 from pulse_p2p.errors import BadInput
 from pulse_p2p.model.host_copy import Change
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.table import Tensor
 from tests.checkpoints import CONFIG, training, write_folder, write_shard

@@ -2,9 +2,9 @@
 
 from pulse_p2p.model.follow import Follower
 from pulse_p2p.owner.epochs import rotate_key
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store import state
 from pulse_p2p.store.home import OWNER_KEY, Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 
 

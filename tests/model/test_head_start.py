@@ -93,7 +93,7 @@ def abandon_a_draft(server):
         raise Unavailable("the disk is full")
 
     with pytest.MonkeyPatch.context() as patched, pytest.raises(Unavailable):
-        patched.setattr("pulse_p2p.store.publish.sign", fail)
+        patched.setattr("pulse_p2p.owner.publish.sign", fail)
         server.run.publish()
     assert server.decode_ahead() == ["embed"]
 

@@ -4,8 +4,8 @@ import pytest
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.errors import Damaged
 from pulse_p2p.model.host_copy import HostCopy, elements
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import open_patches
 from pulse_p2p.weights.files import make_shards
 from pulse_p2p.weights.snapshot import InMemory

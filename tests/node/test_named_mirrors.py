@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from pulse_p2p.owner import epochs
+from pulse_p2p.owner import epochs, grants
 from pulse_p2p.protocols.records.addresses import Scope
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.signed import check_signature, parse
@@ -68,7 +68,7 @@ async def test_a_signed_mirror_in_our_own_network_is_never_contacted(run, name, 
 def test_the_owner_changes_mirrors_without_disturbing_versions_keys_or_the_gateway(tmp_path):
     run = Run(tmp_path, weights=2000)
     run.publish(2)
-    key, grant = Home(run.path).publishing_key(), work.delegate(Home(run.path), bytes(32))
+    key, grant = Home(run.path).publishing_key(), grants.delegate(Home(run.path), bytes(32))
     home = ["--home", run.path]
     assert cli("mirrors", *home, "--add", A, "--add", B).split() == [A, B]
     assert cli("mirrors", *home, "--remove", " HTTPS://A.example.org/run ") == B

@@ -7,8 +7,8 @@ import trio
 from pulse_p2p.errors import Damaged
 from pulse_p2p.model.follow import due
 from pulse_p2p.owner import epochs
+from pulse_p2p.owner.publish import make_spans_without_a_node
 from pulse_p2p.protocols.records.signed import sign
-from pulse_p2p.store import spans
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import MirrorWriter
 from pulse_p2p.store.rebuild import verify
@@ -22,7 +22,7 @@ from tests.runs import Run
 def publish_with_spans(run, count, **options):
     for _ in range(count):
         manifest = run.publish(**options)
-        spans.make_spans_without_a_node(Home(run.path), manifest)
+        make_spans_without_a_node(Home(run.path), manifest)
     return Home(run.path)
 
 

@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from pulse_p2p.node import status
+from pulse_p2p.owner import signing
 from pulse_p2p.owner.epochs import rotate_key
-from pulse_p2p.store import signing
 from pulse_p2p.store.home import OWNER_KEY, Home
 from tests.node.swarms import publish, start_member, until
 from tests.runs import Run

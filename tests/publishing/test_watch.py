@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.owner.rollback import roll_back
 from pulse_p2p.publishing.checkpoints import CheckpointPublisher
 from pulse_p2p.publishing.watch import MARKED_QUIET_S, PATIENCE_S, QUIET_S, RETRY_S, Watcher
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.files import files_id
 from pulse_p2p.weights.snapshot import hash_blocks

@@ -4,9 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from pulse_p2p.store import cache, rebuild
+from pulse_p2p.owner import cache
+from pulse_p2p.owner.publish import publish
+from pulse_p2p.store import rebuild
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.checkpoints import contents, flip_bit
 from tests.runs import Run

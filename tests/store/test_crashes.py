@@ -8,10 +8,10 @@ from pulse_p2p.common.disk import Handle, sync
 from pulse_p2p.engines.folders import Folders, claimed
 from pulse_p2p.errors import PulseError
 from pulse_p2p.owner.epochs import rotate_key
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.store import state
 from pulse_p2p.store.home import OWNER_KEY, Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.store.retention import prune
 from pulse_p2p.weights.checkpoint import Checkpoint

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store import rebuild, state
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.retention import prune
 from pulse_p2p.store.verify import known_damage
 from pulse_p2p.weights.checkpoint import Checkpoint

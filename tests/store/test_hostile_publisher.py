@@ -10,8 +10,9 @@ import pytest
 from pulse_p2p.codec import diff, patch
 from pulse_p2p.engines.folders import Folders, claimed
 from pulse_p2p.errors import BadInput
+from pulse_p2p.owner import publish
 from pulse_p2p.protocols.records.signed import sign
-from pulse_p2p.store import base, publish
+from pulse_p2p.store import base
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.weights.snapshot import InMemory

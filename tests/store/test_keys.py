@@ -7,9 +7,9 @@ import pytest
 
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.owner.epochs import rotate_key
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import OWNER_KEY, PUBLISHING_KEY, Home
 from pulse_p2p.store.keys import read_key
-from pulse_p2p.store.publish import publish
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.processes import cli
 from tests.runs import Run

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from pulse_p2p.errors import BadInput, Damaged, NewerFormat, PulseError, Unavailable
+from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.publish import publish
 from pulse_p2p.store.rebuild import checkout
 from pulse_p2p.store.retention import prune
 from pulse_p2p.store.state import KEEP_ALL

@@ -14,6 +14,7 @@ from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import status
 from pulse_p2p.node.roles import NodeContext
+from pulse_p2p.owner import grants
 from pulse_p2p.rollouts.core.dispatcher import TICK_S
 from pulse_p2p.rollouts.core.messages import WORK_PROTOCOL
 from pulse_p2p.rollouts.gateway.relay import Check, Relay
@@ -91,7 +92,7 @@ class Gateway:
         """A gateway on the publisher's home names itself, in place of any other."""
         if _may_claim(node):
             key, path = bytes(node.identity.verify_key), node.home.path
-            await trio.to_thread.run_sync(lambda: work.delegate(Home(path), key))
+            await trio.to_thread.run_sync(lambda: grants.delegate(Home(path), key))
             node.read_home()
         elif obstacle := self.relay.obstacle:
             log.info("%s", obstacle)

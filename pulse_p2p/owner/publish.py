@@ -4,6 +4,7 @@ To survive a crash, items are made durable first, and then one transaction store
 marks them complete. A node announces only what that transaction has stored.
 """
 
+import logging
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,26 +12,32 @@ from pathlib import Path
 
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.common.disk import Handle, clear, install, locked, require_space, scratch
-from pulse_p2p.errors import BadInput, Damaged, Unavailable
+from pulse_p2p.errors import BadInput, Damaged, PulseError, Unavailable, describe
+from pulse_p2p.node import status
+from pulse_p2p.owner import signing
+from pulse_p2p.owner.announcer import Announcer
+from pulse_p2p.owner.cache import Cache
 from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
+from pulse_p2p.protocols.policy import strides
 from pulse_p2p.protocols.policy.rebase import base_is_due
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.origin import Origin, origin_chunk_bytes
 from pulse_p2p.protocols.records.signed import MAX_STEP, Manifest, sign
 from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
-from pulse_p2p.store import signing
+from pulse_p2p.store import state
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.blobs import install_blob, metainfo_of
-from pulse_p2p.store.cache import Cache
-from pulse_p2p.store.drafts import Announcer
 from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
 from pulse_p2p.store.items import PackFile
 from pulse_p2p.store.origin import origin_is_due, write_origin_patch
 from pulse_p2p.store.rebuild import check_rebuilt
 from pulse_p2p.store.retention import prune
+from pulse_p2p.store.spans import make_spans
 from pulse_p2p.weights.files import check_files, files_id
 from pulse_p2p.weights.snapshot import Snapshot, Tapped, hash_blocks
 from pulse_p2p.weights.table import Table
+
+log = logging.getLogger(__name__)
 
 
 def publish(
@@ -70,6 +77,17 @@ def publish(
     if manifest.is_base:
         prune(home)
     return manifest
+
+
+def make_spans_without_a_node(home: Home, end: Manifest) -> None:
+    """A run that is only mirrored gets its spans from the command that publishes."""
+    if status.is_running(home.path) or home.index.get(state.MAX_DISK) is not None:
+        return
+    try:
+        if starts := strides.lacking_starts(home, end):
+            make_spans(home, end, starts)
+    except (PulseError, OSError) as error:
+        log.warning("version %d is published, but has no spans: %s", end.version, describe(error))
 
 
 def check_step(step: int | None) -> int | None:
