@@ -18,9 +18,15 @@ _READ_AT_START = (
 )
 
 
-def changed_setting(old: Mapping[str, object], new: Mapping[str, object]) -> str | None:
-    keys = (old.keys() | new.keys()) - _IGNORED_KEYS
-    return min((key for key in keys if old.get(key) != new.get(key)), default=None)
+def changed_setting(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """Name a setting that differs and matters. A model of several parts nests their settings."""
+    for key in sorted((old.keys() | new.keys()) - _IGNORED_KEYS):
+        was: Any = old.get(key)
+        now: Any = new.get(key)
+        is_part = key.endswith("_config") and isinstance(was, dict) and isinstance(now, dict)
+        if changed_setting(was, now) if is_part else was != now:
+            return key
+    return None
 
 
 def changed_file(old: Files, new: Files) -> str | None:

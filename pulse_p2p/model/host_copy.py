@@ -65,6 +65,18 @@ class Changes:
         """Whether the old version has the same names, dtypes and shapes."""
         return self.old.keys() == set(self.table.layout.tensors)
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for c in self.changed.values() for part in c if part is not None)
+
+    def overwritten(self) -> dict[Tensor, Change]:
+        """The changes that would undo these. Call it before they are applied."""
+        undone = {}
+        for tensor, (where, _) in self.changed.items():
+            old = elements(self.old[tensor], tensor)
+            undone[tensor] = Change(where, old.copy() if where is None else old[where])
+        return undone
+
     def new(self, tensor: Tensor) -> Block:
         """A tensor's new bytes, for reading only."""
         if not (change := self.changed.get(tensor)):
@@ -167,11 +179,11 @@ class Preparation:
     def decode(self, block: BlockRef) -> Decoded:
         """Any thread may decode any block, in any order, and more than once."""
         tensor, (data, where) = block.tensor, self.new.trace(block)
-        values, span = elements(data, tensor), slice(block.offset, block.offset + block.size_bytes)
+        values, place = elements(data, tensor), slice(block.offset, block.offset + block.size_bytes)
         if tensor in self.added:
-            self.added[tensor][span], where = data, NOWHERE
+            self.added[tensor][place], where = data, NOWHERE
         elif where is None or not self.is_patched:
-            where = np.flatnonzero(values != elements(self.old[tensor][span], tensor))
+            where = np.flatnonzero(values != elements(self.old[tensor][place], tensor))
         if where.size > SPARSE_SHARE * values.size:
             return Decoded(digest_of(data.data), where.size, None, values)
         indices, values = where + block.offset // values.itemsize, values[where]

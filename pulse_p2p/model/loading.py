@@ -1,48 +1,90 @@
-"""Builds a transformers model on the host from a version's weights."""
+"""Builds a transformers model on the host from a version's weights.
+
+A `Subscriber` of a plain module needs no transformers, so it is imported only where it is used.
+"""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from pulse_p2p.errors import BadInput, PulseError, describe
 from pulse_p2p.model.binding import Binding
-from pulse_p2p.model.differences import OFFLINE
+from pulse_p2p.model.differences import CONFIG, OFFLINE
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import as_torch
+from pulse_p2p.weights.files import Files, json_object
 
 log = logging.getLogger(__name__)
 
 
-def build(config: Any, changes: Changes, dtype: str, device: torch.device) -> Binding:
-    """The caller moves the model to `device`, once it has made room there."""
+class Recipe(NamedTuple):
+    """How to build a model. The dtype "auto" is the one that its config or its weights have."""
+
+    device: torch.device
+    dtype: str = "auto"
+
+
+def read_config(files: Files, kind: Any = None) -> Any:
+    """A version's config, as `kind` or else as the class that transformers has for it."""
+    import transformers
+
+    if CONFIG not in files:
+        raise BadInput(f"it has no {CONFIG}, so transformers cannot tell what model it is")
+    name = str(json_object(files[CONFIG], CONFIG).get("model_type"))
+    if not kind and name not in transformers.CONFIG_MAPPING:
+        raise BadInput(
+            f"this transformers has no model of type {name[:100]!r}, "
+            "and code from a checkpoint is never run"
+        )
+    with tempfile.TemporaryDirectory() as folder, explained():
+        Path(folder, CONFIG).write_bytes(files[CONFIG])
+        return (kind or transformers.AutoConfig).from_pretrained(folder, **OFFLINE)
+
+
+def build(changes: Changes, recipe: Recipe) -> Binding:
+    """The caller moves the model to the recipe's device, once it has made room there."""
+    import transformers
+
+    config = read_config(changes.files)
     if getattr(config, "quantization_config", None):
         raise BadInput("it is quantised; serve it with `node --engine` or `node --out`")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise BadInput(f"transformers has no causal language model for {config.model_type!r}")
     state = {t.name: as_torch(changes.new(t), t) for t in changes.table.layout.tensors}
-    if device.type == "cpu":  # or the model would be the host copy
+    if recipe.device.type == "cpu":  # or the model would share its memory with the host copy
         state = {name: tensor.clone() for name, tensor in state.items()}
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if kind.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()
-    model = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=dtype,
-        attn_implementation=None,  # a config may name a kernel to download and run
-        experts_implementation=None,
-        generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
-        **OFFLINE,
-    )
-    binding = Binding(model, strict=False)
-    binding.adopt(changes.table)
+    with explained():
+        kind = _model_class(config)
+        if kind.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+        model = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=recipe.dtype,
+            attn_implementation=None,  # a config may name a kernel to download and run
+            experts_implementation=None,
+            generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
+            **OFFLINE,
+        )
+        binding = Binding(model, strict=False)
+        binding.adopt(changes.table)
     return binding
+
+
+def _model_class(config: Any) -> Any:
+    """A model that also takes pictures or sound, such as Qwen3-VL, can be given text alone."""
+    import transformers
+
+    kind = type(config)
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+    if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not config.is_encoder_decoder:
+        return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[kind]
+    raise BadInput(f"transformers has no causal language model for {config.model_type!r}")
 
 
 @contextmanager

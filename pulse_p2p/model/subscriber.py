@@ -7,21 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
 from pulse_p2p.common.paths import expanded
 from pulse_p2p.errors import BadInput, PulseError, Withdrawn, describe
-from pulse_p2p.model.binding import Binding, Update
-from pulse_p2p.model.differences import CONFIG, changed_setting
 from pulse_p2p.model.follow import POLL_S, Report, due, failure
-from pulse_p2p.model.host_copy import Changes, HostCopy
-from pulse_p2p.model.tensors import is_pretrained
+from pulse_p2p.model.live import LiveModel, Move
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite
-from pulse_p2p.weights.files import json_object
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +61,8 @@ class Subscriber:
         on_withdraw: Callable[[Version], object] = lambda _: None,
     ) -> None:
         self._on_withdraw = on_withdraw
-        self._binding = Binding(model, strict=strict)
-        self._host = HostCopy(expanded(host_copy) if host_copy else None)
         self._served: Manifest | None = None
-        self._prepared: Update | None = None
+        self._prepared: Move | None = None
         self._background = ThreadPoolExecutor(1, "pulse-p2p subscriber")
         self._settled: Future[None] = self._background.submit(lambda: None)
         self._node, path = None, expanded(home)
@@ -82,6 +76,13 @@ class Subscriber:
             )
             self._node = BackgroundNode(path, settings, read_invite(join))
         self._home = Home(path)
+        folder = expanded(host_copy) if host_copy else None
+        try:
+            self._live = LiveModel(self._home, model, host_copy=folder, strict=strict)
+        except BaseException:
+            if self._node:
+                self._node.close()
+            raise
         self._report = Report(self._home)
         self._view, self._view_lock = Home(path), threading.Lock()  # for `current`, on any thread
 
@@ -116,7 +117,7 @@ class Subscriber:
                     self._node.check()
                 if (left_s := give_up_at - time.monotonic()) <= 0:
                     return None
-                if not (self._settled.done() and self._host.decode_ahead(self._home)):
+                if not (self._settled.done() and self._live.decode_ahead()):
                     time.sleep(min(POLL_S, left_s))
         return _version(wanted)
 
@@ -128,9 +129,7 @@ class Subscriber:
         newest = due(self._home, self._served) or self._served
         target = newest if newest and version is None else self._home.require(version)
         try:
-            changes = self._host.changes_to(self._home, target)
-            self._check_config(changes)
-            self._prepared = self._binding.prepare(changes)
+            self._prepared = self._live.prepare(target)
         except PulseError as error:
             self._report.update(self._served, failure(target, error))
             raise
@@ -141,20 +140,20 @@ class Subscriber:
 
         If this raises, `current` says what the model holds: the version before, or None.
         """
-        if not (update := self._prepared):
+        if not (move := self._prepared):
             raise BadInput("nothing is prepared; call prepare() before commit()")
-        self._prepared, target = None, update.changes.manifest
+        self._prepared, target = None, move.manifest
         try:
             self._home.refresh()
             if self._home.ledger.disowns(target):
                 raise Withdrawn(target.version)
-            self._binding.commit(update)
+            self._live.commit(move)
         except BaseException as error:
-            self._served = self._served if self._binding.is_current else None
+            self._served = self._served if self._live.manifest else None
             self._report.update(self._served, failure(target, error))
             raise
         self._served = target
-        self._settled = self._background.submit(self._settle, update)
+        self._settled = self._background.submit(self._settle, target)
         return _version(target)
 
     def audit(self, *, repair: bool = True) -> list[str]:
@@ -162,15 +161,14 @@ class Subscriber:
         self._settled.result()
         if not self._served:
             raise BadInput("there is nothing to audit until a version is committed")
-        checked = self._host.changes_to(self._home, self._served)  # repairs the host copy too
-        self._host.apply(checked)
-        return self._binding.audit(self._host.weights, checked.table, repair=repair)
+        return self._live.audit(repair=repair)
 
     def close(self) -> None:
         """Stop the node, if this subscriber started one, and free the host copy."""
         self._background.shutdown()
         self._report.update(None)
-        self._host, self._prepared = HostCopy(), None
+        self._prepared = None
+        self._live.close()
         if self._node:
             self._node.close()
 
@@ -185,22 +183,10 @@ class Subscriber:
             self._on_withdraw(_version(served))
         return has_news
 
-    def _settle(self, update: Update) -> None:
+    def _settle(self, served: Manifest) -> None:
         """Bring the host copy up to a commit. It runs on our thread, to keep the pause short."""
-        self._host.apply(update.changes)
-        self._report.update(update.changes.manifest)
-
-    def _check_config(self, changes: Changes) -> None:
-        """A model was built from its config, which no update of its weights can change."""
-        old, new = self._host.weights.files.get(CONFIG), changes.files.get(CONFIG)
-        if old and new and old != new and is_pretrained(self._binding.model):
-            kind: Any = type(self._binding.model.config)
-            was, now = (kind.from_dict(json_object(each, CONFIG)).to_dict() for each in (old, new))
-            if key := changed_setting(was, now):
-                raise BadInput(
-                    f"version {changes.manifest.version} changes {key!r} in {CONFIG}; "
-                    "build the model again from `pulse-p2p checkout`, with a new Subscriber"
-                )
+        self._live.settle()
+        self._report.update(served)
 
 
 def _version(manifest: Manifest) -> Version:

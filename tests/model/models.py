@@ -33,6 +33,17 @@ def tiny(kind="llama", seed=0, dtype=torch.bfloat16, **settings):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+def tiny_vision(seed=0, dtype=torch.bfloat16):
+    """Qwen3-VL, which transformers does not count among its causal language models."""
+    torch.manual_seed(seed)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
+    text = _SIZES | {"head_dim": 8, "rope_parameters": rope}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
+
+
 def byte_tokenizer(template=TEMPLATE):
     vocabulary = {char: n for n, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     core = Tokenizer(models.BPE(vocabulary, []))

@@ -87,7 +87,7 @@ def test_a_live_model_equals_from_pretrained_in_place(tmp_path, kind, dtype, set
             before = bits(model)
             subscriber.prepare()
             assert bits(model) == before
-            assert bool(subscriber._prepared.scatters) == (version == 1)
+            assert bool(subscriber._prepared.update.scatters) == (version == 1)
             assert subscriber.commit().version == version
             assert bits(model) == bits(load(training.folders[-1], dtype=dtype))
         assert subscriber.audit() == [] and addresses(model) == places
@@ -215,7 +215,7 @@ def test_an_audit_names_and_repairs_what_changed_behind_its_back(
 ):
     model.to(device).model.norm.weight.data[3] += 1
     subscriber._settled.result()  # the host copy follows a commit in the background
-    next(iter(subscriber._host.weights.arrays.values()))[0] ^= 1
+    next(iter(subscriber._live._host.weights.arrays.values()))[0] ^= 1
     assert subscriber.audit(repair=False) == ["model.norm.weight"]
     assert subscriber.audit() == ["model.norm.weight"]
     assert subscriber.audit() == [] and bits(model) == bits(training.model)
@@ -223,7 +223,7 @@ def test_an_audit_names_and_repairs_what_changed_behind_its_back(
 
 def test_a_damaged_host_copy_never_reaches_the_model(training, model, subscriber):
     subscriber.audit()
-    for array in subscriber._host.weights.arrays.values():
+    for array in subscriber._live._host.weights.arrays.values():
         array[:8] = 0
     training.publish()
     assert update(subscriber) == 1 and bits(model) == bits(training.model)

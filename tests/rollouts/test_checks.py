@@ -22,12 +22,11 @@ from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.signed import check_signature, parse
 from pulse_p2p.rollouts.checks import passes
-from pulse_p2p.rollouts.checks.model import OwnModel
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Verdict
 from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store.home import Home
-from tests.model.models import END, TEMPLATE, Training, byte_tokenizer, load, tiny
+from tests.model.models import END, TEMPLATE, Training, byte_tokenizer, tiny
 from tests.processes import LOOPBACK, eventually
 
 seeds = itertools.count()
@@ -201,26 +200,6 @@ def test_a_volunteer_may_live_in_another_day(run):
     job, tomorrow = chat_of(), datetime.now() + timedelta(1)
     there = job_of(prompt=f"{tomorrow:%d %b} user: Hello\nassistant:", n=1, ignore_eos=False)
     assert run.check(job, run.answer(there)) == Verdict()
-
-
-def test_our_model_has_each_versions_bits_in_any_order_and_goes_back_without_the_store(tmp_path):
-    training = Training(tmp_path, tiny(), byte_tokenizer())
-    for share in 0.03, 0.03, 1.0, 0.03, 0.03:
-        training.publish(share=share)
-    training.model = tiny(num_hidden_layers=1)
-    training.publish()
-    versions = list(Home(training.home).ledger.line.values())
-    own = OwnModel(training.home, torch.device("cpu"), kept=2)
-
-    def visit(*numbers):
-        for number in numbers:
-            expected = load(training.folders[number], dtype=torch.float32).state_dict()
-            found = own.at(versions[number])[0].state_dict()
-            torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-    visit(5, 4, 0, 3)
-    (training.home / "items").rename(tmp_path / "away")
-    visit(1, 3, 2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])  # Gemma caps its logits after its head

@@ -20,13 +20,11 @@ from pulse_p2p.engines.builtin.paged import open_batch
 from pulse_p2p.engines.builtin.scheduler import Loaded, Scheduler
 from pulse_p2p.engines.builtin.task import Outcome, Task, check_version
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.model.binding import Update
-from pulse_p2p.model.differences import CONFIG, changed_file
-from pulse_p2p.model.host_copy import HostCopy
-from pulse_p2p.model.loading import build, explained, usable_device
+from pulse_p2p.model.differences import changed_file
+from pulse_p2p.model.live import LiveModel, Move
+from pulse_p2p.model.loading import Recipe, explained, usable_device
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
-from pulse_p2p.weights.files import Files
 
 
 class ServedModel:
@@ -43,8 +41,8 @@ class ServedModel:
         drain_s: float = 30.0,
         host_copy: Path | None = None,
     ) -> None:
-        self._home, self._dtype, self._device = home, dtype, usable_device(device)
-        self._host, self._keeps_requests = HostCopy(host_copy), keeps_requests
+        self._home, self._keeps_requests = home, keeps_requests
+        self._live = LiveModel(home, Recipe(usable_device(device), dtype), host_copy=host_copy)
         self._scheduler = Scheduler(max_batch, drain_s)
         self.counts = self._scheduler.counts
 
@@ -82,25 +80,18 @@ class ServedModel:
         return loaded.manifest if (loaded := self._scheduler.loaded) else None
 
     def decode_ahead(self) -> bool:
-        return self._host.decode_ahead(self._home)
+        return self._live.decode_ahead()
 
     def switch(self, manifest: Manifest) -> None:
-        changes, old = self._host.changes_to(self._home, manifest), self._scheduler.loaded
-        files, old_files = changes.files, self._host.weights.files
+        move, old = self._live.prepare(manifest), self._scheduler.loaded
         with explained():
-            texts = old.texts if old and not changed_file(old_files, files) else Texts(files)
-            is_same_model = not changed_file(_config_of(old_files), _config_of(files))
-            if old and is_same_model and changes.keeps_tensors:
-                new = Loaded(manifest, texts, old.binding)
-                change = partial(self._update, new, new.binding.prepare(changes))
-                keeps_requests = self._keeps_requests and texts is old.texts
-            else:
-                binding = build(texts.config, changes, self._dtype, self._device)
-                change = partial(self._replace, Loaded(manifest, texts, binding))
-                keeps_requests = False
+            is_same_text = old and not changed_file(self._live.files, move.files)
+            texts = old.texts if old and is_same_text else Texts(move.files)
+            change = partial(self._commit, move, Loaded(manifest, texts, move.binding))
+            keeps_requests = self._keeps_requests and move.is_in_place and bool(is_same_text)
             gives_up = partial(self._is_disowned, manifest, *([old.manifest] if old else []))
             self._scheduler.switch(change, keeps_requests=keeps_requests, gives_up=gives_up)
-        self._host.apply(changes)
+        self._live.settle()
 
     def withdraw(self, reason: str) -> None:
         self._scheduler.unload(reason)
@@ -119,34 +110,16 @@ class ServedModel:
             raise Unavailable(self._scheduler.absence)
         return loaded
 
-    def _update(self, new: Loaded, update: Update) -> None:
+    def _commit(self, move: Move, new: Loaded) -> None:
+        scheduler, old = self._scheduler, self._scheduler.loaded
+        if not move.is_in_place:
+            scheduler.batch = None  # the new model may need its memory
         try:
-            new.binding.commit(update)
-        except BaseException:
-            if not new.binding.is_current:
-                self._scheduler.loaded = self._scheduler.batch = None
-            raise
-        self._scheduler.loaded = new
-
-    def _replace(self, new: Loaded) -> None:
-        old, self._scheduler.batch = self._scheduler.loaded, None
-        try:
-            if old:
-                old.binding.model.cpu()
-            self._install(new)
-        except RuntimeError:  # it does not fit
-            new.binding.model.cpu()
-            self._scheduler.loaded = None
-            if old:
-                self._install(old)
-            raise
-
-    def _install(self, loaded: Loaded) -> None:
-        model, max_batch = loaded.binding.model.to(self._device), self.counts.max_batch
-        if max_batch > 1:
-            self._scheduler.batch = open_batch(model, max_batch, loaded.texts.context)
-        self._scheduler.loaded = loaded
-
-
-def _config_of(files: Files) -> Files:
-    return {CONFIG: files.get(CONFIG, b"{}")}
+            self._live.commit(move)
+        finally:
+            loaded = next((e for e in (new, old) if e and e.manifest == self._live.manifest), None)
+            if not loaded:
+                scheduler.batch = None
+            elif not (old and move.is_in_place) and (max_batch := self.counts.max_batch) > 1:
+                scheduler.batch = open_batch(self._live.model, max_batch, loaded.texts.context)
+            scheduler.loaded = loaded

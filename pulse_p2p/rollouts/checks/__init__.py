@@ -5,6 +5,5 @@ These need torch and transformers. docs/spot-checks.md has the method and its me
 claims      what can be checked exactly: the prompt, the text and the ending
 passes      our model's logits for a reply, and how far BF16 arithmetic moves them
 readings    how far each claimed token is from those logits
-model       our copy of the model, which moves between recent versions
 verifier    puts them together, and leaves the verdict to rollouts/core/verdicts.py
 """
