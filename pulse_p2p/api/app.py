@@ -1,7 +1,7 @@
 """The HTTP routes, the key and the limits, as a Starlette app in front of a backend.
 
-A job's pieces wait in memory for the client, so a slow reader never holds up the model. A client
-that hangs up ends its job.
+A reply's pieces wait in memory for the client, so a slow reader never holds up the model. A client
+that hangs up ends its request.
 """
 
 import hmac
@@ -68,43 +68,43 @@ class Api:
             exception_handlers={HTTPException: _on_error},
         )
 
-    async def _generate(self, kind: type[Generation], request: Request, send: Send) -> None:
-        with self._admission(request):
-            job = parse(await _read_body(request), kind)
+    async def _generate(self, kind: type[Generation], http: Request, send: Send) -> None:
+        with self._admission(http):
+            request = parse(await _read_body(http), kind)
             sender, events = trio.open_memory_channel[Event | HTTPException](math.inf)
             async with background_tasks() as nursery:
-                nursery.start_soon(_until_gone, request.receive, nursery.cancel_scope)
-                nursery.start_soon(self._run, job, sender)
+                nursery.start_soon(_until_gone, http.receive, nursery.cancel_scope)
+                nursery.start_soon(self._run, request, sender)
                 if isinstance(start := await anext(events), HTTPException):
                     raise start
                 assert isinstance(start, Start)
-                reply = Reply(job, self._name, start)
-                if job.stream:
-                    await _stream(reply, events, send, job.stream_options.include_usage)
+                reply = Reply(request, self._name, start)
+                if request.stream:
+                    await _stream(reply, events, send, request.stream_options.include_usage)
                 else:
-                    await _json(await _gather(reply, events))(request.scope, request.receive, send)
+                    await _json(await _gather(reply, events))(http.scope, http.receive, send)
 
     async def _run(
-        self, job: Generation, events: trio.MemorySendChannel[Event | HTTPException]
+        self, request: Generation, events: trio.MemorySendChannel[Event | HTTPException]
     ) -> None:
         with events:
             try:
-                await self._backend().run(job, events.send_nowait)
+                await self._backend().run(request, events.send_nowait)
             except Exception as error:
                 events.send_nowait(_refusal(error))
 
-    async def _ask(self, kind: type[Question], request: Request, send: Send) -> None:
-        with self._admission(request):
-            answer = await self._backend().ask(parse(await _read_body(request) or b"{}", kind))
-            await _json(answer)(request.scope, request.receive, send)
+    async def _ask(self, kind: type[Question], http: Request, send: Send) -> None:
+        with self._admission(http):
+            answer = await self._backend().ask(parse(await _read_body(http) or b"{}", kind))
+            await _json(answer)(http.scope, http.receive, send)
 
     async def _health(self, _: Request) -> Response:
         self._card()
         return _json({"status": "ok"})
 
-    async def _models(self, request: Request) -> Response:
-        self._check_key(request)
-        if request.path_params:
+    async def _models(self, http: Request) -> Response:
+        self._check_key(http)
+        if http.path_params:
             return _json(self._card())
         with suppress(HTTPException):
             return _json({"object": "list", "data": [self._card()]})
@@ -123,8 +123,8 @@ class Api:
         return self.backend
 
     @contextmanager
-    def _admission(self, request: Request) -> Iterator[None]:
-        self._check_key(request)
+    def _admission(self, http: Request) -> Iterator[None]:
+        self._check_key(http)
         if self._admitted >= self._max_requests:
             raise HTTPException(429, "too many requests are waiting; try again soon")
         self._admitted += 1
@@ -137,8 +137,8 @@ class Api:
         finally:
             self._admitted -= 1
 
-    def _check_key(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    def _check_key(self, http: Request) -> None:
+        scheme, _, given = http.headers.get("authorization", "").partition(" ")
         if self._key and not (
             scheme.lower() == "bearer"
             and hmac.compare_digest(given.encode("latin-1"), self._key.encode())
@@ -195,11 +195,11 @@ async def _stream(
     return await write(*usage, b"[DONE]", more=False)
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(http: Request) -> bytes:
     body = bytearray()
     with trio.fail_after(_CLIENT_TIMEOUT_S):
         while True:
-            if (message := await request.receive())["type"] == "http.disconnect":
+            if (message := await http.receive())["type"] == "http.disconnect":
                 raise ClientDisconnect
             body += message.get("body", b"")
             if len(body) > MAX_BODY_BYTES:
@@ -208,10 +208,10 @@ async def _read_body(request: Request) -> bytes:
                 return bytes(body)
 
 
-async def _until_gone(receive: Receive, job: trio.CancelScope) -> None:
+async def _until_gone(receive: Receive, scope: trio.CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    job.cancel()
+    scope.cancel()
 
 
 def _refusal(error: Exception) -> HTTPException:

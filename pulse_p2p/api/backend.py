@@ -58,7 +58,7 @@ class Piece(Struct, array_like=True, omit_defaults=True):
 
 
 class Start(Struct):
-    """A job's first event. A later one names the version of the pieces that follow it."""
+    """A reply's first event. A later one names the version of the pieces that follow it."""
 
     version: int
     step: int | None
@@ -96,8 +96,8 @@ class Backend(Protocol):
     def capacity(self) -> Capacity:
         """It is called many times a second, so it must not block."""
 
-    async def run(self, job: Generation, send: Callable[[Event], None]) -> None:
-        """Pass a job's events to `send` until every choice ends. Cancelling this ends the job."""
+    async def run(self, request: Generation, send: Callable[[Event], None]) -> None:
+        """Pass the reply's events to `send` until every choice ends. Cancel this to end it."""
 
     async def ask(self, question: Question) -> Json:
         """The reply to one of the tokenizer's routes."""

@@ -1,4 +1,4 @@
-"""A job's events in OpenAI's shapes: all in one reply, or a chunk for each piece."""
+"""A request's events in OpenAI's shapes: all in one reply, or a chunk for each piece."""
 
 import time
 import uuid
@@ -13,7 +13,7 @@ from pulse_p2p.api.requests import Chat, Generation
 class _Choice:
     pieces: list[Piece] = field(default_factory=list)  # a stream keeps none, to spare the collector
     has_begun: bool = False
-    spans: list[Json] = field(default_factory=list)  # which version made which of its tokens
+    versions: list[Json] = field(default_factory=list)  # which one made which of its tokens
     token_count: int = 0
     call_count: int = 0  # tool calls that have been sent
 
@@ -21,11 +21,11 @@ class _Choice:
 class Reply:
     """A chunk names the version that made its token. A whole reply names its first version."""
 
-    def __init__(self, job: Generation, model_name: str, start: Start) -> None:
-        self._job, self._first, self._is_chat = job, start, isinstance(job, Chat)
-        self._choices = [_Choice() for _ in range(job.n * len(start.prompts))]
-        self._names_versions = job.return_weight_versions
-        chat_object = "chat.completion.chunk" if job.stream else "chat.completion"
+    def __init__(self, request: Generation, model_name: str, start: Start) -> None:
+        self._request, self._first, self._is_chat = request, start, isinstance(request, Chat)
+        self._choices = [_Choice() for _ in range(request.n * len(start.prompts))]
+        self._names_versions = request.return_weight_versions
+        chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: Json = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if self._is_chat else "text_completion",
@@ -35,7 +35,7 @@ class Reply:
         self.restart(start)
 
     def restart(self, start: Start) -> None:
-        self._head |= version_fields(start if self._job.stream else self._first) | start.fields
+        self._head |= version_fields(start if self._request.stream else self._first) | start.fields
         self._label = f"v{start.version}-{start.weights_id.hex()}"  # as engines are labelled
         self._names_versions |= start.version != self._first.version
 
@@ -52,25 +52,25 @@ class Reply:
 
     def whole(self) -> Json:
         body = self._body([self._choice(each.pieces, True) for each in self._choices], True)
-        if self._job.prompt_logprobs is not None:
+        if self._request.prompt_logprobs is not None:
             places = [body] if self._is_chat else body["choices"]
             for place, choice in zip(places, self._choices, strict=False):
                 scored = choice.pieces[0].tokens
-                place["prompt_logprobs"] = _prompt_logprobs(scored, self._job.prompt_logprobs)
+                place["prompt_logprobs"] = _prompt_logprobs(scored, self._request.prompt_logprobs)
         return body | self._usage()
 
     def _count(self, piece: Piece) -> _Choice:
         choice = self._choices[piece.choice]
         if piece.tokens and not piece.is_prompt:
-            if not choice.spans or choice.spans[-1]["version"] != self._label:
-                choice.spans.append({"version": self._label, "start": choice.token_count})
+            if not choice.versions or choice.versions[-1]["version"] != self._label:
+                choice.versions.append({"version": self._label, "start": choice.token_count})
             choice.token_count += len(piece.tokens)
-            choice.spans[-1]["end"] = choice.token_count
+            choice.versions[-1]["end"] = choice.token_count
         return choice
 
     def _body(self, choices: list[Json], is_first: bool) -> Json:
         body = {**self._head, "choices": choices}
-        if self._is_chat and is_first and self._job.return_token_ids:
+        if self._is_chat and is_first and self._request.return_token_ids:
             body["prompt_token_ids"] = self._first.prompts[0]
         return body
 
@@ -81,24 +81,24 @@ class Reply:
         return {"usage": counts}
 
     def _choice(self, pieces: Sequence[Piece], is_first: bool) -> Json:
-        job, last, text = self._job, pieces[-1], "".join(piece.text for piece in pieces)
+        request, last, text = self._request, pieces[-1], "".join(piece.text for piece in pieces)
         choice: Json = {"index": last.choice, "finish_reason": last.finish, "logprobs": None}
         if self._is_chat:
-            choice["delta" if job.stream else "message"] = self._message(pieces, text, is_first)
+            choice["delta" if request.stream else "message"] = self._message(pieces, text, is_first)
         else:
             choice["text"] = text
-        if job.top_count is not None:
-            tokens = [t for p in pieces if job.echoes or not p.is_prompt for t in p.tokens]
+        if request.top_count is not None:
+            tokens = [t for p in pieces if request.echoes or not p.is_prompt for t in p.tokens]
             shape = self._chat_logprobs if self._is_chat else self._completion_logprobs
             choice["logprobs"] = shape(tokens)
-        if job.return_token_ids:
+        if request.return_token_ids:
             choice["token_ids"] = [t.id for p in pieces if not p.is_prompt for t in p.tokens]
             if is_first and not self._is_chat:
-                choice["prompt_token_ids"] = self._first.prompts[last.choice // job.n]
+                choice["prompt_token_ids"] = self._first.prompts[last.choice // request.n]
         if last.stop_reason is not None:
             choice["stop_reason"] = last.stop_reason
         if last.finish and self._names_versions:
-            choice["weight_versions"] = self._choices[last.choice].spans
+            choice["weight_versions"] = self._choices[last.choice].versions
         return choice
 
     def _message(self, pieces: Sequence[Piece], text: str, is_first: bool) -> Json:
@@ -108,19 +108,19 @@ class Reply:
         choice = self._choices[pieces[0].choice]
         for call in (call for piece in pieces for call in piece.calls):
             entry = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}
-            index = {"index": choice.call_count} if self._job.stream else {}
+            index = {"index": choice.call_count} if self._request.stream else {}
             message.setdefault("tool_calls", []).append(entry | index)
             message["content"] = text or None
             choice.call_count += 1
         return message
 
     def _name(self, token: Token) -> str:
-        return f"token_id:{token.id}" if self._job.return_tokens_as_token_ids else token.text
+        return f"token_id:{token.id}" if self._request.return_tokens_as_token_ids else token.text
 
     def _completion_logprobs(self, tokens: Sequence[Token]) -> Json:
         def alternatives(token: Token) -> Json:
             # Two tokens may be spelt alike. The chosen one wins, and otherwise the likelier.
-            top = token.top[: self._job.top_count]
+            top = token.top[: self._request.top_count]
             return {self._name(each): each.logprob for each in (*top, *reversed(top), token)}
 
         return {

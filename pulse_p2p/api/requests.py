@@ -210,7 +210,7 @@ class Chat(Generation, kw_only=True, tag=True):
 
 
 class Tokenize(_Request, kw_only=True, tag=True):
-    of: Completion | Chat  # the job whose prompt is wanted
+    of: Completion | Chat  # the request whose prompt is wanted
     return_token_strs: bool = False
 
 
@@ -231,8 +231,10 @@ def parse(body: bytes, kind: type[R]) -> R:
         fields = msgspec.json.decode(body, type=dict[str, Any])
         if kind is Tokenize:
             strings = fields.pop("return_token_strs", None) or False
-            job = _convert(fields, Chat) if "messages" in fields else _convert(fields, Completion)
-            fields = {"of": job, "version": job.version, "return_token_strs": strings}
+            request = (
+                _convert(fields, Chat) if "messages" in fields else _convert(fields, Completion)
+            )
+            fields = {"of": request, "version": request.version, "return_token_strs": strings}
         return _convert(fields, kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"bad request: {error}") from None

@@ -22,7 +22,7 @@ _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabula
 
 def process(
     logits: torch.Tensor,
-    job: Generation,
+    request: Generation,
     prompt: Sequence[int],
     made: Sequence[Sequence[int]],
     ends: Collection[int],
@@ -32,28 +32,30 @@ def process(
     `made` has, for each row of FP32 `logits`, the tokens so far. `ends` are the model's end tokens.
     """
     scores: Any = logits.clone()
-    if job.logit_bias:
-        scores[:, list(job.logit_bias)] += scores.new_tensor(list(job.logit_bias.values()))
+    if request.logit_bias:
+        scores[:, list(request.logit_bias)] += scores.new_tensor(list(request.logit_bias.values()))
     for row, ids in zip(scores, made, strict=True):
-        if len(ids) < job.min_tokens:
-            row[[end for end in (*ends, *job.stop_token_ids) if end < len(row)]] = -math.inf
-        if job.repetition_penalty != 1:
+        if len(ids) < request.min_tokens:
+            row[[end for end in (*ends, *request.stop_token_ids) if end < len(row)]] = -math.inf
+        if request.repetition_penalty != 1:
             seen: Any = row.new_tensor([[*prompt, *ids]], dtype=torch.long)
-            row[:] = RepetitionPenaltyLogitsProcessor(job.repetition_penalty)(seen, row[None])[0]
-        if job.presence_penalty or job.frequency_penalty:
+            row[:] = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)(seen, row[None])[
+                0
+            ]
+        if request.presence_penalty or request.frequency_penalty:
             counts = row.new_tensor(ids, dtype=torch.long).bincount(minlength=len(row)).float()
-            row -= job.frequency_penalty * counts + job.presence_penalty * (counts > 0)
-    if job.is_greedy:
+            row -= request.frequency_penalty * counts + request.presence_penalty * (counts > 0)
+    if request.is_greedy:
         return scores  # type: ignore[no-any-return]
     unused: Any = None  # transformers' warpers take the ids so far, and ignore them
-    if job.top_k > 0:
-        scores = TopKLogitsWarper(job.top_k)(unused, scores)
-    scores /= job.temperature
-    if job.min_p:
-        scores = MinPLogitsWarper(job.min_p)(unused, scores)
-    if job.top_p < 1:  # transformers' warper breaks ties differently, changing seeded replies
+    if request.top_k > 0:
+        scores = TopKLogitsWarper(request.top_k)(unused, scores)
+    scores /= request.temperature
+    if request.min_p:
+        scores = MinPLogitsWarper(request.min_p)(unused, scores)
+    if request.top_p < 1:  # transformers' warper breaks ties differently, changing seeded replies
         ranked, order = scores.softmax(-1).sort(descending=True, stable=True)
-        is_out = ranked.cumsum(-1) - ranked > job.top_p
+        is_out = ranked.cumsum(-1) - ranked > request.top_p
         scores.masked_fill_(is_out.scatter(1, order, is_out), -math.inf)
     return scores  # type: ignore[no-any-return]
 
@@ -61,37 +63,39 @@ def process(
 class Sampler:
     """A client's own seed drives torch's generator. Otherwise the faster `seeded` is used."""
 
-    def __init__(self, job: Generation, texts: Texts) -> None:
-        self._job, self._texts = job, texts
-        self._seed = secrets.randbits(63) if job.seed is None else job.seed
+    def __init__(self, request: Generation, texts: Texts) -> None:
+        self._request, self._texts = request, texts
+        self._seed = secrets.randbits(63) if request.seed is None else request.seed
         self._generator: torch.Generator | None = None
 
     def pick(
         self, logits: torch.Tensor, prompt: list[int], made: dict[int, list[int]]
     ) -> list[Token]:
         """The next token of each choice in `made`, which has their tokens so far by number."""
-        job = self._job
-        scores = process(logits, job, prompt, list(made.values()), self._texts.ends)
-        if job.is_greedy:
+        request = self._request
+        scores = process(logits, request, prompt, list(made.values()), self._texts.ends)
+        if request.is_greedy:
             picked = scores.argmax(-1)
         elif not scores.amax(-1).isfinite().all():
             raise ArithmeticError("the model gave no token a finite score")
-        elif job.for_gateway or job.seed is None:
+        elif request.for_gateway or request.seed is None:
             draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
             picked = seeded.pick(scores, draws)
         else:
             if self._generator is None:
                 self._generator = torch.Generator(logits.device).manual_seed(self._seed)
             picked = scores.softmax(-1).multinomial(1, generator=self._generator)[:, 0]
-        if job.top_count is None:
+        if request.top_count is None:
             return [Token(each) for each in picked.tolist()]
-        return self._tokens(logits, picked, job.top_count)
+        return self._tokens(logits, picked, request.top_count)
 
     def score(self, model: Any, prompt: list[int]) -> list[Token]:
-        """A prompt's tokens, each with its logprob given those before it if the job wants that."""
-        job = self._job
+        """A prompt's tokens, each with its logprob given those before it if that is wanted."""
+        request = self._request
         counts = [
-            c for c in (job.prompt_logprobs, job.top_count if job.echoes else None) if c is not None
+            c
+            for c in (request.prompt_logprobs, request.top_count if request.echoes else None)
+            if c is not None
         ]
         if not counts:
             return [Token(each) for each in prompt]

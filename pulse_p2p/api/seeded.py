@@ -39,7 +39,7 @@ def margins(
     """By how much each row's token in `ids` lost its draw, or 0 if `pick` would give it.
 
     The token and its group are valued by `scores`, and all others by `rivals`. The two differ
-    where we cannot be sure which tokens the worker's truncation kept.
+    where we cannot be sure which tokens the volunteer's truncation kept.
     """
     rows, group = torch.arange(len(ids), device=ids.device), ids // GROUP_SIZE
     others = _grouped(rivals)

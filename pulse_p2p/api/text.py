@@ -22,34 +22,34 @@ class Choice:
     def __init__(
         self,
         number: int,
-        job: Generation,
+        request: Generation,
         decode: Decode,
         ends: Collection[int] = (),
         context: Sequence[int] = (),
         offset: int = 0,
         parse: Callable[[Piece], Piece] = lambda piece: piece,
     ) -> None:
-        self.number, self._job, self._decode, self._parse = number, job, decode, parse
-        self._ends = {*job.stop_token_ids, *(() if job.ignore_eos else ends)}
+        self.number, self._request, self._decode, self._parse = number, request, decode, parse
+        self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else ends)}
         self._window = list(context[-_CONTEXT_TOKENS:])
         self._read = len(self._window)  # tokens of the window whose text is out
         self._count, self._offset, self._unsent = 0, offset, ""
 
     def add(self, token: Token, *, is_last: bool) -> Piece:
         """`is_last` says that the choice may have no more tokens after this one."""
-        job, self._count = self._job, self._count + 1
+        request, self._count = self._request, self._count + 1
         piece = Piece(self.number, "", [replace(token, offset=self._offset + len(self._unsent))])
         if is_end := token.id in self._ends:
             piece.finish = "stop"
-            piece.stop_reason = token.id if token.id in job.stop_token_ids else None
+            piece.stop_reason = token.id if token.id in request.stop_token_ids else None
         elif is_last:
             piece.finish = "length"
-        if not is_end or job.include_stop_str_in_output:
+        if not is_end or request.include_stop_str_in_output:
             self._window.append(token.id)
         text = self._unsent + self._new_text(is_final=piece.finish is not None)
-        if self._count > job.min_tokens and (found := self._first_stop(text)):
+        if self._count > request.min_tokens and (found := self._first_stop(text)):
             safe, stop = found
-            safe += len(stop) if job.include_stop_str_in_output else 0
+            safe += len(stop) if request.include_stop_str_in_output else 0
             piece.finish, piece.stop_reason = "stop", stop
         else:
             safe = len(text) if piece.finish else self._before_any_stop(text)
@@ -67,11 +67,13 @@ class Choice:
     def _first_stop(self, text: str) -> tuple[int, str] | None:
         """The first stop string that the newest token completes, and where it starts."""
         old = len(self._unsent)
-        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._job.stops)
+        found = (
+            (text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._request.stops
+        )
         return min(((at, stop) for at, stop in found if at >= 0), default=None)
 
     def _before_any_stop(self, text: str) -> int:
         """Where the longest ending starts that could yet grow into a stop string."""
-        stops = self._job.stops
+        stops = self._request.stops
         starts = (at for at in range(len(text)) for stop in stops if stop.startswith(text[at:]))
         return next(starts, len(text))

@@ -58,38 +58,42 @@ class Texts:
         self._spell = cache(partial(_spell, self.tokenizer))
         self.tokenizer.encode("")  # the first call changes its settings; later ones can overlap
 
-    def prompts(self, job: Generation, max_length: int | None = None) -> list[list[int]]:
-        """A job's prompts as token ids. Text far past the context, or `max_length`, is refused."""
-        assert isinstance(job, Completion | Chat)
-        encode = partial(self._encode, job.add_special_tokens, max_length or self.context)
-        given = job.prompts if isinstance(job, Completion) else [self._render(job)]
+    def prompts(self, request: Generation, max_length: int | None = None) -> list[list[int]]:
+        """The prompts as token ids. Text far past the context, or `max_length`, is refused."""
+        assert isinstance(request, Completion | Chat)
+        encode = partial(self._encode, request.add_special_tokens, max_length or self.context)
+        given = request.prompts if isinstance(request, Completion) else [self._render(request)]
         return [encode(each) if isinstance(each, str) else each for each in given]
 
-    def limit(self, job: Generation, prompt: list[int]) -> int:
-        """How many tokens may follow a prompt. Raises if the model cannot do the job."""
+    def limit(self, request: Generation, prompt: list[int]) -> int:
+        """How many tokens may follow a prompt. Raises if the model cannot do the request."""
         if not prompt:
             raise BadInput("the prompt is empty")
-        least = max(job.min_tokens, 1) if job.max_tokens is None else job.max_tokens
+        least = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
         if len(prompt) + least > self.context:
             raise BadInput(
                 f"the prompt has {len(prompt):,} tokens and {least:,} more are asked for, "
                 f"but the model's context holds {self.context:,}"
             )
-        self._check_ids(prompt, job.logit_bias, job.stop_token_ids, *filter(None, job.resume or []))
-        return self.context - len(prompt) if job.max_tokens is None else job.max_tokens
+        self._check_ids(
+            prompt, request.logit_bias, request.stop_token_ids, *filter(None, request.resume or [])
+        )
+        return self.context - len(prompt) if request.max_tokens is None else request.max_tokens
 
-    def echo(self, job: Generation, prompt: list[int]) -> str:
-        return str(self.tokenizer.decode(prompt)) if job.echoes else ""
+    def echo(self, request: Generation, prompt: list[int]) -> str:
+        return str(self.tokenizer.decode(prompt)) if request.echoes else ""
 
-    def choice(self, job: Generation, number: int, prompt: list[int]) -> Choice:
-        decode = partial(self.tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
-        if not isinstance(job, Chat):
-            return Choice(number, job, decode, self.ends, prompt, len(self.echo(job, prompt)))
-        if not job.tools or job.tool_choice == "none":
-            return Choice(number, job, decode, self.ends)
-        parser = ToolParser(self.tokenizer, self.config, job, prompt)
+    def choice(self, request: Generation, number: int, prompt: list[int]) -> Choice:
+        decode = partial(self.tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
+        if not isinstance(request, Chat):
+            return Choice(
+                number, request, decode, self.ends, prompt, len(self.echo(request, prompt))
+            )
+        if not request.tools or request.tool_choice == "none":
+            return Choice(number, request, decode, self.ends)
+        parser = ToolParser(self.tokenizer, self.config, request, prompt)
         # Special tokens stay in the text, since they may be what marks a call.
-        return Choice(number, job, self.tokenizer.decode, self.ends, parse=parser.parse)
+        return Choice(number, request, self.tokenizer.decode, self.ends, parse=parser.parse)
 
     def token(self, id_: int, logprob: float | None) -> Token:
         text, raw = self._spell(id_)
@@ -129,22 +133,22 @@ class Texts:
                 raise BadInput(f"the prompt is longer than the limit of {max_length:,} tokens")
         return list(encode(text, add_special_tokens=add_special_tokens))
 
-    def _render(self, job: Chat) -> str:
+    def _render(self, request: Chat) -> str:
         if not self.tokenizer.chat_template:
             raise BadInput("this version has no chat template; use /v1/completions")
-        if taken := _NOT_VARIABLES & job.chat_template_kwargs.keys():
+        if taken := _NOT_VARIABLES & request.chat_template_kwargs.keys():
             raise BadInput(f"chat_template_kwargs cannot set {min(taken)!r}")
         try:
-            template = self.tokenizer.get_chat_template(tools=job.tools or None)
-            if job.tools and job.tool_choice != "none" and "tools" not in template:
+            template = self.tokenizer.get_chat_template(tools=request.tools or None)
+            if request.tools and request.tool_choice != "none" and "tools" not in template:
                 raise BadInput("this version's chat template has no place for `tools`")
             text: str = self.tokenizer.apply_chat_template(  # in transformers' sandbox
-                _conversation(job.messages, template),
-                tools=job.tools or None,
-                add_generation_prompt=job.add_generation_prompt,
-                continue_final_message=job.continue_final_message,
+                _conversation(request.messages, template),
+                tools=request.tools or None,
+                add_generation_prompt=request.add_generation_prompt,
+                continue_final_message=request.continue_final_message,
                 tokenize=False,
-                **job.chat_template_kwargs,
+                **request.chat_template_kwargs,
             )
         except (TemplateError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise BadInput(f"the chat template refused this request: {describe(error)}") from None

@@ -27,14 +27,14 @@ _HERMES = {
 class ToolParser:
     """A model in training writes malformed calls. From such a call on, its text is content."""
 
-    def __init__(self, tokenizer: Any, config: Any, job: Chat, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, config: Any, request: Chat, prompt: list[int]) -> None:
         if not hasattr(tokenizer, "get_response_parser"):
             raise BadInput("`tools` needs a newer transformers on the server, such as 5.27")
         from transformers.cli.serving.utils import get_response_template  # slow to import
 
         template = get_response_template(tokenizer, config) or _HERMES
-        self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=job.tools)
-        self._job, self._has_called = job, False
+        self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=request.tools)
+        self._request, self._has_called = request, False
         self._held = ""  # text that the parser has taken and not given back
 
     def parse(self, piece: Piece) -> Piece:
@@ -64,7 +64,7 @@ class ToolParser:
             elif kind == "region_close" and field == "tool_calls":
                 value = event["value"]
                 calls = [_call(each) for each in (value if isinstance(value, list) else [value])]
-                if not self._job.parallel_tool_calls:
+                if not self._request.parallel_tool_calls:
                     calls = [] if self._has_called else calls[:1]
                 piece.calls += calls
                 self._held, self._has_called = "", True
