@@ -21,13 +21,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Json, Overloaded, Start
+from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Json, LogitsNotFinite, Overloaded, Start
 from pulse_p2p.api.replies import Reply
 from pulse_p2p.api.requests import (
+    BadField,
     Chat,
     Completion,
     Detokenize,
     Generation,
+    PromptTooLong,
     Question,
     Tokenize,
     TokenizerInfo,
@@ -41,6 +43,10 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 4 << 20  # half a million token ids
 _CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take one part of a reply
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_CODES: dict[type, str] = {
+    PromptTooLong: "context_length_exceeded",
+    LogitsNotFinite: "logits_not_finite",
+}
 _encode = msgspec.json.encode
 
 
@@ -214,12 +220,18 @@ async def _until_gone(receive: Receive, scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
+class _Refusal(HTTPException):
+    def __init__(self, status: int, cause: Exception) -> None:
+        super().__init__(status, describe(cause))
+        self.cause = cause
+
+
 def _refusal(error: Exception) -> HTTPException:
     for kind, status in (BadInput, 400), (Overloaded, 429), (Unavailable, 503):
         if isinstance(error, kind):
-            return HTTPException(status, describe(error))
+            return _Refusal(status, error)
     log.warning("a request failed: %s", describe(error))  # such as for lack of memory
-    return HTTPException(500, describe(error))
+    return _Refusal(500, error)
 
 
 def _json(body: Json, status: int = 200) -> Response:
@@ -227,8 +239,12 @@ def _json(body: Json, status: int = 200) -> Response:
 
 
 def _error_body(error: HTTPException) -> Json:
+    """As in vLLM, `code` is the status. An error that clients act on has a name there instead."""
+    cause = error.cause if isinstance(error, _Refusal) else error
+    param = cause.param if isinstance(cause, BadField) else None
+    code = _CODES.get(type(cause), error.status_code)
     kind = "server_error" if error.status_code >= 500 else "invalid_request_error"
-    return {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}
+    return {"error": {"message": error.detail, "type": kind, "param": param, "code": code}}
 
 
 async def _on_error(_: Request, error: Exception) -> Response:

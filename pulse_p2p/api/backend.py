@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, Self
 from msgspec import Struct
 
 from pulse_p2p.api.requests import Generation, Question
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
 
 Json = dict[str, Any]
@@ -17,6 +17,13 @@ NO_MODEL = "no version is loaded; `pulse-p2p status` says why"
 
 class Overloaded(Unavailable):
     """Too many requests are waiting. The client gets 429."""
+
+
+class LogitsNotFinite(PulseError):
+    """The version is at fault, so another volunteer would do no better. The client gets 500."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's logits are not finite, so no token can be drawn from them")
 
 
 class Token(Struct, array_like=True, omit_defaults=True):
@@ -87,17 +94,26 @@ class Capacity(Struct, frozen=True, array_like=True):
     lacks: frozenset[str] = frozenset()  # names from `Generation.needs` that it cannot do
 
 
-class Backend(Protocol):
-    """A client gets 400 for `BadInput`, 429 for `Overloaded` and 503 for other `Unavailable`."""
-
+class _Generates(Protocol):
     def card(self) -> Json:
         """`version_fields` and `max_model_len`. Raises `Unavailable` if nothing is served."""
-
-    def capacity(self) -> Capacity:
-        """It is called many times a second, so it must not block."""
 
     async def run(self, request: Generation, send: Callable[[Event], None]) -> None:
         """Pass the reply's events to `send` until every choice ends. Cancel this to end it."""
 
+
+class Backend(_Generates, Protocol):
+    """What answers the HTTP routes: the built-in server, or a gateway.
+
+    A client gets 400 for `BadInput`, 429 for `Overloaded` and 503 for other `Unavailable`.
+    """
+
     async def ask(self, question: Question) -> Json:
         """The reply to one of the tokenizer's routes."""
+
+
+class VolunteerBackend(_Generates, Protocol):
+    """What does a volunteer's jobs: the built-in server, or an engine."""
+
+    def capacity(self) -> Capacity:
+        """It is called many times a second, so it must not block."""

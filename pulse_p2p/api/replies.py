@@ -52,11 +52,11 @@ class Reply:
 
     def whole(self) -> Json:
         body = self._body([self._choice(each.pieces, True) for each in self._choices], True)
-        if self._request.prompt_logprobs is not None:
+        if (top_count := self._request.prompt_top_count) is not None:
             places = [body] if self._is_chat else body["choices"]
             for place, choice in zip(places, self._choices, strict=False):
                 scored = choice.pieces[0].tokens
-                place["prompt_logprobs"] = _prompt_logprobs(scored, self._request.prompt_logprobs)
+                place["prompt_logprobs"] = _prompt_logprobs(scored, top_count)
         return body | self._usage()
 
     def _count(self, piece: Piece) -> _Choice:

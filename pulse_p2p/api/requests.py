@@ -1,5 +1,6 @@
 """OpenAI's requests, with vLLM's extra fields. A field that we cannot honour is refused by name."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Count = Annotated[int, Meta(ge=0)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 # Fields of OpenAI's or vLLM's that we lack, each with the values that ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
@@ -39,6 +42,26 @@ _NEUTRAL: dict[str, list[object]] = {
 # Fields that only label a request. No prefix is cached, so every `cache_salt` is honoured.
 _LABELS = {"request_id", "session_id", "cache_salt", "prompt_cache_key", "safety_identifier"}
 _GATEWAYS_OWN = {"for_gateway", "resume"}
+
+
+class BadField(BadInput):
+    """A request is refused because of one field, which the error's body names as `param`."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class PromptTooLong(BadField):
+    """Harnesses know this error by its code, or by the words "maximum context length"."""
+
+    def __init__(self, token_count: int, context: int) -> None:
+        super().__init__(
+            "input_tokens",
+            f"This model's maximum context length is {context} tokens. However, your prompt "
+            f"contains at least {token_count} input tokens, which leaves no room for a reply. "
+            "Please reduce the length of the input prompt.",
+        )
 
 
 class _Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -71,6 +94,10 @@ class Generation(_Request, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: _TopCount | None = None
+    # Processed logprobs are those of the distribution that was drawn from: after the bias, the
+    # penalties, the temperature and the truncation. None means raw, unless a gateway fills it in.
+    # A prompt's logprobs are always raw.
+    logprobs_mode: LogprobsMode | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
@@ -85,9 +112,9 @@ class Generation(_Request, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError("min_tokens must be at most max_tokens")
+            raise BadField("min_tokens", "min_tokens must be at most max_tokens")
         if self.stream and self.prompt_logprobs:
-            raise ValueError("prompt_logprobs cannot be streamed")
+            raise BadField("prompt_logprobs", "prompt_logprobs cannot be streamed")
 
     @property
     def stops(self) -> list[str]:
@@ -102,18 +129,45 @@ class Generation(_Request, kw_only=True):
         return isinstance(self, Completion) and self.echo
 
     @property
+    def prompt_top_count(self) -> int | None:
+        """`top_count` for the prompt's tokens. None if their logprobs are not wanted."""
+        if self.prompt_logprobs is None and self.echoes:
+            return self.top_count
+        return self.prompt_logprobs
+
+    @property
+    def wants_processed_logprobs(self) -> bool:
+        return self.logprobs_mode == "processed_logprobs"
+
+    @property
     def needs(self) -> frozenset[str]:
-        """Names what this asks for that some engines cannot do."""
-        has_logprobs = self.top_count is not None
+        """Names what this asks for that some engines cannot do.
+
+        A kind of logprobs is named only where the two kinds differ.
+        """
         counts_tokens = self.presence_penalty or self.frequency_penalty
         shifts = counts_tokens or self.repetition_penalty != 1 or self.logit_bias or self.min_tokens
+        truncates = not self.is_greedy and (self.top_p < 1 or self.top_k > 0 or self.min_p)
+        kinds_differ = shifts or truncates or not (self.is_greedy or self.temperature == 1)
+        is_processed = self.top_count is not None and self.wants_processed_logprobs
+        is_raw = self.top_count is not None and not is_processed
         needed = {
-            "prompt_scores": self.prompt_logprobs is not None or (self.echoes and has_logprobs),
+            "prompt_scores": self.prompt_top_count is not None,
             "resumed_penalty": counts_tokens and self.resume,
-            "raw_logprobs_of_shifted_logits": has_logprobs and shifts,
+            "raw_logprobs": is_raw and kinds_differ,
+            "raw_logprobs_of_shifted_logits": is_raw and shifts,
+            "processed_logprobs": is_processed and kinds_differ,
+            "processed_logprobs_of_truncated_logits": is_processed and truncates,
             "temperature_above_2": self.temperature > 2,
         }
         return frozenset(name for name, is_needed in needed.items() if is_needed)
+
+    def limit(self, prompt_length: int, context: int) -> int:
+        """How many tokens may follow a prompt: `max_tokens`, cut where the context ends."""
+        room = context - prompt_length
+        if room < (0 if self.max_tokens == 0 else 1):
+            raise PromptTooLong(prompt_length, context)
+        return room if self.max_tokens is None else min(room, self.max_tokens)
 
     @property
     def top_count(self) -> int | None:
@@ -131,7 +185,7 @@ class Completion(Generation, kw_only=True, tag=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < len(self.prompts) * self.n <= MAX_CHOICES:
-            raise ValueError(f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
+            raise BadField("n", f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -140,7 +194,7 @@ class Completion(Generation, kw_only=True, tag=True):
         ids = [each for each in self.prompt if isinstance(each, int)]
         others = [each for each in self.prompt if not isinstance(each, int)]
         if ids and others:
-            raise ValueError("the prompt mixes token ids with whole prompts")
+            raise BadField("prompt", "the prompt mixes token ids with whole prompts")
         return [ids] if ids else others
 
     @property
@@ -189,6 +243,7 @@ class Chat(Generation, kw_only=True, tag=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # a template writes its own
+    reasoning_effort: _Effort | None = None
     chat_template_kwargs: dict[str, bool | int | str] = {}
     metadata: dict[str, str] = {}
     store: bool = False
@@ -198,15 +253,26 @@ class Chat(Generation, kw_only=True, tag=True):
             self.max_tokens = self.max_completion_tokens
         super().__post_init__()
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
+            raise BadField("top_logprobs", "top_logprobs needs logprobs to be true")
         if self.continue_final_message and self.add_generation_prompt:
-            raise ValueError("continue_final_message needs add_generation_prompt to be false")
+            raise BadField(
+                "continue_final_message",
+                "continue_final_message needs add_generation_prompt to be false",
+            )
         if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
-            raise ValueError("each of the tools must have a `function`")
+            raise BadField("tools", "each of the tools must have a `function`")
 
     @property
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    @property
+    def template_variables(self) -> dict[str, bool | int | str]:
+        """As in vLLM, an effort also turns thinking on or off, unless the client does that."""
+        if not (effort := self.reasoning_effort):
+            return self.chat_template_kwargs
+        given = self.chat_template_kwargs
+        return {"enable_thinking": effort != "none", **given, "reasoning_effort": effort}
 
 
 class Tokenize(_Request, kw_only=True, tag=True):
@@ -237,6 +303,8 @@ def parse(body: bytes, kind: type[R]) -> R:
             fields = {"of": request, "version": request.version, "return_token_strs": strings}
         return _convert(fields, kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        if field := re.search(r" - at `(?:key` in `)?\$\.(\w+)[^`]*`$", str(error)):
+            raise BadField(field[1], f"bad request: {error}") from None
         raise BadInput(f"bad request: {error}") from None
 
 
@@ -248,5 +316,5 @@ def _convert(fields: dict[str, Any], kind: type[R]) -> R:
         if name in kind.__struct_fields__ and name not in _GATEWAYS_OWN:
             given[name] = value
         elif value not in _NEUTRAL.get(name, []):
-            raise ValueError(f"this server does not support the field `{name[:100]}`")
+            raise BadField(name[:100], f"this server does not support the field `{name[:100]}`")
     return msgspec.convert(given, kind, str_keys=True)

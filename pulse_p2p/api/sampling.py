@@ -1,6 +1,6 @@
 """From logits to tokens, in vLLM's order: bias, penalties, temperature, then truncation.
 
-Logprobs are the model's own, before any of those.
+Raw logprobs are the model's own, and processed ones come after all of those.
 """
 
 import math
@@ -9,14 +9,20 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from pulse_p2p.api import seeded
-from pulse_p2p.api.backend import Token
+from pulse_p2p.api.backend import LogitsNotFinite, Token
 from pulse_p2p.api.requests import Generation
 from pulse_p2p.api.tokenizer import Texts
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
+_NO_IDS: Any = None  # transformers' warpers take the ids so far, and ignore them
 _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabulary
 
 
@@ -47,47 +53,58 @@ def process(
             row -= request.frequency_penalty * counts + request.presence_penalty * (counts > 0)
     if request.is_greedy:
         return scores  # type: ignore[no-any-return]
-    unused: Any = None  # transformers' warpers take the ids so far, and ignore them
-    if request.top_k > 0:
-        scores = TopKLogitsWarper(request.top_k)(unused, scores)
     scores /= request.temperature
     if request.min_p:
-        scores = MinPLogitsWarper(request.min_p)(unused, scores)
-    if request.top_p < 1:  # transformers' warper breaks ties differently, changing seeded replies
-        ranked, order = scores.softmax(-1).sort(descending=True, stable=True)
-        is_out = ranked.cumsum(-1) - ranked > request.top_p
-        scores.masked_fill_(is_out.scatter(1, order, is_out), -math.inf)
+        scores = MinPLogitsWarper(request.min_p)(_NO_IDS, scores)
+    if request.top_k > 0:
+        scores = TopKLogitsWarper(request.top_k)(_NO_IDS, scores)
+    if request.top_p < 1:
+        for row in scores:
+            row.masked_fill_(row < _least_in_nucleus(row, request.top_p), -math.inf)
     return scores  # type: ignore[no-any-return]
 
 
+def _least_in_nucleus(scores: Any, top_p: float) -> Any:
+    """The least score that top-p keeps. Its ties are kept too, since devices sort them differently.
+
+    Tokens so unlikely that a whole vocabulary of them would be cut need not be sorted.
+    """
+    chances = scores.softmax(0)
+    is_likely = chances > (1 - top_p) / (2 * len(scores))
+    share = min(1.0, top_p / chances[is_likely].sum().item())
+    kept = TopPLogitsWarper(share, filter_value=math.inf)(_NO_IDS, scores[is_likely][None])
+    return kept.min()
+
+
+def check_finite(logits: torch.Tensor) -> None:
+    """Minus infinity is allowed, since some models rule tokens out that way."""
+    if not logits.amax(-1).isfinite().all():
+        raise LogitsNotFinite
+
+
 class Sampler:
-    """A client's own seed drives torch's generator. Otherwise the faster `seeded` is used."""
+    """Draws one request's tokens. A seed gives the same draws on every device and in any batch."""
 
     def __init__(self, request: Generation, texts: Texts) -> None:
         self._request, self._texts = request, texts
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
-        self._generator: torch.Generator | None = None
 
     def pick(
         self, logits: torch.Tensor, prompt: list[int], made: dict[int, list[int]]
     ) -> list[Token]:
         """The next token of each choice in `made`, which has their tokens so far by number."""
         request = self._request
+        check_finite(logits)
         scores = process(logits, request, prompt, list(made.values()), self._texts.ends)
         if request.is_greedy:
             picked = scores.argmax(-1)
-        elif not scores.amax(-1).isfinite().all():
-            raise ArithmeticError("the model gave no token a finite score")
-        elif request.for_gateway or request.seed is None:
+        else:
             draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
             picked = seeded.pick(scores, draws)
-        else:
-            if self._generator is None:
-                self._generator = torch.Generator(logits.device).manual_seed(self._seed)
-            picked = scores.softmax(-1).multinomial(1, generator=self._generator)[:, 0]
         if request.top_count is None:
             return [Token(each) for each in picked.tolist()]
-        return self._tokens(logits, picked, request.top_count)
+        shown = scores if request.wants_processed_logprobs else logits
+        return self._tokens(shown, picked, request.top_count)
 
     def score(self, model: Any, prompt: list[int]) -> list[Token]:
         """A prompt's tokens, each with its logprob given those before it if that is wanted."""
@@ -107,6 +124,7 @@ class Sampler:
                 logits[at : at + _SCORED_AT_ONCE].float(),
                 ids[1:][at : at + _SCORED_AT_ONCE],
             )
+            check_finite(rows)
             ranks = (rows >= rows.gather(1, own[:, None])).sum(1).tolist()
             for token, rank in zip(self._tokens(rows, own, max(counts)), ranks, strict=True):
                 token.rank, token.offset = rank, tokens[-1].offset + len(tokens[-1].text)

@@ -11,6 +11,7 @@ Decode = Callable[[list[int]], str]
 
 UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _CONTEXT_TOKENS = 8  # a token's text can depend on those before it, as with leading spaces
+_MAX_WINDOW_TOKENS = 32  # so that a long stretch of broken characters costs linear time
 
 
 class Choice:
@@ -32,7 +33,8 @@ class Choice:
         self.number, self._request, self._decode, self._parse = number, request, decode, parse
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else ends)}
         self._window = list(context[-_CONTEXT_TOKENS:])
-        self._read = len(self._window)  # tokens of the window whose text is out
+        self._read = len(self._window)  # tokens of the window that came before the awaited text
+        self._known = decode(self._window)  # the start of the window's text, which is already out
         self._count, self._offset, self._unsent = 0, offset, ""
 
     def add(self, token: Token, *, is_last: bool) -> Piece:
@@ -57,10 +59,19 @@ class Choice:
         return self._parse(piece)
 
     def _new_text(self, *, is_final: bool) -> str:
-        before, after = self._decode(self._window[: self._read]), self._decode(self._window)
-        if not is_final and (after == before or after.endswith(UNFINISHED)):
+        """Only a window of the newest tokens is decoded, so each token costs the same."""
+        before, after, window = self._known, self._decode(self._window), self._window
+        if is_final or (after != before and not after.endswith(UNFINISHED)):
+            self._window = window[self._read :]
+            self._known = self._decode(self._window)
+        elif len(window) > self._read and not self._decode(window[-1:] * 2):
+            window.pop()  # a skipped special token; a leading space shows when it is doubled
             return ""
-        self._window = self._window[self._read :]
+        elif len(window) > _MAX_WINDOW_TOKENS:  # only the last character can still change
+            self._window, after = window[-_CONTEXT_TOKENS:], after.removesuffix(UNFINISHED)
+            self._known = self._decode(self._window).removesuffix(UNFINISHED)
+        else:
+            return ""
         self._read = len(self._window)
         return after[len(before if after.startswith(before) else before.rstrip(UNFINISHED)) :]
 

@@ -18,11 +18,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from pulse_p2p.api.backend import Json, Token
 from pulse_p2p.api.requests import (
+    BadField,
     Chat,
     Completion,
     Detokenize,
     Generation,
     Message,
+    PromptTooLong,
     Question,
     Tokenize,
 )
@@ -48,11 +50,12 @@ class Texts:
         config, name = self.config.get_text_config(), "generation_config.json"
         stated = [
             json_object(files.get(name, b"{}"), name).get("eos_token_id"),
+            getattr(self.config, "eos_token_id", None),
             getattr(config, "eos_token_id", None),
             self.tokenizer.eos_token_id,
         ]
-        ends: Any = next((each for each in stated if each is not None), [])
-        self.ends = frozenset[int](ends if isinstance(ends, list) else [ends])
+        ends = (end for each in stated for end in (each if isinstance(each, list) else [each]))
+        self.ends = frozenset(end for end in ends if isinstance(end, int) and end >= 0)
         self.context: int = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
         self.vocab_size: int = config.vocab_size
         self._spell = cache(partial(_spell, self.tokenizer))
@@ -68,17 +71,13 @@ class Texts:
     def limit(self, request: Generation, prompt: list[int]) -> int:
         """How many tokens may follow a prompt. Raises if the model cannot do the request."""
         if not prompt:
-            raise BadInput("the prompt is empty")
-        least = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
-        if len(prompt) + least > self.context:
-            raise BadInput(
-                f"the prompt has {len(prompt):,} tokens and {least:,} more are asked for, "
-                f"but the model's context holds {self.context:,}"
-            )
-        self._check_ids(
-            prompt, request.logit_bias, request.stop_token_ids, *filter(None, request.resume or [])
-        )
-        return self.context - len(prompt) if request.max_tokens is None else request.max_tokens
+            raise BadField("prompt", "the prompt is empty")
+        limit = request.limit(len(prompt), self.context)
+        resumed = filter(None, request.resume or [])
+        self._check_ids(prompt, request.logit_bias, request.stop_token_ids, *resumed)
+        if request.min_tokens and len({*self.ends, *request.stop_token_ids}) >= self.vocab_size:
+            raise BadField("stop_token_ids", "min_tokens and stop_token_ids rule out every token")
+        return limit
 
     def echo(self, request: Generation, prompt: list[int]) -> str:
         return str(self.tokenizer.decode(prompt)) if request.echoes else ""
@@ -130,7 +129,7 @@ class Texts:
         for at in range(0, len(text) - _SLICE_CHARS, _SLICE_CHARS):
             least += len(encode(text[at : at + _SLICE_CHARS])) - _TOKENS_PER_CUT
             if least > max_length:
-                raise BadInput(f"the prompt is longer than the limit of {max_length:,} tokens")
+                raise PromptTooLong(least, self.context)
         return list(encode(text, add_special_tokens=add_special_tokens))
 
     def _render(self, request: Chat) -> str:
@@ -148,7 +147,7 @@ class Texts:
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
                 tokenize=False,
-                **request.chat_template_kwargs,
+                **request.template_variables,
             )
         except (TemplateError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise BadInput(f"the chat template refused this request: {describe(error)}") from None

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from pulse_p2p.api import asgi
+from pulse_p2p.api import asgi, seeded
 from pulse_p2p.api.app import Api
 from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.store.home import Home
@@ -104,6 +104,18 @@ class Server:
         choice = reply.choices[0]
         expected = self.expected(reply.version, choice.prompt_token_ids)
         assert (choice.token_ids, choice.logprobs.token_logprobs) == expected
+
+
+def seeded_generate(model, prompt, seed, **settings):
+    """Eight tokens, drawn with our noise from the scores of transformers' `generate`."""
+    ids, settings = torch.tensor([prompt]), {"top_k": 0, "max_new_tokens": 1} | settings
+    for _ in range(8):
+        made = model.generate(
+            ids, do_sample=True, output_scores=True, return_dict_in_generate=True, **settings
+        )
+        token = seeded.pick(made.scores[0], [seeded.Draw(seed, 0, ids.shape[1])])
+        ids = torch.cat([ids, token[None]], 1)
+    return ids[0, len(prompt) :].tolist()
 
 
 def logprobs_of(model, prompt, tokens):

@@ -10,7 +10,7 @@ from pulse_p2p.api import seeded
 from pulse_p2p.api.requests import Completion
 from pulse_p2p.engines.builtin import paged, widening
 from pulse_p2p.engines.builtin.task import Task
-from tests.engines.builtin.served import ENDLESS, IDS, logprobs_of, needs_gpu
+from tests.engines.builtin.served import ENDLESS, logprobs_of, needs_gpu
 from tests.model.models import tiny
 from tests.processes import PATIENCE_S
 
@@ -113,16 +113,9 @@ def test_a_short_request_overtakes_a_long_one_whose_client_then_frees_its_place(
     assert server.scheduler.counts.tokens - before < 3000
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 20, "temperature": 0.7}])
-def test_a_seed_gives_the_draws_of_torchs_generator_as_in_0_1_0(server, options):
-    extra = IDS | {"top_k": options.get("top_k", 0)}
-    reply = server.complete(
-        [1, 2], seed=7, temperature=options.get("temperature", 1), extra_body=extra
-    )
-    torch.manual_seed(7)
-    settings = {"do_sample": True, "max_new_tokens": 8, "top_k": 0} | options
-    made = server.model.generate(torch.tensor([[1, 2]]), **settings)
-    assert reply.choices[0].token_ids == made[0, 2:].tolist()
+def test_a_seed_gives_the_same_draws_directly_and_for_a_gateway(server):
+    asked = job(prompt=[1, 2], n=2, seed=7, top_p=0.9)
+    assert generate(server, asked) == generate(server, replace(asked, for_gateway=True))
 
 
 def test_with_a_batch_of_one_load_changes_no_bit_of_a_reply(start):

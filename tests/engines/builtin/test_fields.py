@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.engines.builtin.served import HELLO, IDS
+from tests.engines.builtin.served import HELLO, IDS, seeded_generate
 from tests.model.models import END, byte_tokenizer, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
@@ -78,12 +78,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields):
     assert reply.status_code == 400 and next(iter(fields)) in reply.text
 
 
-@pytest.mark.parametrize("field", [{"min_p": 0.3}, {"repetition_penalty": 5.0}], ids=str)
-def test_min_p_and_the_repetition_penalty_are_those_of_transformers(server, field):
+@pytest.mark.parametrize(
+    "field", [{"min_p": 0.3}, {"top_p": 0.5}, {"top_k": 5}, {"repetition_penalty": 5.0}], ids=str
+)
+def test_truncations_and_the_repetition_penalty_are_those_of_transformers(server, field):
     options = {"prompt": list(range(100)), "seed": 3, "temperature": 0.9}
-    torch.manual_seed(3)
-    settings = {"do_sample": True, "temperature": 0.9, "top_k": 0, "max_new_tokens": 8} | field
-    made = server.model.generate(torch.arange(100)[None], **settings)[0, 100:].tolist()
+    made = seeded_generate(server.model, list(range(100)), 3, temperature=0.9, **field)
     assert choice(server, **options, **field)["token_ids"] == made
     assert choice(server, **options)["token_ids"] != made
 
@@ -129,6 +129,85 @@ def test_prompt_logprobs_have_each_token_and_the_likeliest_with_their_ranks(serv
             "rank": (row >= row[token]).sum().item(),
             "decoded_token": server.tokenizer.decode([token]),
         }
+
+
+def test_an_echo_with_logprobs_has_prompt_logprobs_too(server):
+    asked = choice(server, prompt_logprobs=1)["prompt_logprobs"]
+    assert choice(server, echo=True, logprobs=1)["prompt_logprobs"] == asked
+
+
+def test_max_tokens_is_cut_at_the_context(start):
+    server = start(model=tiny(max_position_embeddings=16))
+    server.advance()
+    made = choice(server, [1] * 10, ignore_eos=True)
+    assert (len(made["token_ids"]), made["finish_reason"]) == (6, "length")
+    assert choice(server, [1] * 16, max_tokens=0, echo=True)["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "code"),
+    [
+        ({"n": 0}, "n", 400),
+        ({"logit_bias": {"a": 1}}, "logit_bias", 400),
+        ({"suffix": "b"}, "suffix", 400),
+        ({"min_tokens": 99}, "min_tokens", 400),
+        ({"min_tokens": 1, "stop_token_ids": list(range(256))}, "stop_token_ids", 400),
+        ({"prompt": [1] * 5000}, "input_tokens", "context_length_exceeded"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_error_has_a_code_and_names_its_field(server, fields, param, code):
+    reply = server.http("/v1/completions", **{"prompt": "a"} | fields)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"], error["code"]) == (400, param, code)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 0}, {"top_p": 0.5}, {"prompt_logprobs": 0, "max_tokens": 0}], ids=str
+)
+def test_logits_that_are_not_finite_fail_a_request(server, value, fields):
+    def spoil(_, __, logits):
+        logits[..., 7] = value
+
+    with server.model.lm_head.register_forward_hook(spoil):
+        reply = server.http("/v1/completions", prompt="ab", **fields)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (500, "logits_not_finite")
+
+
+def test_processed_logprobs_are_those_of_the_distribution_that_was_drawn_from(server):
+    fields = {"temperature": 0.6, "top_k": 3, "logit_bias": {9: 2}, "logprobs": 4, "seed": 1}
+    raw, processed = (
+        choice(server, [1, 2], logprobs_mode=mode, **fields)
+        for mode in ("raw_logprobs", "processed_logprobs")
+    )
+    assert raw == choice(server, [1, 2], **fields) and raw["token_ids"] == processed["token_ids"]
+    ids = torch.tensor([1, 2, *raw["token_ids"]])
+    scores = server.model(ids[None]).logits[0, 1:-1].detach()
+    scores[:, 9] += 2
+    scores[scores < scores.topk(3).values[:, -1:]] = -torch.inf
+    expected = (scores / 0.6).log_softmax(-1).gather(1, ids[2:, None])[:, 0].tolist()
+    assert processed["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+    assert raw["logprobs"]["token_logprobs"] != pytest.approx(expected, abs=1e-3)
+
+
+def test_a_reasoning_effort_reaches_the_template(start):
+    server = start()
+    server.training.tokenizer = byte_tokenizer("{{ reasoning_effort }} {{ enable_thinking }}")
+    server.advance()
+    assert prompt_of(server, HELLO, reasoning_effort="high") == "high True"
+    assert prompt_of(server, HELLO, reasoning_effort="none") == "none False"
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert prompt_of(server, HELLO, reasoning_effort="low", **off) == "low False"
+
+
+def test_the_end_token_of_the_config_the_generation_config_or_the_tokenizer_ends_a_choice(start):
+    server = start(model=tiny(eos_token_id=0))
+    server.training.model.generation_config.eos_token_id = [1, 2]
+    server.advance()
+    for end in 0, 1, 2, END:
+        made = choice(server, logit_bias={end: 100})
+        assert (made["token_ids"], made["finish_reason"]) == ([end], "stop")
 
 
 def test_part_of_a_character_has_its_bytes(server):
@@ -177,7 +256,8 @@ def test_a_huge_prompt_is_refused_after_tokenizing_a_little_of_it(server, monkey
 
     monkeypatch.setattr(tokenizer, "encode", encode)
     reply = server.http("/v1/completions", prompt="a b " * 1_000_000)
-    assert reply.status_code == 400 and "4,096" in reply.text and sum(lengths) < 50_000
+    assert reply.status_code == 400 and sum(lengths) < 50_000
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])  # transformers knows the second's format

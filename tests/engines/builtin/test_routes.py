@@ -11,9 +11,6 @@ import pytest
 import torch
 
 from pulse_p2p.api.app import MAX_BODY_BYTES
-from pulse_p2p.api.backend import Token
-from pulse_p2p.api.requests import Completion
-from pulse_p2p.api.text import Choice
 from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.errors import BadInput
 from pulse_p2p.model import binding
@@ -118,24 +115,6 @@ def test_a_stop_string_ends_a_stream_before_it(server):
 
 
 @pytest.mark.parametrize(
-    ("text", "stops", "pieces"),
-    [
-        ("aé€", [], ["a", "", "é", "", "", "€"]),
-        ("aabab!", ["abab"], ["", "a", "", "", ""]),
-        ("abxab", ["abc"], ["", "", "abx", "", "ab"]),
-    ],
-)
-def test_text_is_held_back_only_while_it_may_change(text, stops, pieces):
-    job = Completion(prompt="", stop=stops)
-    choice, sent = Choice(0, job, lambda ids: bytes(ids).decode(errors="replace")), []
-    for at, byte in enumerate(data := text.encode(), 1):
-        sent.append(choice.add(Token(byte), is_last=at == len(data)))
-        if sent[-1].finish:
-            break
-    assert [piece.text for piece in sent] == pieces
-
-
-@pytest.mark.parametrize(
     ("body", "code", "words"),
     [
         (b"{", 400, "truncated"),
@@ -149,7 +128,7 @@ def test_text_is_held_back_only_while_it_may_change(text, stops, pieces):
         ({"prompt": [257], "stream": True}, 400, "0 to 256"),
         ({"prompt": [-1]}, 400, "0 to 256"),
         ({"prompt": "a", "logit_bias": {"999": 1}}, 400, "0 to 256"),
-        ({"prompt": "a", "max_tokens": 4096}, 400, "4,096"),
+        ({"prompt": "a" * 4096}, 400, "maximum context length is 4096"),
         ({"prompt": "a" * MAX_BODY_BYTES}, 413, "4 MiB"),
     ],
     ids=lambda value: str(value)[:30],
