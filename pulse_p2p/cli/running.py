@@ -18,7 +18,7 @@ from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.roles import Role
 from pulse_p2p.node.settings import REMEMBERED, Settings
-from pulse_p2p.observe.summary import narrate
+from pulse_p2p.observe.health import narrate
 from pulse_p2p.owner.forget import is_being_forgotten
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _CLAIM, _ALIVE = "node.lock", "alive.lock"
 LIVE, FLEET = "status.json", "fleet.json"
-SPREAD, WORKERS = "spread.json", "workers.json"  # these two outlast the node
+SPREAD, VOLUNTEERS = "spread.json", "workers.json"  # these two outlast the node
 MAX_SPREADS = 1000
 _SECTION = "status-{}.json"
 STALE_S = 10.0
@@ -61,7 +61,7 @@ class Spread(msgspec.Struct):
         return cls(count, *(ascending_s[math.ceil(share * count) - 1] for share in (0.5, 0.9, 1)))
 
 
-class Worker(msgspec.Struct, omit_defaults=True):
+class VolunteerEntry(msgspec.Struct, omit_defaults=True):
     """A volunteer's work, as the gateway counted it."""
 
     peer_id: str
@@ -177,9 +177,9 @@ def spreads(home: Path) -> dict[str, Spread]:
     return _load(home / SPREAD, dict[str, Spread]) or {}
 
 
-def workers(home: Path) -> list[Worker]:
+def volunteers(home: Path) -> list[VolunteerEntry]:
     """As a gateway on this home last wrote them."""
-    return _load(home / WORKERS, list[Worker]) or []
+    return _load(home / VOLUNTEERS, list[VolunteerEntry]) or []
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_rate
 from pulse_p2p.node.status import Live
-from pulse_p2p.observe import activity
-from pulse_p2p.observe.facts import Summary
+from pulse_p2p.observe import health
+from pulse_p2p.observe.summary import Summary
 from pulse_p2p.protocols.records.addresses import Scope, scope_of
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
@@ -81,8 +81,8 @@ def _is_public(ip: str) -> bool:
 def _link(summary: Summary, live: Live) -> Finding:
     if (needed := summary.needed_bytes_per_s) is None:
         return Finding("link", "note", "The run has too few versions yet to tell what it needs.")
-    if live.skipping and not activity.is_held_up(summary, live):
-        return Finding("link", "note", activity.skipping(summary, live.skipping))
+    if live.skipping and not health.is_held_up(summary, live):
+        return Finding("link", "note", health.skipping(summary, live.skipping))
     need = f"The run needs {show_rate(needed)}"
     if (cap := live.max_down_bytes_per_s) and cap < needed:
         return Finding("link", "problem", f"{need}, but --max-down is {show_rate(cap)}.")

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
-from pulse_p2p.observe.facts import Summary
-from pulse_p2p.observe.summary import Observer
+from pulse_p2p.observe.health import Observer
+from pulse_p2p.observe.summary import Summary
 from pulse_p2p.protocols.core.fleet import REPEAT_S
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.protocols.records.signed import Invitee

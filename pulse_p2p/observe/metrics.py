@@ -17,8 +17,8 @@ from starlette.routing import Route
 
 from pulse_p2p.api import asgi
 from pulse_p2p.errors import BadInput, PulseError, describe, printable
-from pulse_p2p.observe.facts import Summary, Trouble, TroubleKind
-from pulse_p2p.observe.summary import Observer
+from pulse_p2p.observe.health import Observer
+from pulse_p2p.observe.summary import Summary, Trouble, TroubleKind
 
 
 def serving_metrics(home: Path, where: str) -> AbstractContextManager[str]:

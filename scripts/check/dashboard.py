@@ -150,8 +150,8 @@ def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
             viewer.sees(f"#fleet tr:has-text('{name}')", flag)
         print(listed := cli("peers", "--home", run.path))
         assert all(flag in listed for _, flag in HELD_UP.values())
-        viewer.sees("#workers tr:has-text('mallory')", "dropped", "not the model's")
-        for table in ("#fleet", "#workers"):
+        viewer.sees("#volunteers tr:has-text('mallory')", "dropped", "not the model's")
+        for table in ("#fleet", "#volunteers"):
             viewer.sees(f"{table} tr:has-text('mallory')", "friend-3")
         viewer.sees("#tiles", f"Version {versions}", "3 of 6")
         viewer.sees("#spread", "nodes timed")
@@ -179,11 +179,13 @@ def thousand_nodes(viewer: Viewer, run: Run) -> None:
     for entry in fleet[::50]:
         entry.held, entry.reason = rng.randrange(head), "rate_cap"
     fleet[1].name = fleet[1].reason = MARKUP
-    workers = [status.Worker(e.peer_id, "away", n, 99 * n, n // 9) for n, e in enumerate(fleet)]
+    workers = [
+        status.VolunteerEntry(e.peer_id, "away", n, 99 * n, n // 9) for n, e in enumerate(fleet)
+    ]
     with running(run.path, is_publisher=True, neighbours=[]), viewer.at(run.path) as page:
         status.STALE_S = 600  # the stand-in for a node reports only once
         status.write(run.path / status.FLEET, fleet)
-        status.write(run.path / status.WORKERS, workers)
+        status.write(run.path / status.VOLUNTEERS, workers)
         viewer.sees("#fleet", "1 to 15 of 1,000", "<img src=x onerror=alert(1)>\\u202e")
         assert not page.locator("main img").count()
         expect(page.locator("#fleet th:has-text('Invite')")).to_be_hidden()

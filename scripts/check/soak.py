@@ -246,7 +246,7 @@ def soak(root: Path, versions: int, volunteer_count: int, stack: ExitStack) -> l
     for name, node in swarm.nodes.items():
         faults += [f"{name} is not exact"] * (not is_exact(node, trainer, root / f"{name}-out"))
     figures = {f.name: f.value for f in status.sections(swarm.home)["gateway"].figures}
-    workers = sum(bool(worker.replies) for worker in status.workers(swarm.home))
+    workers = sum(bool(worker.replies) for worker in status.volunteers(swarm.home))
     print(f"{workers} volunteers answered; {figures['checked_total']:.0f} replies were checked")
     print(f"{len(swarm.nodes)} homes were compared at the head, after {dict(swarm.counts)}")
     for log, alarm in itertools.product(root.glob("*.log"), ("Traceback", "dropped the")):

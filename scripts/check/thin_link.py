@@ -154,7 +154,7 @@ def case(root: Path, stack: ExitStack, way: str, is_capped: bool, options) -> bo
         flags = "--join", receiver.wait_for("ready", PATIENCE_S)["invite"], "--have", have
         receiver = node(far, "follower", FOLLOWER_IP, "node", *flags)
     receiver.wait_for("held", PATIENCE_S, version=0)
-    eventually(lambda: status.workers(root / "gateway"), PATIENCE_S)
+    eventually(lambda: status.volunteers(root / "gateway"), PATIENCE_S)
 
     idle_s, busy_s, before, during = [], [], [], []
     for _ in range(options.rounds):

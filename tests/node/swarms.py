@@ -7,7 +7,7 @@ import trio
 
 from pulse_p2p.node.node import open_node
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.observe.summary import summarise
+from pulse_p2p.observe.health import summarise
 from pulse_p2p.store.home import Home
 from tests.processes import LOOPBACK, PATIENCE_S
 

@@ -31,7 +31,7 @@ def figures(tiles):
 
 def test_an_empty_stopped_run_says_what_to_run(tmp_path):
     page = overview(path := Run(tmp_path, name="my run").path)
-    assert (page["role"], page["fleet"], page["workers"]) == ("Owner", [], None)
+    assert (page["role"], page["fleet"], page["volunteers"]) == ("Owner", [], None)
     commands = [f"pulse-p2p {words} --home '{path}'" for words in ("node", "publish CHECKPOINT")]
     assert [notice["command"] for notice in page["notices"]] == commands
 
@@ -51,7 +51,9 @@ def test_the_owner_sees_true_sparsity_and_claims_as_text_but_no_secret(tmp_path)
         entry = status.FleetEntry("far", "\u202e<b>", 2**62, None, time.time(), "\x1b[2J")
         status.write(run.path / status.FLEET, [entry])
         status.write(run.path / status.SPREAD, {manifest.digest.hex(): status.Spread.of([1, 2, 9])})
-        status.write(run.path / status.WORKERS, [status.Worker("far", "proven", 5, 50, 2)])
+        status.write(
+            run.path / status.VOLUNTEERS, [status.VolunteerEntry("far", "proven", 5, 50, 2)]
+        )
         page, points = (client(run.path).get(f"/{n}.json").json() for n in ("overview", "history"))
 
     assert points[1]["changed"] == pytest.approx(np.mean(old != new), rel=0.01)
@@ -59,7 +61,7 @@ def test_the_owner_sees_true_sparsity_and_claims_as_text_but_no_secret(tmp_path)
     assert points[1]["spread"] == {"nodes": 3, "median_s": 2, "p90_s": 9, "slowest_s": 9}
     claims = figures(tile for tile in page["tiles"] if tile["is_claim"])
     assert claims == {"Keeping up": "1 of 2", "Usual spread": "2 s"}
-    far, (worker,) = page["fleet"][1], page["workers"]
+    far, (worker,) = page["fleet"][1], page["volunteers"]
     assert (far["name"], far["why"], far["state"]) == (r"\u202e<b>", r"\x1b[2J", "unknown version")
     assert (worker["name"], worker["passed"], worker["state"]) == (far["name"], 2, "away")
     secrets = [path.read_text().split()[-1] for path in run.path.glob("*.key")]

@@ -266,7 +266,9 @@ async def test_each_volunteers_totals_outlast_the_gateway(swarm):
     await hub.stop()
     await swarm.open_gateway()
     swarm.gateway.relay.tally.write(swarm.gateway.relay.dispatcher.roster)
-    assert status.workers(hub.path) == [status.Worker(ann.id, "away", replies=1, tokens=12)]
+    assert status.volunteers(hub.path) == [
+        status.VolunteerEntry(ann.id, "away", replies=1, tokens=12)
+    ]
 
 
 def test_a_gateway_without_checks_and_an_engines_volunteer_import_no_torch():

@@ -20,7 +20,7 @@ from pulse_p2p.api import asgi
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.observe.dashboard.history import History
 from pulse_p2p.observe.dashboard.overview import overview
-from pulse_p2p.observe.summary import Observer
+from pulse_p2p.observe.health import Observer
 
 # Trusted Types make the browser refuse to parse any string as HTML, whatever a script asks.
 _HEADERS = {

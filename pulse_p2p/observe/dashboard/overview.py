@@ -11,12 +11,12 @@ import msgspec
 
 from pulse_p2p.errors import printable
 from pulse_p2p.node import status
-from pulse_p2p.observe import activity
+from pulse_p2p.observe import health
 from pulse_p2p.observe.dashboard.tiles import Tile, of_bootstrap, of_limits, of_owner, of_volunteer
 from pulse_p2p.observe.doctor import examine
-from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.fleet import PeerRow, invitees, peer_rows
-from pulse_p2p.observe.summary import Observer
+from pulse_p2p.observe.health import Observer
+from pulse_p2p.observe.summary import Summary
 from pulse_p2p.store.home import Home
 
 Tone = Literal["ok", "note", "problem"]
@@ -64,14 +64,14 @@ class Overview(msgspec.Struct):
     limits: list[Tile]
     checks: list[Notice]
     fleet: list[dict[str, object]] | None  # None if this home is not the publisher's
-    workers: list[dict[str, object]] | None  # None if no gateway has run on it
+    volunteers: list[dict[str, object]] | None  # None if no gateway has run on it
 
 
 def overview(observer: Observer) -> Overview:
     summary, home = observer.summary(), observer.home
     is_owner = bool(home and home.publishing_key())
     peers = peer_rows(observer, summary) if is_owner else []
-    workers = status.workers(observer.path)
+    volunteers = status.volunteers(observer.path)
     has_gateway = "gateway" in summary.sections
     checks = [
         Notice(finding.verdict, finding.check, printable(finding.detail))
@@ -85,7 +85,7 @@ def overview(observer: Observer) -> Overview:
     if not home:
         role, figures = "Bootstrap node", of_bootstrap(summary)
     elif is_owner:
-        role, figures = "Owner", of_owner(home, summary, peers, workers)
+        role, figures = "Owner", of_owner(home, summary, peers, volunteers)
     else:
         role, figures = "Gateway" if has_gateway else "Volunteer", of_volunteer(home, summary)
     return Overview(
@@ -97,7 +97,9 @@ def overview(observer: Observer) -> Overview:
         limits=list(of_limits(home, summary)) if home and not is_owner else [],
         checks=checks,
         fleet=[_fleet_row(peer) for peer in peers] if is_owner else None,
-        workers=_work_rows(workers, peers, home, has_gateway) if workers or has_gateway else None,
+        volunteers=_volunteer_rows(volunteers, peers, home, has_gateway)
+        if volunteers or has_gateway
+        else None,
     )
 
 
@@ -110,7 +112,7 @@ def _notices(
     if summary.ended:
         words = "" if is_owner else "To stop the node and free its disk space, run:"
         forget = command(words and "forget")
-        yield Notice("ok", "The run is over", activity.ended(summary), words, forget)
+        yield Notice("ok", "The run is over", health.ended(summary), words, forget)
     for trouble in summary.troubles:
         if not (summary.ended and trouble.kind == "stopped"):
             headline, words, verb = _REMEDIES.get(trouble.kind, _Remedy("Needs attention"))
@@ -152,7 +154,7 @@ def _verdict(summary: Summary, live: status.Live) -> tuple[Tone, str]:
         return "note", "Joining" if summary.held is None else "Catching up"
     if live.is_publisher:
         return "ok", "Seeding"
-    if activity.hears_publisher(live):
+    if health.hears_publisher(live):
         return "ok", "Up to date"
     return "note", "Up to date, as far as is known"
 
@@ -162,18 +164,21 @@ def _fleet_row(peer: PeerRow) -> dict[str, object]:
     return peer._asdict() | texts | {"invite": peer.invite and printable(peer.invite)}
 
 
-def _work_rows(
-    workers: list[status.Worker], peers: list[PeerRow], home: Home | None, has_gateway: bool
+def _volunteer_rows(
+    volunteers: list[status.VolunteerEntry],
+    peers: list[PeerRow],
+    home: Home | None,
+    has_gateway: bool,
 ) -> list[dict[str, object]]:
     invites = {peer_id: printable(each.name) for peer_id, each in invitees(home).items()}
     names = {peer.peer_id: peer.name for peer in peers}
     return [
-        msgspec.structs.asdict(worker)
+        msgspec.structs.asdict(volunteer)
         | {
-            "name": printable(names.get(worker.peer_id, "")),
-            "state": worker.state if has_gateway or worker.state == "dropped" else "away",
-            "fault": printable(worker.fault),
-            "invite": invites.get(worker.peer_id),
+            "name": printable(names.get(volunteer.peer_id, "")),
+            "state": volunteer.state if has_gateway or volunteer.state == "dropped" else "away",
+            "fault": printable(volunteer.fault),
+            "invite": invites.get(volunteer.peer_id),
         }
-        for worker in sorted(workers, key=lambda w: (names.get(w.peer_id, ""), w.peer_id))
+        for volunteer in sorted(volunteers, key=lambda w: (names.get(w.peer_id, ""), w.peer_id))
     ]

@@ -8,8 +8,8 @@ import msgspec
 
 from pulse_p2p.common.units import show_bytes, show_duration, show_rate
 from pulse_p2p.node import status
-from pulse_p2p.observe.facts import Summary
 from pulse_p2p.observe.fleet import PeerRow
+from pulse_p2p.observe.summary import Summary
 from pulse_p2p.protocols.policy.pace import RECENT_VERSIONS
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
@@ -26,7 +26,7 @@ class Tile(msgspec.Struct):
 
 
 def of_owner(
-    home: Home, summary: Summary, peers: list[PeerRow], workers: list[status.Worker]
+    home: Home, summary: Summary, peers: list[PeerRow], volunteers: list[status.VolunteerEntry]
 ) -> Iterator[Tile]:
     yield _head(home, summary, "Head")
     if summary.running:
@@ -52,10 +52,10 @@ def of_owner(
         yield Tile("Last patch", show_bytes(size_bytes), note)
     else:
         yield Tile("Last patch", _NONE, "the second version brings the first")
-    if workers:
-        dropped = sum(worker.state == "dropped" for worker in workers)
-        note = f"{sum(w.passed for w in workers):,} checks passed; {dropped:,} dropped"
-        yield Tile("Replies", f"{sum(worker.replies for worker in workers):,}", note)
+    if volunteers:
+        dropped = sum(volunteer.state == "dropped" for volunteer in volunteers)
+        note = f"{sum(w.passed for w in volunteers):,} checks passed; {dropped:,} dropped"
+        yield Tile("Replies", f"{sum(volunteer.replies for volunteer in volunteers):,}", note)
 
 
 def of_volunteer(home: Home, summary: Summary) -> Iterator[Tile]:

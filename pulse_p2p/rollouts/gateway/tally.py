@@ -12,12 +12,12 @@ _ROWS_PER_S = 500  # so that rewriting the table takes well under 1% of a core
 
 class Tally:
     def __init__(self, home: Path) -> None:
-        self._path, self._write_at = home / status.WORKERS, 0.0
-        self._workers = {worker.peer_id: worker for worker in status.workers(home)}
+        self._path, self._write_at = home / status.VOLUNTEERS, 0.0
+        self._workers = {worker.peer_id: worker for worker in status.volunteers(home)}
 
-    def __getitem__(self, peer_id: str) -> status.Worker:
+    def __getitem__(self, peer_id: str) -> status.VolunteerEntry:
         """Past the limit, the volunteer that was looked up longest ago is forgotten."""
-        self._workers[peer_id] = self._workers.pop(peer_id, status.Worker(peer_id))
+        self._workers[peer_id] = self._workers.pop(peer_id, status.VolunteerEntry(peer_id))
         if len(self._workers) > MAX_REMEMBERED:
             del self._workers[next(iter(self._workers))]
         return self._workers[peer_id]

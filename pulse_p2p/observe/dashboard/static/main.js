@@ -7,7 +7,7 @@ import { bytes, count, duration, element, prose, share, show } from "./text.js";
 const POLL_MS = 2000;
 const PATIENCE_MS = 30000;
 const TONES = {
-  // A node's state or a worker's, in the order in which they need attention.
+  // A node's state or a volunteer's, in the order in which they need attention.
   dropped: "problem",
   "unknown version": "problem",
   behind: "problem",
@@ -56,7 +56,7 @@ const fleet = new Table($("#fleet"), {
   ],
 });
 
-const workers = new Table($("#workers"), {
+const volunteers = new Table($("#volunteers"), {
   noun: "volunteers",
   sortedBy: "state",
   groupOf: (row) => row.state,
@@ -142,7 +142,7 @@ function drawOverview(page) {
   $("#spread").hidden = !page.fleet;
   const unheard = "The fleet shows here while a node runs on this home.";
   fleet.update(page.fleet, page.is_running ? "No node has reported yet." : unheard);
-  workers.update(page.workers, "No volunteer has joined with --work yet.");
+  volunteers.update(page.volunteers, "No volunteer has joined with --work yet.");
 }
 
 let isPaused = false;
