@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import msgspec
+import trio
 
 from pulse_p2p.common.disk import is_locked, locked
 from pulse_p2p.protocols.policy.pace import Skipping
@@ -122,6 +123,8 @@ class Section(msgspec.Struct):
     text: str  # its row in `status`
     figures: list[Figure] = []
     trouble: str | None = None  # a sentence, for as long as the job cannot do its work
+    is_dropped: bool = False  # the trouble is that the gateway has dropped this volunteer
+    is_waiting: bool = False  # nothing is wrong here, but the job cannot work yet
 
 
 @contextmanager
@@ -141,9 +144,19 @@ def is_running(home: Path) -> bool:
 
 def write(path: Path, value: object) -> None:
     """Replace a status file. It is never synced, and a full disk only leaves it stale."""
+    _replace(path, msgspec.json.encode(value))
+
+
+async def save(path: Path, value: object) -> None:
+    """`write` for a trio loop, which a slow disk must not stall. It is never cancelled."""
+    with trio.CancelScope(shield=True):
+        await trio.to_thread.run_sync(_replace, path, msgspec.json.encode(value))
+
+
+def _replace(path: Path, data: bytes) -> None:
     new, now = path.with_suffix(".new"), time.time()
     with suppress(OSError):
-        new.write_bytes(msgspec.json.encode(value))
+        new.write_bytes(data)
         os.utime(new, (now, now))  # a file server's clock may differ from ours
         new.replace(path)
 
@@ -182,9 +195,21 @@ def volunteers(home: Path) -> list[VolunteerEntry]:
     return _load(home / VOLUNTEERS, list[VolunteerEntry]) or []
 
 
+async def keep_reporting(home: Path, name: str, section: Callable[[], Section]) -> NoReturn:
+    """Show a section until this task is cancelled. `section` is called once a second."""
+    path = home / _SECTION.format(name)
+    try:
+        while True:
+            await save(path, section())
+            await trio.sleep(_SECTION_EVERY_S)
+    finally:
+        with trio.CancelScope(shield=True), suppress(OSError):
+            await trio.to_thread.run_sync(path.unlink)
+
+
 @contextmanager
 def reporting(home: Path, name: str, section: Callable[[], Section]) -> Iterator[None]:
-    """Show a section while the body runs. `section` is called once a second, on another thread."""
+    """`keep_reporting` for code outside trio. `section` is called on another thread."""
     path, done = home / _SECTION.format(name), threading.Event()
 
     def keep_writing() -> None:
