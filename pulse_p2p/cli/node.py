@@ -133,7 +133,6 @@ def invite(
     if list_:
         print_invitees(store)
         return
-    is_first = store.guests is None
     if name is None:
         made = store.invite(store.index.get(state.ADDRESSES))
     else:
@@ -151,8 +150,6 @@ def invite(
         )
     if made.ticket:
         note("This invite belongs to the first node that uses it. Keep this home's node running.")
-        if made.secret and is_first:
-            note("This private run now shuts out nodes of release 0.1.0, and invites made by it.")
     elif store.guests and made.secret and not made.common:
         note("warning: this run needs named invites; its publisher makes them with --name")
     elif made.secret:

@@ -6,12 +6,12 @@ a capped rate, and everything that a peer can make us store has a limit.
 """
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import closing
 from typing import cast
 
 import trio
+from cachetools import FIFOCache
 from libp2p.peer.id import ID
 from libp2p.pubsub.pb.rpc_pb2 import RPC, ControlIDontWant, ControlIHave, ControlIWant, Message
 from libp2p.pubsub.pubsub import Pubsub
@@ -31,7 +31,7 @@ MAX_QUEUED_BYTES = 1024 * 1024  # for a peer that reads slowly; gossip is a hint
 MAX_TOPICS_PER_PEER = 32
 MAX_TOPIC_CHARS = 256
 MAX_IDS_PER_RPC = 512
-MAX_SEEN_IDS = 32 * 1024  # about 5 MB
+MAX_SEEN_IDS = 32 * 1024  # about 7 MB
 # Per forwarder. A message costs one unit, and every 4 KiB another: at most 3% of a core.
 UNITS_PER_S, BURST_UNITS, UNIT_BYTES = 100, 300, 4096
 
@@ -40,13 +40,11 @@ _AUTHOR_BYTES, _SEQNO_BYTES = 38, 8  # an Ed25519 peer id, which holds its key
 Accept = Callable[[str, bytes], bool]
 
 
-class _Seen(OrderedDict[bytes, None]):
-    has = OrderedDict.__contains__  # as the router calls it
+class _Seen(FIFOCache[bytes, None]):
+    has = FIFOCache.__contains__  # as the router calls it
 
     def add(self, message_id: bytes) -> None:
         self[message_id] = None
-        if len(self) > MAX_SEEN_IDS:
-            self.popitem(last=False)
 
 
 class _Peer:
@@ -68,7 +66,7 @@ class Gossip:
         # The router reads these three.
         self.peers: dict[ID, _Peer] = {}
         self.peer_topics: dict[str, set[ID]] = {}
-        self.seen_messages = _Seen()
+        self.seen_messages = _Seen(MAX_SEEN_IDS)
         self._mesh = Mesh(self._send)
         self._mesh.attach(cast(Pubsub, self))
         switch.handlers[PROTOCOL] = self._on_stream

@@ -19,8 +19,8 @@ from pulse_p2p.net.admission import MAX_INBOUND, MAX_INBOUND_OF_RELAY
 from pulse_p2p.net.circuits import Circuits
 from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection
 from pulse_p2p.net.gossip import Gossip
-from pulse_p2p.net.identify import observed_by, serve_identify
-from pulse_p2p.net.link import Channel, Link, LinkClosed
+from pulse_p2p.net.identify import serve_identify
+from pulse_p2p.net.link import Channel, LinkClosed
 from pulse_p2p.net.meter import SPENT, Meters
 from pulse_p2p.net.negotiation import NotSpoken
 from pulse_p2p.net.pipe import Closed, log_bug
@@ -39,8 +39,8 @@ PUNCH_WAIT_S = 13.0  # the start of the third round, and still within a dial's t
 class Host:
     """Made by `open_host`.
 
-    A method that takes an address also takes where it came from: the link (`told_by`) or that
-    link's IP (`told_by_ip`). Without either, the address counts as the user's, and is not checked.
+    A method that takes an address also takes `told_by_ip`, the IP of the peer that gave it to us.
+    Without that, the address counts as the user's, and is not checked.
     """
 
     def __init__(
@@ -68,7 +68,6 @@ class Host:
         self,
         address: str,
         *,
-        told_by: Link | None = None,
         told_by_ip: str | None = None,
         timeout_s: float = STEP_TIMEOUT_S,
     ) -> None:
@@ -76,7 +75,7 @@ class Host:
         target = parse_address(address, need_peer=True)
         await trio.lowlevel.checkpoint()
         with _attempt(f"cannot reach {target}", timeout_s):
-            await self._link(target, told_by.ip if told_by else told_by_ip)
+            await self._link(target, told_by_ip)
 
     async def dial_any(self, addresses: Mapping[str, str | None]) -> str:
         """Links a peer, and returns the address that worked. Raises Unavailable if none does.
@@ -147,22 +146,19 @@ class Host:
 
         self._switch.handlers[protocol] = on_stream
 
-    async def reserve(
-        self, relay_address: str, *, told_by: Link | None = None, told_by_ip: str | None = None
-    ) -> None:
+    async def reserve(self, relay_address: str, *, told_by_ip: str | None = None) -> None:
         """Makes us reachable through a relay, for as long as our connection to it lasts."""
         at = parse_address(relay_address, need_peer=True)
         if at.relay:
             raise BadInput(f"{at} is itself relayed; give the relay's own address")
         with _attempt(f"cannot reserve at {at}", 2 * STEP_TIMEOUT_S):
-            relay = await self._reach_relay(at, told_by.ip if told_by else told_by_ip)
+            relay = await self._reach_relay(at, told_by_ip)
             await self._circuits.reserve(relay, at)
 
     async def probe(
         self,
         address: str,
         *,
-        told_by: Link | None = None,
         told_by_ip: str | None = None,
         timeout_s: float = 5.0,
     ) -> bool:
@@ -170,14 +166,9 @@ class Host:
         target = parse_address(address, need_peer=True)
         if not target.relay:
             with suppress(Unavailable), _attempt(f"cannot reach {target}", timeout_s):
-                (await self._switch.connect(target, told_by.ip if told_by else told_by_ip)).close()
+                (await self._switch.connect(target, told_by_ip)).close()
                 return True
         return False
-
-    async def observed_ip(self, link: Link) -> str:
-        """Our IP, as a directly linked peer claims to see it."""
-        with _attempt(f"cannot learn our address from {link.peer}", STEP_TIMEOUT_S):
-            return (await observed_by(self._connection_to(link.peer))).host
 
     async def subscribe(self, topic: str, accept: Callable[[str, bytes], bool]) -> None:
         """Calls `accept(forwarder, data)` once per message of others. True forwards it."""

@@ -25,12 +25,6 @@ class Bell:
         await self._rung.wait()
         self._rung = trio.Event()
 
-    async def wait_at_most(self, timeout_s: float) -> bool:
-        with trio.move_on_after(timeout_s):
-            await self.wait()
-            return True
-        return False
-
 
 @asynccontextmanager
 async def background_tasks() -> AsyncIterator[trio.Nursery]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,7 @@ class Node:
         seeds = map(self._index.get, (state.TICKET, state.COMMON_TICKET))
         return Config(
             identity=SigningKey(ensure_key(self.path / IDENTITY_KEY)),
+            software=version("pulse-p2p"),
             port=self.port,
             bootstrap=settings.bootstrap,
             upload=settings.upload,

@@ -5,7 +5,7 @@ of it: a message goes from its author to every peer, and onwards over a mesh of 
 """
 
 import random
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,6 +46,17 @@ class Network:
         self._relay_free_at = 0.0
         self._circuits: set[frozenset[Node]] = set()  # that carry links
         self._calls = 0  # circuits that are being set up
+
+    def performers(self, node: Node) -> dict[type, Callable[[Any], object]]:
+        start = self.clock.process
+        return {
+            events.Dial: lambda job: start(self.dial(node, job)),
+            events.Probe: lambda job: start(self.probe(node, job)),
+            events.Reserve: lambda job: start(self.reserve(node, job)),
+            events.OpenOrigin: lambda job: start(self.open_origin(node, job)),
+            events.Gossip: partial(self.gossip, node),
+            events.Forward: lambda _: None,  # `_deliver` looks for it
+        }
 
     def dial(self, node: Node, job: events.Dial) -> Script:
         program, peer = node.program, self.nodes[job.peer]

@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import simpy
 from nacl.signing import SigningKey
@@ -19,11 +19,8 @@ from pulse_p2p.protocols.messages.link import Part, encode_message
 from pulse_p2p.protocols.records.addresses import Address, peer_id_from_key
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.sim.disk import Disk
-from pulse_p2p.sim.link import Flow, Port
+from pulse_p2p.sim.link import Clock, Flow, Port
 from pulse_p2p.sim.population import Member
-
-if TYPE_CHECKING:
-    from pulse_p2p.sim.network import Network
 
 FRAME_BYTES = 34  # a length, and the headers of yamux and Noise
 PART_HEADER_BYTES = 40
@@ -57,6 +54,18 @@ class Tally:
         return 1 - self.base_down_bytes / max(1, self.useful_bytes + self.duplicate_bytes)
 
 
+class World(Protocol):
+    """What a node needs of the network around it."""
+
+    rng: random.Random
+    clock: Clock
+
+    def unlink(self, a: "Node", b: "Node") -> None: ...
+
+    def performers(self, node: "Node") -> dict[type, Callable[[Any], object]]:
+        """For the actions of `node` that the network carries out."""
+
+
 class End:
     """One node's end of a link."""
 
@@ -78,7 +87,7 @@ def _data(size_bytes: int, is_sound: bool) -> bytes:
 class Node:
     """A machine, which keeps its disk and address when its program restarts."""
 
-    def __init__(self, number: int, member: Member, network: "Network", disk: Disk | None) -> None:
+    def __init__(self, number: int, member: Member, network: World, disk: Disk | None) -> None:
         identity = SigningKey(network.rng.randbytes(32))
         self.id = peer_id_from_key(bytes(identity.verify_key))
         self.ip = f"fd00:{number >> 16:x}:{number & 0xFFFF:x}::1"  # each in a subnet of its own
@@ -164,17 +173,11 @@ class Program(Driver):
         super().__init__(Core(node.config, inventory, rng, self._clock.now))
         self._due = math.inf
         self._boasts = node.member.conduct != "honest" and rng.random() < 0.5
-        self.performers = {
+        self.performers = network.performers(node) | {
             events.Send: self._send,
             events.Upload: self._upload,
             events.Store: self._store,
             events.Disconnect: self._disconnect,
-            events.Dial: lambda job: self._clock.process(network.dial(node, job)),
-            events.Probe: lambda job: self._clock.process(network.probe(node, job)),
-            events.Reserve: lambda job: self._clock.process(network.reserve(node, job)),
-            events.OpenOrigin: lambda job: self._clock.process(network.open_origin(node, job)),
-            events.Gossip: lambda action: network.gossip(node, action),
-            events.Forward: lambda _: None,  # the network looks for it
             events.Held: lambda action: node.on_held(node, action.manifest),
             events.Warn: lambda _: None,
         }

@@ -34,7 +34,7 @@ class Share(float):
     """A fraction from 0 to 1."""
 
 
-class Span:
+class Range:
     """One duration, or a range such as `20-200 ms`."""
 
     def __init__(self, text: str) -> None:
@@ -81,7 +81,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
     publisher: Line
     lines: tuple[LineClass, ...]
 
-    rtt: Span = Span("0 ms")
+    rtt: Range = Range("0 ms")
     regions: Annotated[int, Meta(ge=1, le=100)] = 6
     jitter: Duration = Duration(0)
     loss: Share = _NONE
@@ -206,8 +206,8 @@ def _override(keys: dict[str, Any], key: str, value: object) -> None:
 def _find(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    if (preset := name.removeprefix("sim/").removesuffix(".toml")) in presets():  # as 0.1.0 took it
-        return PRESETS / f"{preset}.toml"
+    if name in presets():
+        return PRESETS / f"{name}.toml"
     raise BadInput(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
 
 
@@ -216,7 +216,7 @@ _PARSERS: dict[type, Callable[[str], object]] = {
     Rate: units.parse_rate,
     Duration: units.parse_duration,
     Share: units.parse_share,
-    Span: str,
+    Range: str,
 }
 
 

@@ -12,6 +12,7 @@ import trio
 
 from pulse_p2p.errors import PulseError
 from pulse_p2p.net.host import Host, open_host
+from pulse_p2p.net.identify import observed_by
 from pulse_p2p.net.switch import ACCEPTED
 
 
@@ -21,16 +22,15 @@ def emit(event: str, **facts: object) -> None:
 
 class Verbs:
     def __init__(self, host: Host, nursery: trio.Nursery) -> None:
-        self._host, self._nursery, self._links, self._streams = host, nursery, {}, []
+        self._host, self._nursery, self._streams = host, nursery, []
         self.dial, self.reserve = host.dial, host.reserve
 
     async def report_links(self) -> None:
         async for link in self._host.links:
-            self._links[link.peer] = link
             emit("link", peer=link.peer, relayed=link.relayed, ip=link.ip)
 
     async def observed_ip(self, peer: str) -> str:
-        return await self._host.observed_ip(self._links[peer])
+        return (await observed_by(self._host._switch.linked(peer))).host
 
     async def gossip(self, data: str) -> None:
         await self._host.gossip("topic", data.encode())

@@ -8,7 +8,7 @@ import trio
 from libp2p import new_host
 from multiaddr import Multiaddr
 
-from pulse_p2p.net import link, tcp, yamux
+from pulse_p2p.net import identify, link, tcp, yamux
 from pulse_p2p.net.host import open_host
 from pulse_p2p.net.link import LinkClosed
 from pulse_p2p.net.meter import Meters
@@ -44,6 +44,11 @@ async def link_to(owner, peer):
         while (found := await owner.links.receive()).peer != peer:
             pass
     return found
+
+
+async def observed_ip(owner, peer):
+    """The IP at which a linked peer says that it sees `owner`."""
+    return (await identify.observed_by(owner._switch.linked(peer))).host
 
 
 async def until(condition):

@@ -15,10 +15,10 @@ from pulse_p2p.protocols.records.addresses import (
     is_private,
     may_dial,
     parse_address,
-    peer_id_from_seed,
     peer_of,
     subnet_of,
 )
+from tests.identities import peer_id_from_seed
 
 PEER, RELAY = peer_id_from_seed(bytes(32)), peer_id_from_seed(bytes([1]) * 32)
 

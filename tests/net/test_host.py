@@ -7,7 +7,8 @@ import pytest
 import trio
 
 from pulse_p2p.errors import BadInput, Unavailable
-from pulse_p2p.protocols.records.addresses import parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import parse_address
+from tests.identities import peer_id_from_seed
 from tests.net.hosts import (
     assert_carries,
     drain,
@@ -17,6 +18,7 @@ from tests.net.hosts import (
     inbox,
     link_to,
     linked,
+    observed_ip,
     until,
 )
 
@@ -168,12 +170,12 @@ async def test_a_probe_makes_a_fresh_connection_and_leaves_links_alone():
     async with hosts(3) as (a, b, c):
         links = await linked(a, b)
         assert await a.probe(b.addresses[0])
-        assert await b.probe(a.addresses[0], told_by=links[1])
+        assert await b.probe(a.addresses[0], told_by_ip=links[1].ip)
         assert not await a.probe(f"/ip4/127.0.0.1/tcp/{free_port()}/p2p/{b.peer_id}")
         assert not await a.probe(c.addresses[0].replace(c.peer_id, b.peer_id))
         assert not await a.probe(b.addresses[0], told_by_ip="11.0.0.1")
         assert b.links.statistics().current_buffer_used == 0
-        assert await a.observed_ip(links[0]) == "127.0.0.1"
+        assert await observed_ip(a, b.peer_id) == "127.0.0.1"
         await assert_carries(*links)
 
 

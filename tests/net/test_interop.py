@@ -27,6 +27,7 @@ from tests.net.hosts import (
     hosts,
     inbox,
     linked,
+    observed_ip,
     stock_host,
     until,
 )
@@ -68,7 +69,7 @@ async def test_frames_cross_a_stock_host_past_both_windows(stock_dials, secret, 
         else:
             await ours.dial(address)
         theirs = await ours.links.receive()
-        assert await ours.observed_ip(theirs) == "127.0.0.1"
+        assert await observed_ip(ours, theirs.peer) == "127.0.0.1"
         nursery.start_soon(theirs.send, *frames)
         for frame in frames:
             assert await theirs.receive() == frame

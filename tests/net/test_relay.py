@@ -12,7 +12,8 @@ from pulse_p2p.net.connection import Connection, Endpoint
 from pulse_p2p.net.identify import pack
 from pulse_p2p.net.link import LinkClosed
 from pulse_p2p.net.relay import Relay, RelayLimits
-from pulse_p2p.protocols.records.addresses import Address, may_dial, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import Address, may_dial
+from tests.identities import peer_id_from_seed
 from tests.net.hosts import (
     assert_carries,
     assert_serves,

@@ -34,7 +34,8 @@ from multiaddr.exceptions import StringParseError
 from pulse_p2p.net import link, mesh, relay, tcp
 from pulse_p2p.net.connection import Endpoint
 from pulse_p2p.net.pipe import Closed
-from pulse_p2p.protocols.records.addresses import parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import parse_address
+from tests.identities import peer_id_from_seed
 from tests.net.hosts import accept_link, bare_switch, host, stock_host, until
 
 STRANGER = ID.from_base58(peer_id_from_seed(os.urandom(32)))

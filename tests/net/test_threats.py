@@ -27,6 +27,7 @@ from tests.net.hosts import (
     hosts,
     linked,
     noise_pipe,
+    observed_ip,
     raw_pipe,
     until,
 )
@@ -197,8 +198,8 @@ async def test_a_false_identify_reply_is_one_line():
     async with host() as target, bare_switch() as rogue:
         rogue.handlers[identify.PROTOCOL] = lie
         await bare_link(rogue, target)
-        with pytest.raises(Unavailable, match="does not say where"):
-            await target.observed_ip(await target.links.receive())
+        with pytest.raises(Closed, match="does not say where"):
+            await observed_ip(target, rogue.identity.peer_id)
 
 
 async def test_a_flood_of_connections_leaves_room_for_other_subnets_and_our_dials(no_deadlines):

@@ -12,7 +12,6 @@ from pulse_p2p.codec.chain import Chain
 from pulse_p2p.codec.patch import Patch
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.protocols.messages import link as m
-from pulse_p2p.protocols.records.addresses import peer_id_from_seed
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.signed import Epoch, Heartbeat, Manifest, Report, parse, sign
@@ -22,6 +21,7 @@ from pulse_p2p.store.base import Base, BaseInfo
 from pulse_p2p.weights.files import files_id, make_shards
 from pulse_p2p.weights.snapshot import InMemory, hash_blocks
 from pulse_p2p.weights.table import Layout, Tensor
+from tests.identities import peer_id_from_seed
 
 PAGES = "".join(
     p.read_text("utf-8") for p in (Path(__file__).parents[2] / "protocols").glob("*.md")

@@ -11,9 +11,8 @@ TEXT = (PRESETS / "lab-wan.toml").read_text()
 
 
 @pytest.mark.parametrize("name", presets())
-def test_each_preset_loads_by_name_and_by_the_path_that_it_had_in_0_1_0(name):
+def test_each_preset_loads_by_name(name):
     assert load(name).about
-    assert load(f"sim/{name}.toml").about == load(name).about
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

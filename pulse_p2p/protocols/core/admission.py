@@ -109,7 +109,7 @@ class Admission:
         records = reversed(self._inventory.ledger.records.values())
         epoch = next((r for r in records if isinstance(r, Epoch) and r.epoch == guests.epoch), None)
         for peer in peers:
-            if epoch and self._is_of_run(peer) and peer.hello.claims is not None:
+            if epoch and self._is_of_run(peer):
                 peer.send(Listed(epoch.raw, guests.raw))
 
     def _press_claims(self) -> None:
@@ -152,7 +152,7 @@ class Admission:
             context.out.append(Bind(fresh))
             return
         for peer in self._peers.members.values():
-            for claim in fresh if peer.hello.claims is not None else ():
+            for claim in fresh:
                 peer.send(Claimed(claim.raw))
 
     def _is_of_run(self, peer: Peer) -> bool:

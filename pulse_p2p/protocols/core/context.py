@@ -20,6 +20,7 @@ class Config:
     """What does not change while a node runs."""
 
     identity: SigningKey
+    software: str = ""  # the version of pulse-p2p that this node runs
     port: int | None = None  # where we listen
     bootstrap: bool = False  # introduce and relay for any run
     upload: bool = True

@@ -12,7 +12,7 @@ from pulse_p2p.protocols.core.contacts import MAX_ADDRESSES_EACH, Contacts, Stan
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Dial
 from pulse_p2p.protocols.core.peers import Peer, Peers
-from pulse_p2p.protocols.messages import link as messages
+from pulse_p2p.protocols.messages import link
 from pulse_p2p.protocols.policy.relaying import PUNCH_S, has_relay
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 
@@ -76,10 +76,10 @@ class Discovery:
             for peer in self._peers.linked.values()
             if peer is not asker and peer.addresses and peer.hello.run == asker.hello.run
         ]
-        count = min(messages.MAX_CONTACTS, len(others))
-        asker.send(messages.Peers(self._context.rng.sample(others, count)))
+        count = min(link.MAX_CONTACTS, len(others))
+        asker.send(link.Peers(self._context.rng.sample(others, count)))
 
-    def introduced(self, peer: Peer, message: messages.Peers) -> None:
+    def introduced(self, peer: Peer, message: link.Peers) -> None:
         if peer.id in self._asked:
             self._asked.remove(peer.id)
             self._contacts.learn(message.contacts, peer.ip, Standing.HEARSAY)
@@ -188,4 +188,4 @@ class Discovery:
 
     def _ask(self, peer: Peer) -> None:
         self._asked.add(peer.id)
-        peer.send(messages.GetPeers())
+        peer.send(link.GetPeers())

@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
+from cachetools import FIFOCache
+
 from pulse_p2p.errors import BadInput, NewerFormat, describe
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Disconnect, LinkUp, Send, Warn
 from pulse_p2p.protocols.messages.link import (
     WIRE_VERSION,
-    Feature,
     GetPeers,
     Head,
     Hello,
@@ -64,10 +65,7 @@ class Peer:
 
     @cached_property
     def claims(self) -> list[Claim]:
-        return list(true_claims(self.hello.claims or (), self._context.run or b""))
-
-    def knows(self, feature: Feature) -> bool:
-        return bool(self.hello.features & feature)
+        return list(true_claims(self.hello.claims, self._context.run or b""))
 
     def send(self, message: Message) -> None:
         self._context.out.append(Send(self.id, message))
@@ -94,7 +92,7 @@ class Peers:
         self.claims: list[bytes] = []
         self.admits: Callable[[Peer | None], bool] = lambda _: True
         self._context, self._on_leave = context, on_leave
-        self._banned_until: dict[str, float] = {}
+        self._banned_until = FIFOCache[str, float](_MAX_BANNED)
         self._expiry = Timer(context, self._close_expired)
         self._keep_alive = Timer(context, self._say_here)
         self._keep_alive.after(KEEP_ALIVE_S)
@@ -110,7 +108,7 @@ class Peers:
             return
         offer = peer.was_offered_a_place = self._may_offer_a_place(peer)
         bootstrap, link_count = context.config.bootstrap, direct_count(self.members)
-        about_us = bootstrap, self.addresses, link_count, self.claims, sum(Feature)
+        about_us = bootstrap, self.addresses, link_count, self.claims, 0, context.config.software
         peer.send(Hello(WIRE_VERSION, context.run, offer, *about_us))
         self._expiry.at(peer.close_at)
 
@@ -155,8 +153,6 @@ class Peers:
         if offence:
             self._context.out.append(Warn(f"dropped the peer {peer_id}: {offence}"))
             peer.offence, self._banned_until[peer_id] = offence, self._context.now + _BAN_S
-            if len(self._banned_until) > _MAX_BANNED:
-                del self._banned_until[next(iter(self._banned_until))]
         self._on_leave(peer)
 
     def keep(self, peer_id: str, keep: bool) -> None:

@@ -15,7 +15,7 @@ from pulse_p2p.protocols.core.cadence import Cadence
 from pulse_p2p.protocols.core.context import Context
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.transfers import Transfers
-from pulse_p2p.protocols.messages.link import AskSpan, Feature, NoSpan
+from pulse_p2p.protocols.messages.link import AskSpan, NoSpan
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.policy.routes import Route, routes_to
 from pulse_p2p.protocols.records.signed import Manifest, Span, Step
@@ -135,7 +135,7 @@ class Router:
         able = [
             peer
             for peer in self._members.values()
-            if peer.knows(Feature.SPANS) and peer.id not in search.asked
+            if peer.id not in search.asked
             if peer.head and (peer.head.held or 0) >= search.span.version
         ]
         if not able or search.silent_count >= _MAX_SILENT:

@@ -16,7 +16,7 @@ from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import MakeSpans, RemakeSpan, Warn
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.storage import Storage
-from pulse_p2p.protocols.messages.link import MAX_SPANS, AskSpan, Feature, NoSpan, Spanned
+from pulse_p2p.protocols.messages.link import MAX_SPANS, AskSpan, NoSpan, Spanned
 from pulse_p2p.protocols.policy import strides
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.records.signed import Manifest, Span, check_signature, parse
@@ -95,8 +95,7 @@ class Spans:
     def _tell(self, peers: Iterable[Peer], spans: list[Span]) -> None:
         if records := [span.raw for span in spans[-MAX_SPANS:]]:
             for peer in peers:
-                if peer.knows(Feature.SPANS):
-                    peer.send(Spanned(records))
+                peer.send(Spanned(records))
 
     def _start_job(self) -> None:
         self._note_ends()

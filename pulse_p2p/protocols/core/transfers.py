@@ -14,7 +14,7 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.peers import Peer
-from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES, Feature, Part
+from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES, Part
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.policy.segments import Draft
 from pulse_p2p.protocols.records.metainfo import Metainfo
@@ -206,9 +206,7 @@ class Transfers:
         if not self._incoming:
             self._linked_since = self._context.now
         self._incoming[peer.id] = None, [], 0
-        self.schedule(
-            scheduling.PeerUp(peer.id, peer.rtt_s, peer.relayed, peer.knows(Feature.PUSH))
-        )
+        self.schedule(scheduling.PeerUp(peer.id, peer.rtt_s, peer.relayed))
 
     def left(self, peer: Peer) -> None:
         del self._incoming[peer.id]

@@ -4,7 +4,6 @@ A tag that we do not know is skipped, and so are extra fields at the end, so lat
 add both.
 """
 
-from enum import IntFlag
 from typing import Annotated, get_args
 
 import msgspec
@@ -28,13 +27,6 @@ _Span = Annotated[bytes, msgspec.Meta(max_length=MAX_SPAN_BYTES)]
 SpanRecords = Annotated[list[_Span], msgspec.Meta(max_length=MAX_SPANS)]
 
 
-class Feature(IntFlag):
-    """Messages that go only to a peer whose `Hello` says that it knows them."""
-
-    SPANS = 1
-    PUSH = 2
-
-
 class _Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
@@ -48,9 +40,9 @@ class Hello(_Message, frozen=True, tag=0):
     bootstrap: bool  # introduces and relays for any run
     addresses: Addresses
     links: Count = 0  # in the swarm, so far
-    claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] | None = None
-    """To the sender's tickets. None from a release that knows nothing of guest lists."""
-    features: Count = 0  # the sum of the `Feature`s that the sender has
+    claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] = []  # to the sender's tickets
+    spare: Count = 0  # unused; a Hello's fields keep their places, so any release can read it
+    software: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{0,32}\Z")] = ""  # the sender's release
 
 
 class Here(_Message, frozen=True, tag=1):

@@ -51,7 +51,7 @@ class Withdraw(_Message, frozen=True, tag=20):
 
 
 class Push(_Message, frozen=True, tag=21):
-    """These chunks follow, as if you had taken them. Only for a peer with `Feature.PUSH`."""
+    """These chunks follow, as if you had taken them."""
 
     wanted: bytes
     pushed: bytes

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 import base58
-from nacl.signing import SigningKey
 
 from pulse_p2p.errors import BadInput
 
@@ -99,10 +98,6 @@ def is_peer_id(text: str) -> bool:
     if len(text) > 64 or not re.fullmatch(_ID, text):
         return False
     return base58.b58decode(text)[:-32] in (_ED25519_ID_PREFIX, _SHA256_ID_PREFIX)
-
-
-def peer_id_from_seed(identity_seed: bytes) -> str:
-    return peer_id_from_key(bytes(SigningKey(identity_seed).verify_key))
 
 
 def peer_id_from_key(public_key: bytes) -> str:

@@ -22,7 +22,6 @@ class PeerUp(Struct, frozen=True):
     peer: PeerId
     rtt_s: float
     relayed: bool = False
-    knows_push: bool = False
 
 
 class PeerDown(Struct, frozen=True):

@@ -40,7 +40,6 @@ class Scheduler:
         self._fetched: set[ItemId] = set()
         self._peers: dict[PeerId, TokenBucket] = {}  # each one's allowance of messages
         self._relayed: set[PeerId] = set()
-        self._take_pushes: set[PeerId] = set()
         self._early: dict[PeerId, tuple[float, Offer]] = {}  # of unknown items; held until when
         self._interest = Interest(self._out)
         self._downloads = Downloads(self._interest, rng, self._out)
@@ -105,7 +104,7 @@ class Scheduler:
                 self._offered(peer, message, now)
             elif isinstance(message, Push):
                 self._pushed(peer, message, now)
-            elif wanted and peer in self._take_pushes:
+            elif wanted and peer not in self._relayed:
                 self._uploads.allow_pushes(peer)
 
     def _pushed(self, peer: PeerId, push: Push, now: float) -> None:
@@ -213,8 +212,6 @@ class Scheduler:
         self._peers[event.peer] = TokenBucket(limits.MESSAGES_PER_S, limits.MESSAGE_BURST)
         if event.relayed:
             self._relayed.add(event.peer)
-        elif event.knows_push:
-            self._take_pushes.add(event.peer)
         self._uploads.add_peer(event.peer, event.rtt_s)
         self._downloads.add_peer(event.peer, event.rtt_s)
         self._interest.add_peer(event.peer)
@@ -229,7 +226,6 @@ class Scheduler:
         if self._peers.pop(peer, None):
             self._early.pop(peer, None)
             self._relayed.discard(peer)
-            self._take_pushes.discard(peer)
             self._interest.remove_peer(peer)
             self._uploads.remove_peer(peer)
             self._downloads.remove_peer(peer)

@@ -88,14 +88,6 @@ def test_a_revocation_is_passed_on_and_cannot_be_replayed_or_forged_away(rig):
     assert not rig.link(2)
 
 
-def test_a_peer_that_knows_no_lists_is_sent_none():
-    rig = Rig(private=False)
-    rig.node.link(2)
-    rig.tell(rig.guests(Invitee("ann", public(TICKET))))
-    rig.link(3, rig.claim(3, TICKET))
-    assert id_of(2) not in dict(rig.node.sent(Listed | Claimed))
-
-
 def test_a_claim_is_pressed_until_it_is_bound_and_then_the_claimant_links_again(rig):
     rig.tell(guests := rig.guests(Invitee("ann", public(TICKET))))
     claim = rig.claim(2, TICKET)

@@ -7,16 +7,14 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.router import OFFER_S
 from pulse_p2p.protocols.messages.link import (
     AskSpan,
-    Feature,
     Head,
-    Hello,
     NoSpan,
     Records,
     Spanned,
 )
 from pulse_p2p.protocols.policy import strides
 from pulse_p2p.protocols.records.signed import sign
-from tests.protocols.core.harness import Harness, id_of, ip_of, key_of
+from tests.protocols.core.harness import Harness, id_of, key_of
 from tests.protocols.runs import PaperRun
 
 STEP_S, PATCH_BYTES = 60, 1_000_000
@@ -47,10 +45,6 @@ class Follower(Harness):
         for number in (1, 2):
             self.link(number)
             self.hear(number, Head(0, None, None, False, 1000))
-
-    def link(self, number, features=Feature.SPANS):
-        self.tell(events.LinkUp(id_of(number), ip_of(number), False, False, 0.01))
-        self.hear(number, Hello(1, self.inventory.ledger.run, True, False, (), 0, [], features))
 
     def catch_up(self, spans=True):
         run, known = self.run, self.inventory.ledger.head.version
@@ -219,15 +213,15 @@ def test_a_node_takes_the_shortest_stride_that_its_limits_allow(limit, share, ev
     assert node.inventory.newest_held().version == 25
 
 
-def test_records_of_spans_go_once_to_each_peer_that_knows_them_and_forgeries_nowhere():
+def test_records_of_spans_go_once_to_each_peer_and_forgeries_nowhere():
     run, node = started()
-    node.link(3, features=0)
+    node.link(3)
     run.publish(4)
     true = run.span(0, 4)
     forged = sign(msgspec.structs.replace(true, start=1), key_of(9))
     for records in ([forged.raw], [b"junk"], [run.manifests[1].raw], [true.raw], [true.raw]):
         node.hear(1, Spanned(records))
-    assert node.sent(Spanned) == [(id_of(2), Spanned([true.raw]))]
+    assert node.sent(Spanned) == [(id_of(n), Spanned([true.raw])) for n in (2, 3)]
     assert list(node.inventory.spans.values()) == [true]
     assert len(node.core.peers.members) == 3
 

@@ -28,7 +28,7 @@ from pulse_p2p.errors import BadInput, PulseError
 from pulse_p2p.net import identify, yamux
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.protocols.messages import link, transfer
-from pulse_p2p.protocols.records.addresses import Address, parse_address, peer_id_from_seed
+from pulse_p2p.protocols.records.addresses import Address, parse_address
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.signed import Manifest, parse
 from pulse_p2p.protocols.scheduler import Scheduler, events
@@ -47,6 +47,7 @@ from pulse_p2p.weights.snapshot import InMemory, hash_blocks
 from pulse_p2p.weights.table import Layout, Tensor
 from tests.codec import fuzz as kernel_fuzz
 from tests.codec.updates import random_update, rl_update
+from tests.identities import peer_id_from_seed
 from tests.protocols import signers
 from tests.protocols.fuzzing import mutate
 

@@ -133,7 +133,7 @@ def test_no_order_of_events_breaks_it(seed):
             rng.choice([0, 0, 1, 2**63]),
         )
         index, mask = rng.choice([0, 1, 2, 1024, -1, 2**40]), rng.randbytes(rng.choice([0, 1, 1]))
-        event = ev.PeerUp(peer, rng.choice([0.01, 0.1]), knows_push=True)
+        event = ev.PeerUp(peer, rng.choice([0.01, 0.1]))
         if peer in up:
             asked = offers.get(peer, Want(item, page, mask))
             messages = [

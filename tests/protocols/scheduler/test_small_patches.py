@@ -10,7 +10,7 @@ from pulse_p2p.protocols.scheduler import events as ev
 from tests.protocols.scheduler.test_guards import ALL, offences, receive
 from tests.protocols.scheduler.wire import CHUNK_BYTES, ITEM, sent, share
 
-FAR = ev.PeerUp("far", 0.2, knows_push=True)
+FAR = ev.PeerUp("far", 0.2)
 
 
 def fetching(*links, chunks=64, **options):
@@ -27,10 +27,10 @@ def pushed_to(scheduler, index):
     return peers
 
 
-def test_a_new_chunk_is_pushed_only_to_far_direct_peers_that_asked_and_know_the_message():
-    links = [FAR, ev.PeerUp("old", 0.2), ev.PeerUp("near", 0.001, knows_push=True)]
-    links.append(ev.PeerUp("relayed", 0.2, relayed=True, knows_push=True))
-    scheduler = fetching(*links, ev.PeerUp("silent", 0.2, knows_push=True))
+def test_a_new_chunk_is_pushed_only_to_far_direct_peers_that_asked():
+    links = [FAR, ev.PeerUp("near", 0.001)]
+    links.append(ev.PeerUp("relayed", 0.2, relayed=True))
+    scheduler = fetching(*links, ev.PeerUp("silent", 0.2))
     for link in links:
         receive(scheduler, Want(ITEM, 0, ALL), peer=link.peer)
     assert pushed_to(scheduler, 0) == ["far"]
@@ -40,7 +40,7 @@ def test_a_new_chunk_is_pushed_only_to_far_direct_peers_that_asked_and_know_the_
 
 @pytest.mark.parametrize(("upload", "size_bytes"), [(True, limits.PUSH_BYTES), (False, 0)])
 def test_a_node_pushes_little_of_a_page_and_to_its_furthest_peers(upload, size_bytes):
-    links = [ev.PeerUp(f"{n:02}", 0.1 + n / 100, knows_push=True) for n in range(20)]
+    links = [ev.PeerUp(f"{n:02}", 0.1 + n / 100) for n in range(20)]
     scheduler = fetching(*links, upload=upload)
     for link in links:
         receive(scheduler, Want(ITEM, 0, ALL), peer=link.peer)
