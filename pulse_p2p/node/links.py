@@ -22,14 +22,12 @@ from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.core import drafts, events
 from pulse_p2p.protocols.messages.link import Part, decode_message, encode_message
+from pulse_p2p.protocols.policy.chunking import PartSizes
 from pulse_p2p.protocols.records.addresses import Address
 
 log = logging.getLogger(__name__)
 
 _MAX_OUTBOX_BYTES = 4 << 20  # a few full batches of manifests; more means that it does not read
-_MIN_PART_BYTES = 16 << 10  # 13 ms of a 10 Mb/s uplink: the longest that a message waits
-_USUAL_PART_BYTES, _MAX_PART_BYTES = 32 << 10, 256 << 10
-_PART_S = 0.008  # on a faster link, parts grow until one takes about this long
 
 
 class _End:
@@ -41,23 +39,17 @@ class _End:
         self.storing: tuple[events.Store, Callable[[], Awaitable[None]]] | None = None
         self.uploads: deque[events.Upload] = deque()  # the scheduler hands over only a few ahead
         self.uploader = trio.lowlevel.ParkingLot()
-        self._part_bytes = _USUAL_PART_BYTES
+        self._parts = PartSizes()
 
     async def send_chunk(self, item: bytes, index: int, envelope: bytes) -> None:
-        """Parts grow only after a whole chunk has left quickly, as an idle socket takes any one."""
-        rest, slowest_s = memoryview(envelope), 0.0
+        rest = memoryview(envelope)
         while rest:
-            last = len(rest) <= self._part_bytes * 5 // 4  # a few bytes are not worth a part
-            size_bytes = len(rest) if last else self._part_bytes
+            size_bytes = self._parts.next_bytes(len(rest))
             data, rest = cast(bytes, rest[:size_bytes]), rest[size_bytes:]  # msgspec takes a view
             began = trio.current_time()
-            await self.link.send(encode_message(Part(item, index, last, data)))
-            slowest_s = max(slowest_s, took_s := trio.current_time() - began)
-            if took_s > 2 * _PART_S:
-                self._part_bytes = max(self._part_bytes // 2, _MIN_PART_BYTES)
-        is_worth_it = len(envelope) > 2 * self._part_bytes or self._part_bytes < _USUAL_PART_BYTES
-        if slowest_s < _PART_S and is_worth_it:
-            self._part_bytes = min(self._part_bytes * 2, _MAX_PART_BYTES)
+            await self.link.send(encode_message(Part(item, index, not rest, data)))
+            self._parts.part_sent(trio.current_time() - began)
+        self._parts.chunk_sent(len(envelope))
 
 
 class Links:

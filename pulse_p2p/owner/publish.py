@@ -17,13 +17,12 @@ from pulse_p2p.node import status
 from pulse_p2p.owner import signing
 from pulse_p2p.owner.announcer import Announcer
 from pulse_p2p.owner.cache import Cache
-from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
 from pulse_p2p.protocols.policy import strides
+from pulse_p2p.protocols.policy.chunking import chunk_bytes_for
 from pulse_p2p.protocols.policy.rebase import base_is_due
-from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES, Metainfo
 from pulse_p2p.protocols.records.origin import Origin, origin_chunk_bytes
 from pulse_p2p.protocols.records.signed import MAX_STEP, Manifest, sign
-from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 from pulse_p2p.store import state
 from pulse_p2p.store.base import BaseInfo
 from pulse_p2p.store.blobs import install_blob, metainfo_of

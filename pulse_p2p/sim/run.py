@@ -5,12 +5,12 @@ import random
 from nacl.signing import SigningKey
 
 from pulse_p2p.common.formats import DIGEST_BYTES
+from pulse_p2p.protocols.policy.chunking import chunk_bytes_for
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.policy.rebase import base_is_due
 from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS, Brief, Metainfo
 from pulse_p2p.protocols.records.origin import HubFiles, Origin, origin_chunk_bytes
 from pulse_p2p.protocols.records.signed import Epoch, Manifest, Span, sign
-from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 from pulse_p2p.protocols.trust.ledger import Ledger
 
 BLOCK_WIRE_BYTES = 700_000  # 1 MiB of BF16 in its envelope

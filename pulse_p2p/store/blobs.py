@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pulse_p2p.common.disk import Handle, install
 from pulse_p2p.common.formats import digest_of
+from pulse_p2p.protocols.policy.chunking import chunk_bytes_for
 from pulse_p2p.protocols.records.metainfo import Metainfo
-from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 from pulse_p2p.store.home import Home
 
 

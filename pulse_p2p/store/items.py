@@ -15,8 +15,7 @@ from pulse_p2p.common.disk import Handle, sync
 from pulse_p2p.common.formats import Format, digest_at, digest_of
 from pulse_p2p.errors import Damaged, NewerFormat
 from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES
-from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
-from pulse_p2p.protocols.records.metainfo import Metainfo
+from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES, Metainfo
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import Block, BlockRef, Layout, Table
 

@@ -158,7 +158,7 @@ async def test_a_checkpoint_that_partly_matches_gives_its_good_blocks(tmp_path, 
 
 async def test_a_blob_too_large_to_list_in_its_manifest_arrives(tmp_path, start, monkeypatch):
     for name in ("FIRST_FLIGHT_BYTES", "MAX_PATCH_CHUNK_BYTES"):
-        monkeypatch.setattr(f"pulse_p2p.protocols.scheduler.limits.{name}", 4096)
+        monkeypatch.setattr(f"pulse_p2p.protocols.policy.chunking.{name}", 4096)
     run = Run(tmp_path, weights=2_500_000, lr=1.0)
     head = await publish(run, 2)
     assert len(head.patch.layers()) == 2

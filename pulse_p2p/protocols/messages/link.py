@@ -12,7 +12,7 @@ from pulse_p2p.common.formats import Count, Digest, decode
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import TransferMessage
 from pulse_p2p.protocols.records.invite import Addresses
-from pulse_p2p.protocols.records.signed import PublicKey
+from pulse_p2p.protocols.records.signed import PublicKey, Software
 
 WIRE_VERSION = 1
 MAX_RECORDS = 32  # of up to 48 KiB each, which fits a frame
@@ -42,7 +42,7 @@ class Hello(_Message, frozen=True, tag=0):
     links: Count = 0  # in the swarm, so far
     claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] = []  # to the sender's tickets
     spare: Count = 0  # unused; a Hello's fields keep their places, so any release can read it
-    software: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{0,32}\Z")] = ""  # the sender's release
+    software: Software = ""
 
 
 class Here(_Message, frozen=True, tag=1):

@@ -6,7 +6,6 @@ little-endian integer whose bit `i` stands for the page's chunk `i`.
 
 import msgspec
 
-ITEM_ID_BYTES = 16
 PAGE_CHUNKS = 1024
 PUSHES_PER_WANT = 8  # how many chunks a `Want` lets its receiver send without an offer
 

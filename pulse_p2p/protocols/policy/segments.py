@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from pulse_p2p.common.formats import DIGEST_BYTES
+from pulse_p2p.protocols.policy.chunking import chunk_bytes_for
 from pulse_p2p.protocols.records.signed import Manifest, Segment
-from pulse_p2p.protocols.scheduler.limits import chunk_bytes_for
 
 MAX_SEGMENTS = 1024  # of one draft: enough for a trillion parameters
 USUAL_SEGMENTS = 32  # sending starts after the first, so this many lose 3% of the overlap

@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 
 from pulse_p2p.common.formats import DIGEST_BYTES, digest_of
-from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
 
+ITEM_ID_BYTES = 16
 MAX_INLINE_CHUNKS = 512  # 16 KiB, so a manifest with two such lists fits one gossip message
 MAX_CHUNKS = 1 << 24  # 4 TiB in the largest chunks
 

@@ -15,8 +15,8 @@ from nacl.signing import SigningKey, VerifyKey
 from pulse_p2p.codec.patch import MAX_HUNK_BYTES
 from pulse_p2p.common.formats import DIGEST_BYTES, Count, Digest, Format, digest_of
 from pulse_p2p.errors import BadInput
-from pulse_p2p.protocols.messages.transfer import ITEM_ID_BYTES
 from pulse_p2p.protocols.records.metainfo import (
+    ITEM_ID_BYTES,
     MAX_CHUNKS,
     MAX_INLINE_CHUNKS,
     Brief,
@@ -35,6 +35,7 @@ MAX_SEGMENT_BLOCKS = 4096  # so that their sizes fit a record, beside 512 hashes
 _SIGNATURE_BYTES = 64
 
 PublicKey = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+Software = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{0,32}\Z")]  # a version of pulse-p2p
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
@@ -216,6 +217,7 @@ class Report(Record, frozen=True, kw_only=True):
     served: Count | None = None
     held_for_ms: Count | None = None
     reason: Annotated[str, msgspec.Meta(max_length=16)] = ""  # a code for what holds it up
+    software: Software = ""
 
 
 class Grant(Record, frozen=True, kw_only=True):

@@ -1,9 +1,5 @@
 """Every number that the scheduler's behaviour depends on, with its reason."""
 
-import math
-
-from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
-
 KIB = 1024
 MIB = 1024 * KIB
 
@@ -100,23 +96,3 @@ MAX_WANTS = 2 * WANTED_PAGES
 MAX_EXCUSED = 2 * MAX_ORDERS  # chunks that we cancelled, but that may already be on their way
 MESSAGE_BURST, MESSAGES_PER_S = 4000, 200  # honest peers send a few for each page
 MESSAGES_PER_CHUNK = 4  # each chunk that moves allows this many more, so no link is too fast
-
-FIRST_FLIGHT_BYTES = 12 * KIB  # with its headers, it fits the ten packets that TCP starts with
-MAX_PATCH_CHUNK_BYTES = 256 * KIB
-CHUNK_COST_BYTES = 140  # tuned: it gives 16 KiB chunks for a patch of 1.5 MB, and 32 KiB for 2 MB
-AMPLE_CHUNK_BYTES = 32 * KIB  # larger ones save little CPU, and take a lossy flow over a second
-
-
-def chunk_bytes_for(size_bytes: int) -> int:
-    """The chunk size for a patch: near the square root of a small one's size.
-
-    A chunk is passed on only once it is whole, so each hop costs time in proportion to its size,
-    while messages and hashes cost in proportion to their number. If it can be, that is few
-    enough for the manifest to list the hashes.
-    """
-    chunk_bytes = FIRST_FLIGHT_BYTES
-    best_bytes = min(math.sqrt(size_bytes * CHUNK_COST_BYTES), AMPLE_CHUNK_BYTES)
-    least_bytes = max(best_bytes, size_bytes / MAX_INLINE_CHUNKS)
-    while chunk_bytes < min(least_bytes, MAX_PATCH_CHUNK_BYTES):
-        chunk_bytes = 1 << chunk_bytes.bit_length()  # the next power of two
-    return chunk_bytes

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS
-from pulse_p2p.protocols.scheduler import limits
+from pulse_p2p.protocols.policy.chunking import MAX_PATCH_CHUNK_BYTES
 from pulse_p2p.protocols.scheduler.events import ItemId, Share
 
 PageKey = tuple[ItemId, int]
@@ -21,7 +21,7 @@ class ItemState:
             for number, held in enumerate(_page_masks(share.held, share.chunk_count))
         ]
         self.incomplete = {page.number: page for page in self.pages if page.missing}
-        self.bulk = len(self.pages) > 1 or share.chunk_bytes > limits.MAX_PATCH_CHUNK_BYTES
+        self.bulk = len(self.pages) > 1 or share.chunk_bytes > MAX_PATCH_CHUNK_BYTES
         self.idle_turns = 0
         self.supplied_at = now  # other than through a relay
 

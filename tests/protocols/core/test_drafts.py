@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from pulse_p2p.protocols.core import drafts, events
 from pulse_p2p.protocols.messages.link import Part
 from pulse_p2p.protocols.messages.transfer import Offer, Want
+from pulse_p2p.protocols.policy.chunking import FIRST_FLIGHT_BYTES
 from pulse_p2p.protocols.records.signed import sign
-from pulse_p2p.protocols.scheduler.limits import FIRST_FLIGHT_BYTES
 from pulse_p2p.sim.drafts import draft
 from tests.protocols.core.harness import Harness, id_of, key_of
 from tests.protocols.runs import PaperRun

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from pulse_p2p.protocols.messages.link import decode_message, encode_message
 from pulse_p2p.protocols.messages.transfer import Offer, Push, Take, Want
+from pulse_p2p.protocols.policy.chunking import chunk_bytes_for
 from pulse_p2p.protocols.records.metainfo import MAX_INLINE_CHUNKS
-from pulse_p2p.protocols.scheduler import limits, masks
+from pulse_p2p.protocols.scheduler import masks
 from pulse_p2p.protocols.scheduler.window import Path, Window
 
 MASKS = st.integers(0, 2**70)
@@ -37,7 +38,7 @@ def test_delay_on_the_way_out_is_told_from_delay_on_the_way_back(offset_s):
 
 def test_a_manifest_can_list_the_chunks_of_any_patch_up_to_128_mib():
     for size_bytes in (1, 584_000, 30_000_000, 33_600_000, 108_000_000, 128 << 20):
-        chunk_bytes = limits.chunk_bytes_for(size_bytes)
+        chunk_bytes = chunk_bytes_for(size_bytes)
         assert chunk_bytes in {12 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10}
         assert size_bytes <= chunk_bytes * MAX_INLINE_CHUNKS
 
