@@ -6,7 +6,6 @@ from typing import Any, ClassVar, cast
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import (
-    ITEM_ID_BYTES,
     Cancel,
     Offer,
     Push,
@@ -15,6 +14,7 @@ from pulse_p2p.protocols.messages.transfer import (
     Withdraw,
 )
 from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES
 from pulse_p2p.protocols.scheduler import events, limits, masks
 from pulse_p2p.protocols.scheduler.downloads import Downloads
 from pulse_p2p.protocols.scheduler.events import Action, Event, ItemId, PeerId
