@@ -159,6 +159,11 @@ class Generation(_Request, kw_only=True):
             "processed_logprobs": is_processed and kinds_differ,
             "processed_logprobs_of_truncated_logits": is_processed and truncates,
             "temperature_above_2": self.temperature > 2,
+            "temperature_near_0": not self.is_greedy and self.temperature < 0.01,
+            "repetition_penalty": self.repetition_penalty != 1,
+            "many_stop_tokens": len(self.stop_token_ids) > 100,
+            "many_biases": len(self.logit_bias) > 1024,
+            "alternatives": (self.top_count or 0) > 1,
         }
         return frozenset(name for name, is_needed in needed.items() if is_needed)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from jinja2 import TemplateError
@@ -40,6 +40,13 @@ _SLICE_CHARS = 1 << 14  # about 10 ms of a tokenizer's time
 _TOKENS_PER_CUT = 32  # more than cutting a text in two can add
 _BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 _NOT_VARIABLES = {"chat_template", "tokenize", "conversation", "add_generation_prompt"}
+
+
+class OpenChoice(NamedTuple):
+    choice: Choice
+    prompt: list[int]
+    made: list[int]  # the tokens that it has so far
+    limit: int  # the most that it may have
 
 
 class Texts:
@@ -93,6 +100,23 @@ class Texts:
         parser = ToolParser(self.tokenizer, self.config, request, prompt)
         # Special tokens stay in the text, since they may be what marks a call.
         return Choice(number, request, self.tokenizer.decode, self.ends, parse=parser.parse)
+
+    def open_choices(self, request: Generation, prompts: list[list[int]]) -> list[OpenChoice]:
+        """The choices that are still to be generated, each taken past its tokens in `resume`."""
+        limits, count = [self.limit(request, p) for p in prompts], request.n * len(prompts)
+        if request.resume is not None and len(request.resume) != count:
+            raise BadInput("resume must have one entry for each choice")
+        choices = []
+        for number, given in enumerate(request.resume or [[]] * count):
+            if given is None:
+                continue
+            prompt, limit = prompts[number // request.n], limits[number // request.n]
+            choice = self.choice(request, number, prompt)
+            again = (choice.add(Token(t), is_last=at >= limit) for at, t in enumerate(given, 1))
+            if any(piece.finish for piece in again):
+                raise BadInput("resume has a choice that has already ended")
+            choices.append(OpenChoice(choice, prompt, list(given), limit))
+        return choices
 
     def token(self, id_: int, logprob: float | None) -> Token:
         text, raw = self._spell(id_)
