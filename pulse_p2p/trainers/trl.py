@@ -37,7 +37,7 @@ def rollout_func(
             rollout_func=rollout_func,
         )
 
-    Set the options with `functools.partial`. docs/trainers.md describes them.
+    Set the options with `functools.partial`. docs/api.md describes them.
     """
     from accelerate.utils import gather_object  # joins every process's list, in order of rank
 

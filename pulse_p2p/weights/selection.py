@@ -1,4 +1,4 @@
-"""Which of a folder's files make up its checkpoint. docs/checkpoints.md gives the same rules.
+"""Which of a folder's files make up its checkpoint. protocols/checkpoints.md has the rules.
 
 A trainer's folder also holds optimiser state, logs, earlier checkpoints and copies of the weights.
 Those would cost every volunteer bandwidth, and some are private, so they stay out.

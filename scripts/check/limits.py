@@ -1,4 +1,4 @@
-"""Try the limits of docs/limits.md, each in a process capped at 4 GiB and 120 CPU-seconds.
+"""Try the limits in protocols/limits.md, each in a process capped at 4 GiB and 120 CPU-seconds.
 
     python -m scripts.check.limits [WORD...]
 

@@ -135,7 +135,7 @@ def prepare(root: Path) -> None:
 
 
 def upload(run: Run, bucket: str) -> None:
-    """The commands in docs/bootstrap.md."""
+    """The commands in docs/owners.md."""
     cli("mirror", folder := run.root / "mirror", "--home", run.path)
     target = f"remote:{bucket}/run"
     shell("rclone", "sync", folder, target, "--exclude", "/.partial/**", "--exclude", "/head")

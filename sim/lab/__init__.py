@@ -1,4 +1,4 @@
-"""The lab: real nodes on a scenario's links. docs/lab.md is its manual.
+"""The lab: real nodes on a scenario's links. sim/README.md is its manual.
 
 `setup` says which hosts a scenario gives, and `network` and `delay` wire them up in `namespaces`.
 Then `pulse` delivers the `trainer`'s patches and `torrent` the same bytes, timed by `stopwatch`,

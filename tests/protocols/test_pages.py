@@ -12,7 +12,8 @@ def test_every_test_that_the_threat_model_names_exists():
 
 def test_every_link_between_pages_leads_to_a_file_and_a_heading():
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("protocols/*.md")]:
+    patterns = ["*.md", "docs/*.md", "protocols/*.md", "sim/*.md"]
+    for page in [page for pattern in patterns for page in ROOT.glob(pattern)]:
         for name, anchor in re.findall(
             r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
         ):

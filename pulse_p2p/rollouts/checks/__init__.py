@@ -1,6 +1,6 @@
 """Spot checks: is a volunteer's reply what this version would have made of this request?
 
-These need torch and transformers. docs/spot-checks.md has the method and its measurements.
+These need torch and transformers. docs/checks.md has the method.
 
 claims      what can be checked exactly: the prompt, the text and the ending
 passes      our model's logits for a reply, and how far BF16 arithmetic moves them
