@@ -1,6 +1,6 @@
 """A reader of mirrors that follows the pages in protocols/, and imports nothing of pulse-p2p.
 
-It shows that the pages and the product agree. It reads sound input only, from a run's first base.
+It shows that the pages and the product agree. It reads sound input only, from its oldest base.
 """
 
 import json
@@ -96,14 +96,14 @@ def read_mirror(site, run):
     """Each version's files."""
     raw_epoch, raw_head = body((site / "head").read_bytes(), b"PULSEMIR")["records"]
     line = [signed(raw_head, b"PULSEMAN", signed(raw_epoch, b"PULSEEPO", run)["publishing_key"])]
-    while previous := line[0].get("previous"):
+    while (previous := line[0].get("previous")) and (site / "records" / previous.hex()).exists():
         raw = (site / "records" / previous.hex()).read_bytes()
         assert hashed(raw) == previous
         line.insert(0, body(raw[:-64], b"PULSEMAN"))
     versions, blocks, files = {}, None, None
     for manifest in line:
         ways = [read_base(site, manifest)] if "base_index" in manifest else []
-        if "patch" in manifest:
+        if versions:
             ways.append(apply_patch(blob(site, manifest["patch"]), blocks, files))
         for layout, blocks, files in ways:
             table = encode([layout, b"".join(map(hashed, blocks.values()))])
