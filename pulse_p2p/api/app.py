@@ -21,7 +21,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Json, LogitsNotFinite, Overloaded, Start
+from pulse_p2p.api.backend import (
+    NO_MODEL,
+    Backend,
+    Event,
+    Json,
+    LogitsNotFinite,
+    Overloaded,
+    RunEnded,
+    Start,
+)
 from pulse_p2p.api.replies import Reply
 from pulse_p2p.api.requests import (
     BadField,
@@ -46,6 +55,7 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no
 _CODES: dict[type, str] = {
     PromptTooLong: "context_length_exceeded",
     LogitsNotFinite: "logits_not_finite",
+    RunEnded: "run_ended",
 }
 _encode = msgspec.json.encode
 
@@ -73,6 +83,15 @@ class Api:
             ],
             exception_handlers={HTTPException: _on_error},
         )
+
+    def add_route(self, method: str, path: str, answer: Callable[[bytes], Awaitable[Json]]) -> None:
+        """`answer` is given the body. The key, the limits and the errors are the usual ones."""
+
+        async def route(http: Request, send: Send) -> None:
+            with self._admission(http):
+                await _json(await answer(await _read_body(http)))(http.scope, http.receive, send)
+
+        self.app.router.routes.append(Route(path, _Raw(route), methods=[method]))
 
     async def _generate(self, kind: type[Generation], http: Request, send: Send) -> None:
         with self._admission(http):

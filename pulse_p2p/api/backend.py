@@ -19,6 +19,10 @@ class Overloaded(Unavailable):
     """Too many requests are waiting. The client gets 429."""
 
 
+class RunEnded(Unavailable):
+    """No volunteer will answer again, so the client should not wait."""
+
+
 class LogitsNotFinite(PulseError):
     """The version is at fault, so another volunteer would do no better. The client gets 500."""
 

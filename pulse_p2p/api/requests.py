@@ -40,8 +40,8 @@ _NEUTRAL: dict[str, list[object]] = {
     "mm_payload": ["tensors"],
 }
 # Fields that only label a request. No prefix is cached, so every `cache_salt` is honoured.
-_LABELS = {"request_id", "session_id", "cache_salt", "prompt_cache_key", "safety_identifier"}
-_GATEWAYS_OWN = {"for_gateway", "resume"}
+_LABELS = {"request_id", "cache_salt", "prompt_cache_key", "safety_identifier"}
+_GATEWAYS_OWN = {"for_gateway", "prompt_ids", "resume"}
 
 
 class BadField(BadInput):
@@ -105,9 +105,12 @@ class Generation(_Request, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     user: str = ""
-    # Only a gateway sets these two. `resume` has, for each choice, the tokens that are already
-    # made, or None if the choice has ended.
+    session_id: str | int = ""  # a gateway sends an episode's turns to one volunteer
+    check: bool = False  # asks a gateway to check this reply
+    # Only a gateway sets the rest. `prompt_ids` are the prompts as it has tokenized them. `resume`
+    # has, for each choice, the tokens that are already made, or None if the choice has ended.
     for_gateway: bool = False
+    prompt_ids: list[list[_Count]] | None = None
     resume: list[list[_Count] | None] | None = None
 
     def __post_init__(self) -> None:

@@ -71,6 +71,8 @@ class Texts:
     def prompts(self, request: Generation, max_length: int | None = None) -> list[list[int]]:
         """The prompts as token ids. Text far past the context, or `max_length`, is refused."""
         assert isinstance(request, Completion | Chat)
+        if request.prompt_ids:
+            return request.prompt_ids
         encode = partial(self._encode, request.add_special_tokens, max_length or self.context)
         given = request.prompts if isinstance(request, Completion) else [self._render(request)]
         return [encode(each) if isinstance(each, str) else each for each in given]
