@@ -3,6 +3,11 @@
 A message is one line that names the cause and, where there is one, the remedy.
 """
 
+import re
+
+# Invisible, but part of many emoji, and of words in scripts such as Persian.
+_JOINER = re.compile(r"(?<=[^\x00-\x7f])[\u200c\u200d](?=[^\x00-\x7f])")
+
 
 class PulseError(Exception):
     """A refusal that the user can act on."""
@@ -49,4 +54,8 @@ def describe(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """`text` with line breaks and terminal escapes spelt out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    joiners = {found.start() for found in _JOINER.finditer(text)}
+    return "".join(
+        char if char.isprintable() or place in joiners else ascii(char)[1:-1]
+        for place, char in enumerate(text)
+    )

@@ -89,7 +89,7 @@ class Circuits:
             await write_message(stream, pb.StopMessage(type=pb.StopMessage.STATUS, status=status))
         if welcome:
             stream.make_room()
-            await self._switch.admit(stream, _endpoint(relay, call.peer))
+            await self._switch.accept(stream, _endpoint(relay, call.peer))
 
 
 async def _keep_open(relay: Connection, circuit: Connection) -> None:

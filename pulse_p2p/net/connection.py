@@ -1,6 +1,9 @@
 """One authenticated, multiplexed connection, and the tasks that end when it does.
 
 In py-libp2p, an exception in any stream's handler stops the host. Here it ends only that stream.
+
+This is also the one gate against strangers. Until the core has admitted the peer, no stream goes
+past its negotiation, in either direction, unless its protocol is among the few in FOR_STRANGERS.
 """
 
 import math
@@ -21,13 +24,16 @@ from pulse_p2p.net.negotiation import (
     read_message,
     write_message,
 )
-from pulse_p2p.net.pipe import Pipe, closing_on_error, peer_boundary
+from pulse_p2p.net.pipe import Closed, Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
 from pulse_p2p.net.yamux import Muxer, Stream
 from pulse_p2p.protocols.records.addresses import Address
 
 STEP_TIMEOUT_S = 15.0  # for any one exchange: a few round trips, on a lossy and queued link
 UNLINKED_TIMEOUT_S = 2 * STEP_TIMEOUT_S  # an unused connection with no link ends after this
+
+# The link carries the proof of an invite. The rest are identify, ping, relays and hole punching.
+FOR_STRANGERS = ("/pulse-p2p/link/", "/ipfs/", "/libp2p/")
 
 Handler = Callable[["Connection", Stream], Awaitable[None]]
 
@@ -56,6 +62,8 @@ class Connection:
         self.dialled = dialled
         self.own_key = own_key  # the public key that we proved in the handshake
         self.linked = trio.Event()  # set once it carries the peer's link
+        self.is_admitted = False
+        self._decided = trio.Event()  # set once the peer is admitted, or can no longer be
         self.opened_at = trio.current_time()
         self.linked_at = math.inf
         self._link_stream: Stream | None = None
@@ -97,6 +105,10 @@ class Connection:
         self._scope.deadline = math.inf
         self.linked.set()
 
+    def mark_admitted(self) -> None:
+        self.is_admitted = True
+        self._decided.set()
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keeps the connection open during the body, even if it has no link."""
@@ -109,10 +121,8 @@ class Connection:
             if not self._user_count and not self.linked.is_set():
                 self._scope.deadline = trio.current_time() + UNLINKED_TIMEOUT_S
 
-    async def until_linked(self) -> None:
-        """Does not yield if it is linked already, so a handler can make room before data comes."""
-        if not self.linked.is_set():
-            await self.linked.wait()
+    def may_carry(self, protocol: str) -> bool:
+        return self.is_admitted or protocol.startswith(FOR_STRANGERS)
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """Runs `work` in a task that is cancelled when the connection ends."""
@@ -127,6 +137,7 @@ class Connection:
 
     async def open(self, protocol: str) -> Stream:
         """The caller closes the stream."""
+        await self._pass_gate(protocol)
         stream = self.muxer.open_stream()
         with closing_on_error(stream):
             await propose(BoundedWire(stream, NEGOTIATION_BYTES), protocol)
@@ -148,8 +159,16 @@ class Connection:
 
     def close(self) -> None:
         self.closed.set()
+        self._decided.set()
         self.muxer.close()
         self._scope.cancel()
+
+    async def _pass_gate(self, protocol: str) -> None:
+        """It yields only if it must wait, so that a handler can make room before data comes."""
+        if not self.may_carry(protocol):
+            await self._decided.wait()
+            if not self.is_admitted:
+                raise Closed("it did not show that it has the invite")
 
     async def _run_or_close(self, work: Callable[[], Awaitable[None]]) -> None:
         with closing(self), peer_boundary(f"the connection to {self.peer}"):
@@ -159,6 +178,7 @@ class Connection:
         try:
             with trio.fail_after(STEP_TIMEOUT_S):
                 protocol = await agree(PipelinedWire(stream, NEGOTIATION_BYTES), handlers)
+                await self._pass_gate(protocol)
             await handlers[protocol](self, stream)
         finally:
             if stream is not self._link_stream:

@@ -70,7 +70,7 @@ class Gossip:
         self._mesh = Mesh(self._send)
         self._mesh.attach(cast(Pubsub, self))
         switch.handlers[PROTOCOL] = self._on_stream
-        switch.on_linked.append(self._on_linked)
+        switch.on_admitted.append(self._on_admitted)
         switch.nursery.start_soon(self._mesh.heartbeat)
 
     async def subscribe(self, topic: str, accept: Accept) -> None:
@@ -102,7 +102,7 @@ class Gossip:
         if peer and peer.outbound and peer.outbound.backlog_bytes < MAX_QUEUED_BYTES:
             peer.outbound.push(encoded_rpc)
 
-    def _on_linked(self, connection: Connection) -> None:
+    def _on_admitted(self, connection: Connection) -> None:
         peer = _Peer(connection)
         if replaced := self.peers.get(peer.id):
             self._remove(replaced)
@@ -128,7 +128,6 @@ class Gossip:
             self._mesh.remove_peer(peer.id)
 
     async def _on_stream(self, connection: Connection, stream: Stream) -> None:
-        await connection.until_linked()
         peer = self.peers.get(ID.from_base58(connection.peer))
         if peer is None or peer.connection is not connection:
             return

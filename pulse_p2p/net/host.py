@@ -103,19 +103,26 @@ class Host:
         return self._relay.carried_bytes if self._relay else 0
 
     def linked_peers(self) -> list[str]:
-        return self._switch.peers()
+        return [connection.peer for connection in self._switch.connections()]
+
+    def admit(self, peer: str) -> None:
+        """Lets gossip and channels pass beside the peer's present link. Until then, none do."""
+        self._switch.admit(peer)
+
+    def admitted_peers(self) -> list[str]:
+        return [each.peer for each in self._switch.connections() if each.is_admitted]
 
     def stock_ip(self, peer: str) -> str | None:
         """The peer's IP, if a recent dial found it to be a libp2p host that takes no link."""
         connection = self._switch.stock(peer)
         return connection.remote.ip if connection else None
 
-    def on_link(self, callback: Callable[[str], None]) -> None:
-        """Calls `callback(peer)` for every new link, whoever takes it from `links`."""
-        self._switch.on_linked.append(lambda connection: callback(connection.peer))
+    def on_admitted(self, callback: Callable[[str], None]) -> None:
+        """Calls `callback(peer)` whenever a peer is admitted on a new link."""
+        self._switch.on_admitted.append(lambda connection: callback(connection.peer))
 
     async def open_channel(self, peer: str, protocol: str) -> Channel:
-        """Opens a channel beside the link to `peer`. The caller closes it."""
+        """Waits until `peer` is admitted, and opens a channel to it. The caller closes it."""
         with _attempt(f"cannot open a channel to {peer}", STEP_TIMEOUT_S):
             if self._switch.meters.is_spent:
                 raise Closed(SPENT)
@@ -125,14 +132,13 @@ class Host:
     def serve(
         self, protocol: str, handler: Callable[[Channel], Awaitable[None]], *, max_per_peer: int = 4
     ) -> None:
-        """Runs `handler` for each channel that a linked peer opens, and closes the channel after.
+        """Runs `handler` for each channel that an admitted peer opens, and then closes it.
 
         A channel can hold 4 MiB unread, so a peer may have only a few open at once.
         """
         open_counts: WeakKeyDictionary[Connection, int] = WeakKeyDictionary()
 
         async def on_stream(connection: Connection, stream: Stream) -> None:
-            await connection.until_linked()
             if self._switch.meters.is_spent:
                 raise Closed(SPENT)
             if open_counts.setdefault(connection, 0) >= max_per_peer:

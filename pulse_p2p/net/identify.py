@@ -51,7 +51,7 @@ def serve_identify(switch: Switch, listening: Callable[[], Sequence[Address]]) -
             agent_version="pulse-p2p",
             public_key=connection.own_key,
             listen_addrs=map(pack, usable_by(connection, listening())),
-            protocols=list(switch.handlers),
+            protocols=filter(connection.may_carry, switch.handlers),
             observed_addr=None if remote.relay else pack(remote.address),
         )
         await write_message(stream, reply)

@@ -154,7 +154,7 @@ class Puncher:
                 connection = await self._switch.upgrade(pipe, remote, dialled_peer)
                 await self._switch.request_link(connection)
 
-        self._detach(request_link if dialled_peer else partial(self._switch.admit, pipe, remote))
+        self._detach(request_link if dialled_peer else partial(self._switch.accept, pipe, remote))
 
 
 async def _expect(stream: Stream, kind: int) -> HolePunch:

@@ -42,7 +42,7 @@ class Switch:
         self.nursery = nursery
         self.handlers: dict[str, Handler] = {link.PROTOCOL: self._on_link_request}
         self.on_connected: list[Callable[[Connection], None]] = []
-        self.on_linked: list[Callable[[Connection], None]] = []
+        self.on_admitted: list[Callable[[Connection], None]] = []
         self._new_links, self.links = trio.open_memory_channel[Link](MAX_UNCLAIMED_LINKS)
         self._admission = Admission(max_inbound)
         self._linked: dict[str, Connection] = {}
@@ -58,8 +58,15 @@ class Switch:
         connection = self._stock.get(peer)
         return connection if connection and not connection.closed.is_set() else None
 
-    def peers(self) -> list[str]:
-        return [peer for peer in self._linked if self.linked(peer)]
+    def connections(self) -> list[Connection]:
+        """Those that carry a link."""
+        return [each for each in self._linked.values() if not each.closed.is_set()]
+
+    def admit(self, peer: str) -> None:
+        if (connection := self.linked(peer)) and not connection.is_admitted:
+            connection.mark_admitted()
+            for notify in self.on_admitted:
+                notify(connection)
 
     async def until_linked(self, peer: str) -> Connection:
         while (connection := self.linked(peer)) is None:
@@ -77,9 +84,9 @@ class Switch:
     async def listen_forever(self, listener: socket.socket) -> None:
         while True:
             pipe = await tcp.accept(listener, self.meters)
-            self.nursery.start_soon(self.admit, pipe, Endpoint(pipe.ip, pipe.port))
+            self.nursery.start_soon(self.accept, pipe, Endpoint(pipe.ip, pipe.port))
 
-    async def admit(self, raw: Pipe, remote: Endpoint) -> None:
+    async def accept(self, raw: Pipe, remote: Endpoint) -> None:
         """Serves an inbound pipe until it ends, if there is a slot for it."""
         with closing(raw), peer_boundary(remote.ip), self._admission.slot(remote.ip):
             held_until = trio.current_time() + MIN_HOLD_S
@@ -168,8 +175,6 @@ class Switch:
             replaced.close()
         self._linked[connection.peer] = connection
         connection.mark_linked(stream)
-        for notify in self.on_linked:
-            notify(connection)
         self._link_made.unpark_all()
 
 

@@ -27,6 +27,7 @@ from pulse_p2p.protocols.records.addresses import Address
 
 log = logging.getLogger(__name__)
 
+TOPIC = "pulse-p2p"  # only admitted peers gossip, so it need not name the run
 _MAX_OUTBOX_BYTES = 4 << 20  # a few full batches of manifests; more means that it does not read
 
 
@@ -56,8 +57,8 @@ class Links:
     def __init__(self, driver: TrioDriver, host: Host, storage: Storage | None) -> None:
         self._driver, self._host, self._storage = driver, host, storage
         self._ends: dict[str, _End] = {}
-        self._topic = f"pulse-p2p/{storage.home.run.hex()}" if storage else ""
         driver.performers |= {
+            events.Admit: lambda action: host.admit(action.peer),
             events.Send: self._send,
             events.Upload: self._queue_upload,
             events.Store: self._store,
@@ -70,8 +71,8 @@ class Links:
         driver.on_job(events.Reserve, lambda job: host.reserve(job.address))
 
     async def subscribe(self) -> None:
-        for topic in ("", drafts.TOPIC) if self._topic else ():
-            await self._host.subscribe(self._topic + topic, partial(self._gossiped, topic))
+        for topic in ("", drafts.TOPIC) if self._storage else ():
+            await self._host.subscribe(TOPIC + topic, partial(self._gossiped, topic))
 
     async def accept_forever(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -165,7 +166,7 @@ class Links:
             self._ends.pop(action.peer).scope.cancel()
 
     def _gossip(self, action: events.Gossip) -> None:
-        self._driver.nursery.start_soon(self._host.gossip, self._topic + action.topic, action.data)
+        self._driver.nursery.start_soon(self._host.gossip, TOPIC + action.topic, action.data)
 
     def _gossiped(self, topic: str, source: str, data: bytes) -> bool:
         return events.Forward() in self._driver.tell(events.Gossiped(source, data, topic))

@@ -60,7 +60,7 @@ class NodeContext:
         host.serve(
             NOTICE_PROTOCOL, self._swap_notices
         )  # now, since a link may come before `run` does
-        host.on_link(self._linked)
+        host.on_admitted(self._linked)
 
     async def run(self, role: Role | None) -> None:
         async with trio.open_nursery() as nursery:
@@ -98,7 +98,7 @@ class NodeContext:
 
     def ask_a_peer(self) -> None:
         """For a volunteer that cannot find the gateway, in case it has missed some news."""
-        if peers := self.host.linked_peers():
+        if peers := self.host.admitted_peers():
             self._queue_exchange(random.choice(peers))
 
     def addresses_of(self, gateway: str) -> dict[str, str | None]:
@@ -117,7 +117,7 @@ class NodeContext:
         for exchange in self.directory.handle(event, trio.current_time()):
             if not exchange.peer:
                 self._signal_change()
-            for peer in [exchange.peer] if exchange.peer else self.host.linked_peers():
+            for peer in [exchange.peer] if exchange.peer else self.host.admitted_peers():
                 self._queue_exchange(peer)
 
     def _queue_exchange(self, peer: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pulse_p2p.errors import BadInput
+from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.node.roles import Role
 from pulse_p2p.protocols.policy.rebase import MAX_CHAIN
 from pulse_p2p.protocols.records.signed import MAX_NAME_CHARS
@@ -51,7 +51,7 @@ class Settings:
     remember: Sequence[state.Change] = ()  # to be stored in the home
 
     def __post_init__(self) -> None:
-        if len(self.name) > MAX_NAME_CHARS or not self.name.isprintable():
+        if len(self.name) > MAX_NAME_CHARS or printable(self.name) != self.name:
             raise BadInput(f"a node's name is at most {MAX_NAME_CHARS} printable characters")
         if self.every is not None and not 1 <= self.every <= MAX_CHAIN:
             raise BadInput(f"--every must be from 1 to {MAX_CHAIN}, not {self.every}")

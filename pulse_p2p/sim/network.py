@@ -159,7 +159,7 @@ class Network:
                 if node.disk and len(node.mesh) < min(MESH_DEGREE, len(node.ends)):
                     for end in self.rng.sample(list(node.ends.values()), len(node.ends)):
                         peer, is_short = end.peer, len(node.mesh) < MESH_DEGREE
-                        if is_short and peer.disk and len(peer.mesh) < MAX_MESH_DEGREE:
+                        if is_short and end.is_admitted and len(peer.mesh) < MAX_MESH_DEGREE:
                             node.mesh[peer.id], peer.mesh[node.id] = end, peer.ends[node.id]
             yield self.clock.timeout(1)
 
@@ -217,7 +217,7 @@ class Network:
                 if type(payload) is Part:
                     node.tally.duplicate_bytes += len(payload.data)  # until it proves to be of use
                 program.tell(events.Received(sender.id, payload))
-            elif node not in payload.seen_by:
+            elif node not in payload.seen_by and node.ends[sender.id].is_admitted:
                 payload.seen_by.add(node)
                 heard = events.Gossiped(sender.id, payload.data, payload.topic)
                 if events.Forward() in node.tell(heard):
@@ -227,5 +227,5 @@ class Network:
 
     def _spread(self, node: Node, gossip: Gossip, ends: list[End]) -> None:
         for end in ends:
-            if end.peer.disk:
+            if end.is_admitted:
                 node.send(end, gossip, len(gossip.data) + GOSSIP_HEADER_BYTES)

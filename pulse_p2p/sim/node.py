@@ -69,11 +69,12 @@ class World(Protocol):
 class End:
     """One node's end of a link."""
 
-    __slots__ = ("flow", "offset", "peer", "uploads")
+    __slots__ = ("flow", "is_admitted", "offset", "peer", "uploads")
 
     def __init__(self, peer: "Node") -> None:
         self.peer = peer
         self.flow: Flow
+        self.is_admitted = False  # gossip passes only once the core has admitted the peer
         self.uploads: list[events.Upload] = []
         self.offset = 0  # in the first of them
 
@@ -174,6 +175,7 @@ class Program(Driver):
         self._due = math.inf
         self._boasts = node.member.conduct != "honest" and rng.random() < 0.5
         self.performers = network.performers(node) | {
+            events.Admit: self._admit,
             events.Send: self._send,
             events.Upload: self._upload,
             events.Store: self._store,
@@ -210,6 +212,10 @@ class Program(Driver):
         if event.value == self._due and self._node.program is self:
             self._due = math.inf
             self.tick()
+
+    def _admit(self, action: events.Admit) -> None:
+        if end := self._node.ends.get(action.peer):
+            end.is_admitted = True
 
     def _send(self, action: events.Send) -> None:
         if end := self._node.ends.get(action.peer):

@@ -136,6 +136,8 @@ async def swarm(seconds: float) -> None:
             await host.subscribe("bench", accept)
             for earlier in hosts[:index]:
                 await host.dial(earlier.addresses[0])
+                host.admit(earlier.peer_id)
+                earlier.admit(host.peer_id)
         links = SWARM * (SWARM - 1) // 2
         print(f"a new link, both ends: {(time.process_time() - cpu_s) / links * 1e3:.1f} ms of CPU")
         await trio.sleep(2)

@@ -27,6 +27,7 @@ class Verbs:
 
     async def report_links(self) -> None:
         async for link in self._host.links:
+            self._host.admit(link.peer)
             emit("link", peer=link.peer, relayed=link.relayed, ip=link.ip)
 
     async def observed_ip(self, peer: str) -> str:

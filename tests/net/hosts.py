@@ -22,8 +22,23 @@ LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 PATIENCE_S = 60
 
 
-def host(listen=LOOPBACK, seed=None, **options):
-    return open_host(seed or os.urandom(32), listen, **options)
+def admit_everyone(owner):
+    """In place of a node's core, which admits a peer once it has shown its invite."""
+    switch, adopt = owner._switch, owner._switch._adopt
+
+    def adopt_and_admit(connection, stream):
+        adopt(connection, stream)
+        owner.admit(connection.peer)
+
+    switch._adopt = adopt_and_admit
+
+
+@asynccontextmanager
+async def host(listen=LOOPBACK, seed=None, *, admits=True, **options):
+    async with open_host(seed or os.urandom(32), listen, **options) as opened:
+        if admits:
+            admit_everyone(opened)
+        yield opened
 
 
 @asynccontextmanager
@@ -127,6 +142,7 @@ async def bare_link(switch, target):
     stream = await connection.open(link.PROTOCOL)
     assert await stream.read(1) == b"\x01"
     connection.mark_linked(stream)
+    connection.mark_admitted()
     return connection, stream
 
 

@@ -178,7 +178,7 @@ async def test_channels_carry_another_protocol_and_end_without_the_link():
         b.serve("/echo", echo_once, max_per_peer=1)
         with pytest.raises(Unavailable, match="no link"):
             await a.open_channel(b.peer_id, "/echo")
-        a.on_link((met := []).append)
+        a.on_admitted((met := []).append)
         links = await linked(b, a)
         assert met == a.linked_peers() == [b.peer_id]
         with pytest.raises(Unavailable, match="does not speak /other"):

@@ -48,7 +48,9 @@ def replaced_by(file, raises=FAILED_ASSERT):
 
 
 async def connect(switch, address):
-    return await switch.connect(parse_address(address), None)
+    connection = await switch.connect(parse_address(address), None)
+    connection.mark_admitted()
+    return connection
 
 
 @replaced_by("net/tcp.py")

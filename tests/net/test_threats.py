@@ -141,6 +141,7 @@ async def test_a_flood_of_streams_is_refused_past_the_cap(no_deadlines):
 async def test_streams_that_no_handler_reads_hold_little(no_deadlines):
     async with host() as target, bare_switch() as rogue:
         unlinked = await rogue.connect(parse_address(target.addresses[0]), None)
+        unlinked.mark_admitted()  # on the rogue's own side
         for _ in range(16):
             stream = await unlinked.open(mesh.PROTOCOL)
             stream.push(bytes(200_000))

@@ -1,11 +1,13 @@
-"""A peer with a real host, which says whatever a test tells it to."""
+"""A peer with a real host and the invite, which says whatever a test tells it to."""
 
 import os
 
 import trio
 
 from pulse_p2p.net.host import open_host
+from pulse_p2p.node.links import TOPIC
 from pulse_p2p.protocols.messages.link import (
+    WIRE_VERSION,
     GetPeers,
     Hello,
     Peers,
@@ -14,6 +16,7 @@ from pulse_p2p.protocols.messages.link import (
     encode_message,
 )
 from pulse_p2p.protocols.messages.transfer import Offer, Take
+from pulse_p2p.protocols.trust import proofs
 from tests.node.swarms import until
 from tests.processes import PATIENCE_S
 
@@ -23,7 +26,7 @@ class Stranger:
 
     def __init__(self, member, *, secret=None):
         self.member, self.run = member, member.node.home.run
-        self.topic, self.gossiped = f"pulse-p2p/{self.run.hex()}", []
+        self.topic, self.gossiped = TOPIC, []
         self._secret, self._seed = secret, os.urandom(32)
 
     async def live(self, task_status):
@@ -37,9 +40,14 @@ class Stranger:
         self.link = await self.host.links.receive()
         return await self.expect(Hello)
 
+    async def greet(self):
+        proof = proofs.proof(self.run, self.host.peer_id, self.link.peer)
+        await self.send(Hello(WIRE_VERSION, proof, True, False, ()))
+        self.host.admit(self.link.peer)
+
     async def join(self):
         await self.dial()
-        await self.send(Hello(1, self.run, True, False, ()))
+        await self.greet()
         self.as_seen = await until(
             lambda: self.member.node.core.peers.linked.get(self.host.peer_id)
         )

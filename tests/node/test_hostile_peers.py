@@ -266,7 +266,7 @@ async def test_many_identities_from_one_address_make_way_for_others(scene, nurse
         crowd = [await nursery.start(Stranger(scene.victim).live) for _ in range(8)]
         assert all([(await sybil.dial()).swarm for sybil in crowd])
     for sybil in crowd:  # every one was offered a place, before any took one
-        await sybil.send(link.Hello(1, sybil.run, True, False, ()))
+        await sybil.greet()
     members = scene.victim.node.core.peers.members
     await until(
         lambda: sum(sybil.host._switch.linked(sybil.link.peer) is None for sybil in crowd) == 4

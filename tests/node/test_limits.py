@@ -4,10 +4,12 @@ import errno
 import shutil
 import time
 
+import pytest
 import trio
 import trio.testing
 
 from pulse_p2p.common.disk import Handle
+from pulse_p2p.errors import BadInput
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.store import state
@@ -148,3 +150,11 @@ async def test_a_joiner_that_the_run_outpaces_still_holds_a_version(tmp_path, st
     await node.holds(0)
     assert node.taken_bytes < 2.2 * head.base_bytes
     run.assert_exact(node.path, 0)
+
+
+@pytest.mark.parametrize("name", ["\U0001f469\u200d\U0001f52c's lab", "\u0645\u06cc\u200c\u0631"])
+def test_a_name_may_have_joined_letters_but_no_other_invisible_character(name):
+    assert Settings(name=name).name == name
+    for hidden in ("a\u200db", "\u00e9\u202e\u00e9", "\x1b[2J", "\u200d" * 3):
+        with pytest.raises(BadInput, match="printable"):
+            Settings(name=name + hidden)

@@ -15,6 +15,7 @@ from pulse_p2p.protocols.messages import link as m
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.signed import Epoch, Heartbeat, Manifest, Report, parse, sign
+from pulse_p2p.protocols.trust import proofs
 from pulse_p2p.protocols.trust.ledger import Ledger
 from pulse_p2p.store import mirror
 from pulse_p2p.store.base import Base, BaseInfo
@@ -32,9 +33,10 @@ OWNER, PUBLISHER, NODE = (SigningKey(bytes([seed]) * 32) for seed in (1, 2, 9))
 COMMON = {"run": bytes(OWNER.verify_key), "epoch": 0, "time_ms": 1000}
 ADDRESS = f"/ip4/192.0.2.1/tcp/4001/p2p/{peer_id_from_seed(bytes(32))}"
 INVITE = Invite(COMMON["run"], 1, (ADDRESS,))
+PEERS = [peer_id_from_seed(bytes([seed]) * 32) for seed in (0, 1)]
 H = b"\xaa" * 32
 MESSAGES = [
-    m.Hello(1, H, True, False, ("/ip4/192.0.2.1/tcp/1",)),
+    m.Hello(2, H, True, False, ("/ip4/192.0.2.1/tcp/1",)),
     m.Here(()),
     m.GetPeers(),
     m.Peers([("/dns/a/tcp/1",)]),
@@ -95,6 +97,8 @@ def made(patch, pack):
         "report": sign(Report(**COMMON, node=bytes(NODE.verify_key), name="n", held=1), NODE).raw,
         "head": mirror.HEAD.dump(mirror.MirrorHead([epoch.raw])),
         "bundle": mirror.BUNDLE.dump([pack[21:]]),
+        "proof": proofs.proof(COMMON["run"], *PEERS),
+        "meeting": proofs.meeting(COMMON["run"], PEERS[1]),
         "messages": b"".join(map(m.encode_message, MESSAGES)),
     }
 

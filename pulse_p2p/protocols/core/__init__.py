@@ -3,7 +3,7 @@
 `node/` carries the actions out on real sockets and disks, and `sim/` on modelled ones. Read
 `events` for the vocabulary, and then `machine`, which hands each event to one of these parts:
 
-    peers          greets links, gives out places in the swarm, and bans offenders
+    peers          checks that a peer has the invite, gives out places, and bans offenders
     admission      spreads the list of named invites, and keeps a private run to its guests
     discovery      dials until there are enough peers, from the addresses in `contacts`
     reachability   finds out whether others can dial us, and reserves a relay if not

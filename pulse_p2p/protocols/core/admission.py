@@ -62,9 +62,9 @@ class Admission:
         self._timer.after()
 
     def listed(self, peer: Peer, message: Listed) -> None:
-        """Any peer of the run may bring a list, since it may be the one that admits that peer."""
+        """Any invited peer may bring a list, since it may be the one that admits that peer."""
         ledger = self._inventory.ledger
-        if not self._is_of_run(peer):
+        if not peer.is_invited:
             return
         self._heads.offer([message.epoch], peer.id)
         with suppress(PulseError):  # no offence: its key may be one that we do not know
@@ -83,7 +83,7 @@ class Admission:
     def _adopt(self, guests: GuestList, source: Peer | None = None) -> None:
         if not guestlist.is_newer(guests, self.guests):
             return
-        linked = [peer for peer in self._peers.linked.values() if self._is_of_run(peer)]
+        linked = [peer for peer in self._peers.linked.values() if peer.is_invited]
         was_admitted = {peer: self._admits(peer) for peer in linked}
         self.guests = guests
         self._tell(peer for peer in linked if peer is not source)
@@ -109,7 +109,7 @@ class Admission:
         records = reversed(self._inventory.ledger.records.values())
         epoch = next((r for r in records if isinstance(r, Epoch) and r.epoch == guests.epoch), None)
         for peer in peers:
-            if epoch and self._is_of_run(peer):
+            if epoch and peer.is_invited:
                 peer.send(Listed(epoch.raw, guests.raw))
 
     def _press_claims(self) -> None:
@@ -154,6 +154,3 @@ class Admission:
         for peer in self._peers.members.values():
             for claim in fresh:
                 peer.send(Claimed(claim.raw))
-
-    def _is_of_run(self, peer: Peer) -> bool:
-        return peer.hello.run is not None and peer.hello.run == self._context.run

@@ -15,6 +15,7 @@ from pulse_p2p.protocols.core.peers import Peer, Peers
 from pulse_p2p.protocols.messages import link
 from pulse_p2p.protocols.policy.relaying import PUNCH_S, has_relay
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
+from pulse_p2p.protocols.trust import proofs
 
 EXPLORE_S = 120.0  # without new links, the halves of a healed partition would never meet
 FEW_LINKS = TARGET_PEERS // 3
@@ -41,16 +42,16 @@ class Discovery:
         self._timer.after()
 
     def joined(self, peer: Peer) -> None:
-        self.note_addresses(peer)
-        if peer.dialled and not peer.relayed and has_relay(peer.addresses):
-            self._failed_punches = 0
-        if self._context.run and (peer.dialled or self._shortfall() > 0):
+        self.note_addresses(peer, peer.hello.addresses)
+        if self._context.run and (peer.dialled or (peer.is_invited and self._shortfall() > 0)):
             self._ask(peer)
         self._timer.after(_FIRST_ASK_S)
 
     def left(self, peer: Peer) -> None:
         now = self._context.now
         self._asked.discard(peer.id)
+        if peer.dialled and peer.refusal:
+            self.last_failure = peer.refusal
         if contact := self._contacts.known.get(peer.id):
             was_good = now - peer.opened_at > _GOOD_LINK_S and peer.is_member
             contact.failures, contact.tried_at = 1 if was_good else contact.failures + 1, now
@@ -63,18 +64,23 @@ class Discovery:
         self._failed_punches = 0
         self._timer.after()
 
-    def note_addresses(self, peer: Peer) -> None:
-        if self._context.run and peer.hello.run == self._context.run:
+    def note_addresses(self, peer: Peer, addresses: tuple[str, ...]) -> None:
+        if not peer.addresses and has_relay(addresses) and peer.dialled and not peer.relayed:
+            self._failed_punches = 0  # only a punch gives a direct link to a node behind NAT
+        peer.addresses = addresses
+        if peer.is_invited:
             own = tuple(address for address in peer.addresses if address.endswith(f"/{peer.id}"))
             standing = Standing.ANSWERED if peer.dialled else Standing.CALLED_US
             self._contacts.learn([own], peer.ip, standing)
 
-    def introduce(self, asker: Peer) -> None:
+    def introduce(self, asker: Peer, request: link.GetPeers) -> None:
         """Tell a peer of others in its run."""
+        if self._context.config.bootstrap and not asker.is_invited:
+            asker.meeting = request.meeting or asker.meeting
         others = [
             peer.addresses[:MAX_ADDRESSES_EACH]
             for peer in self._peers.linked.values()
-            if peer is not asker and peer.addresses and peer.hello.run == asker.hello.run
+            if peer is not asker and peer.addresses and _share_a_run(peer, asker)
         ]
         count = min(link.MAX_CONTACTS, len(others))
         asker.send(link.Peers(self._context.rng.sample(others, count)))
@@ -109,11 +115,11 @@ class Discovery:
         if wanted_count <= 0:
             return
         self._dial(wanted_count, may_punch=is_exploring or self._failed_punches < HOPELESS_PUNCHES)
-        if not linked:
+        if not (informed := [peer for peer in linked.values() if peer.is_invited or peer.dialled]):
             self._ask_at, self._ask_every_s = 0.0, _FIRST_ASK_S
             return
         if now >= self._ask_at:
-            self._ask(rng.choice(list(linked.values())))
+            self._ask(rng.choice(informed))
             self._ask_at = now + self._ask_every_s
             self._ask_every_s = min(1.5 * self._ask_every_s, _MAX_ASK_S)
         self._timer.at(self._ask_at)
@@ -138,7 +144,7 @@ class Discovery:
         """
         members = self._peers.members.values()
         direct = [peer for peer in members if not peer.relayed]
-        is_anchored = any(not has_relay(peer.addresses) for peer in direct)
+        is_anchored = any(peer.addresses and not has_relay(peer.addresses) for peer in direct)
         relayed_count = sum(peer.relayed and peer.dialled for peer in members)
         return FEW_LINKS - relayed_count - (len(direct) if is_anchored else 0)
 
@@ -188,4 +194,9 @@ class Discovery:
 
     def _ask(self, peer: Peer) -> None:
         self._asked.add(peer.id)
-        peer.send(link.GetPeers())
+        run = None if peer.is_invited else self._context.run
+        peer.send(link.GetPeers(run and proofs.meeting(run, peer.id)))
+
+
+def _share_a_run(one: Peer, other: Peer) -> bool:
+    return (one.is_invited and other.is_invited) or proofs.match(one.meeting, other.meeting)

@@ -121,6 +121,12 @@ Job = (Dial | Probe | Reserve | OpenOrigin | MakeSpans | RemakeSpan) | (
 # Other actions.
 
 
+class Admit(Struct, frozen=True):
+    """This peer has shown its invite, so gossip, notices and work may now pass beside its link."""
+
+    peer: PeerId
+
+
 class Store(Struct, frozen=True):
     """Verify and write a chunk before reading more from this peer.
 
@@ -170,7 +176,7 @@ class DropDrafts(Struct, frozen=True):
 
 class Gossip(Struct, frozen=True):
     data: bytes
-    topic: str = ""  # what follows the run's own in the topic's name
+    topic: str = ""  # the end of the topic's name
 
 
 class Forward(Struct, frozen=True):
@@ -196,7 +202,7 @@ class Warn(Struct, frozen=True):
 
 
 Action = (Job | Send | Upload | Disconnect | Store | Close | Discard | Gossip | Forward) | (
-    OpenDraft | KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
+    Admit | OpenDraft | KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
 )
 
 # Events.

@@ -167,11 +167,10 @@ class Core:
         peer.charge(1)
         match message:
             case link.Here():
-                peer.addresses = message.addresses
-                self.discovery.note_addresses(peer)
+                self.discovery.note_addresses(peer, message.addresses)
             case link.GetPeers():
                 peer.charge(_INTRODUCTION_COST)
-                self.discovery.introduce(peer)
+                self.discovery.introduce(peer, message)
             case link.Peers():
                 self.discovery.introduced(peer, message)
             case link.DialBack():

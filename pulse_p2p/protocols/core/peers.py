@@ -1,7 +1,9 @@
 """The linked peers: greeting them, giving out places in the swarm, keeping links alive, and bans.
 
-A peer that follows our run and gets a place is a *member*. Any other is a *guest*, and stays only
-long enough to be introduced to others.
+A peer is *invited* if its greeting proves that it has our run's invite. Only a bootstrap node and
+its callers keep a link without that, and such a link carries nothing of any run. An invited peer
+that gets a place is a *member*. Any other is a *guest*, and stays only long enough to be introduced
+to others.
 """
 
 import math
@@ -11,9 +13,9 @@ from functools import cached_property
 
 from cachetools import FIFOCache
 
-from pulse_p2p.errors import BadInput, NewerFormat, describe
+from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core.context import Context, Timer
-from pulse_p2p.protocols.core.events import Disconnect, LinkUp, Send, Warn
+from pulse_p2p.protocols.core.events import Admit, Disconnect, LinkUp, Send, Warn
 from pulse_p2p.protocols.messages.link import (
     WIRE_VERSION,
     GetPeers,
@@ -27,6 +29,7 @@ from pulse_p2p.protocols.policy.subnets import evicted_for
 from pulse_p2p.protocols.records.addresses import Scope, scope_of, subnet_of
 from pulse_p2p.protocols.records.signed import Claim
 from pulse_p2p.protocols.scheduler.limits import MAX_PEERS, TARGET_PEERS
+from pulse_p2p.protocols.trust import proofs
 from pulse_p2p.protocols.trust.guestlist import true_claims
 
 HELLO_S = 20.0
@@ -37,6 +40,7 @@ MAX_GUESTS = 576  # three quarters of a bootstrap node's connections, so newcome
 SAFE_LINKS = 4  # counts of links are only claims, so nobody is pushed below this
 _BAN_S, _MAX_BANNED = 600.0, 256
 _REQUESTS_PER_S, _REQUEST_BURST = 20.0, 500.0  # a node makes under one a second, once in step
+_WARNINGS_PER_S, _WARNING_BURST = 1 / 60, 3  # about versions, since any stranger can cause one
 
 
 class Peer:
@@ -47,10 +51,13 @@ class Peer:
         self.dialled, self.relayed = link.dialled, link.relayed
         self.opened_at = self.heard_at = context.now
         self.close_at = context.now + HELLO_S
-        self.was_offered_a_place = self.is_member = False
+        self.is_invited = self.was_offered_a_place = self.is_member = False
+        self.meeting: bytes | None = None  # the name under which it asks us, a bootstrap node
         self.addresses: tuple[str, ...] = ()
+        self.told_addresses: tuple[str, ...] = ()  # ours, as our greeting gave them
         self.head: Head | None = None
         self.offence: str | None = None
+        self.refusal: str | None = None  # why its greeting was of no use to us
         self._context = context
         self._allowance = TokenBucket(_REQUESTS_PER_S, _REQUEST_BURST)
 
@@ -81,6 +88,15 @@ def direct_count(members: dict[str, Peer]) -> int:
     return sum(not peer.relayed for peer in members.values())
 
 
+def _who_must_upgrade(peer: Peer) -> str:
+    theirs = peer.hello.wire_version
+    side = "this node" if theirs > WIRE_VERSION else "that peer"
+    return (
+        f"the peer {peer.id} speaks protocol {theirs}, and this node speaks {WIRE_VERSION}; "
+        f"upgrade pulse-p2p on {side}"
+    )
+
+
 class Peers:
     def __init__(self, context: Context, on_leave: Callable[[Peer], None]) -> None:
         self.greeting: dict[str, Peer] = {}  # linked, but their Hello has yet to come
@@ -93,6 +109,7 @@ class Peers:
         self.admits: Callable[[Peer | None], bool] = lambda _: True
         self._context, self._on_leave = context, on_leave
         self._banned_until = FIFOCache[str, float](_MAX_BANNED)
+        self._warnings = TokenBucket(_WARNINGS_PER_S, _WARNING_BURST)
         self._expiry = Timer(context, self._close_expired)
         self._keep_alive = Timer(context, self._say_here)
         self._keep_alive.after(KEEP_ALIVE_S)
@@ -101,15 +118,14 @@ class Peers:
         return self._banned_until.get(peer_id, -math.inf) > self._context.now
 
     def link_up(self, link: LinkUp) -> None:
-        context, peer = self._context, Peer(self._context, link)
+        peer = Peer(self._context, link)
         self.greeting[peer.id] = peer
         if self.is_banned(peer.id):
             self.drop(peer.id)
             return
-        offer = peer.was_offered_a_place = self._may_offer_a_place(peer)
-        bootstrap, link_count = context.config.bootstrap, direct_count(self.members)
-        about_us = bootstrap, self.addresses, link_count, self.claims, 0, context.config.software
-        peer.send(Hello(WIRE_VERSION, context.run, offer, *about_us))
+        peer.was_offered_a_place = self._may_offer_a_place(peer)
+        peer.told_addresses = self.addresses if peer.dialled else ()
+        peer.send(self._hello_to(peer))
         self._expiry.at(peer.close_at)
 
     def greeted(self, peer: Peer, hello: Message | None) -> bool:
@@ -117,23 +133,26 @@ class Peers:
         context = self._context
         if not isinstance(hello, Hello):
             raise BadInput("did not start with a hello")
-        peer.hello, peer.addresses = hello, hello.addresses
-        is_bootstrap = hello.bootstrap or context.config.bootstrap
-        is_welcome = hello.run == context.run or is_bootstrap
-        gets_a_place = peer.was_offered_a_place and hello.swarm and hello.run == context.run
-        gets_a_place = gets_a_place and self.admits(peer)
-        if hello.wire_version > WIRE_VERSION:
-            error = NewerFormat(f"the protocol of the peer {peer.id}", hello.wire_version)
-            context.out.append(Warn(describe(error)))
-            is_welcome = False
-        elif gets_a_place and self._is_full(peer):
-            if evicted := self._evicted_for(peer, hello.links):
-                self.drop(evicted.id)
-            is_welcome = evicted is not None
-        if not is_welcome:
+        peer.hello = hello
+        expected = context.run and proofs.proof(context.run, peer.id, context.peer_id)
+        peer.is_invited = proofs.match(hello.proof, expected)
+        is_bootstrap = context.config.bootstrap or (hello.bootstrap and peer.dialled)
+        if hello.wire_version != WIRE_VERSION:
+            peer.refusal = _who_must_upgrade(peer)
+            if self._warnings.take(1, context.now):
+                context.out.append(Warn(peer.refusal))
+        elif not (peer.is_invited or is_bootstrap):
+            peer.refusal = f"the peer {peer.id} does not follow the run of this node's invite"
+        is_admitted = peer.is_invited and self.admits(peer)
+        gets_a_place = is_admitted and peer.was_offered_a_place and hello.swarm
+        if peer.refusal or (gets_a_place and not self._make_room_for(peer)):
             self.drop(peer.id)
             return False
         self.linked[peer.id] = self.greeting.pop(peer.id)
+        if is_admitted:
+            context.out.append(Admit(peer.id))
+        if self.addresses != peer.told_addresses:
+            peer.send(Here(self.addresses))
         peer.is_member = gets_a_place
         peer.close_at = math.inf if gets_a_place or is_bootstrap else context.now + GUEST_S
         self._expiry.at(peer.close_at)
@@ -172,6 +191,27 @@ class Peers:
             peer.send(GetPeers())
             peer.heard_at = self._context.now + PING_S - SILENCE_S
         self._expiry.after(PING_S)
+
+    def _hello_to(self, peer: Peer) -> Hello:
+        """Claims name the run. Only in a private one has the transport kept strangers out."""
+        context, config = self._context, self._context.config
+        return Hello(
+            WIRE_VERSION,
+            proof=context.run and proofs.proof(context.run, context.peer_id, peer.id),
+            swarm=peer.was_offered_a_place,
+            bootstrap=config.bootstrap,
+            addresses=peer.told_addresses,
+            links=direct_count(self.members),
+            claims=self.claims if config.private else [],
+            software=config.software,
+        )
+
+    def _make_room_for(self, peer: Peer) -> bool:
+        if not self._is_full(peer):
+            return True
+        if evicted := self._evicted_for(peer, peer.hello.links):
+            self.drop(evicted.id)
+        return evicted is not None
 
     def _may_offer_a_place(self, peer: Peer) -> bool:
         if not self._context.run or not self.admits(None):
@@ -214,6 +254,6 @@ class Peers:
         self._expiry.at(max(due, now + 1))  # so that thousands of guests cost one pass a second
 
     def _say_here(self) -> None:
-        for peer in [*self.greeting.values(), *self.linked.values()]:
+        for peer in self.linked.values():
             peer.send(Here(self.addresses))
         self._keep_alive.after(KEEP_ALIVE_S)

@@ -4,6 +4,7 @@ A tag that we do not know is skipped, and so are extra fields at the end, so lat
 add both.
 """
 
+from contextlib import suppress
 from typing import Annotated, get_args
 
 import msgspec
@@ -12,9 +13,9 @@ from pulse_p2p.common.formats import Count, Digest, decode
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import TransferMessage
 from pulse_p2p.protocols.records.invite import Addresses
-from pulse_p2p.protocols.records.signed import PublicKey, Software
+from pulse_p2p.protocols.records.signed import Software
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 MAX_RECORDS = 32  # of up to 48 KiB each, which fits a frame
 MAX_SPANS, MAX_SPAN_BYTES = 256, 1024
 MAX_CONTACTS = 32
@@ -32,15 +33,15 @@ class _Message(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Hello(_Message, frozen=True, tag=0):
-    """The first message each way. Versions and chunks flow only if both ends say `swarm`."""
+    """The first message each way. It may go to a stranger, so it must not name the run."""
 
-    wire_version: int  # the oldest that the sender speaks
-    run: PublicKey | None  # None from a bootstrap node that seeds no run
-    swarm: bool
+    wire_version: int
+    proof: Digest | None  # that the sender has the invite; None if it follows no run
+    swarm: bool  # versions and chunks flow only if both ends say so
     bootstrap: bool  # introduces and relays for any run
-    addresses: Addresses
+    addresses: Addresses  # from the dialler; the other end sends `Here` once it has seen the proof
     links: Count = 0  # in the swarm, so far
-    claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] = []  # to the sender's tickets
+    claims: Annotated[list[_Claim], msgspec.Meta(max_length=2)] = []  # in a private run
     spare: Count = 0  # unused; a Hello's fields keep their places, so any release can read it
     software: Software = ""
 
@@ -52,7 +53,7 @@ class Here(_Message, frozen=True, tag=1):
 
 
 class GetPeers(_Message, frozen=True, tag=2):
-    pass
+    meeting: Digest | None = None  # for a bootstrap node that cannot check our proof
 
 
 class Peers(_Message, frozen=True, tag=3):
@@ -155,6 +156,12 @@ class _Tagged(msgspec.Struct, array_like=True):
     tag: int
 
 
+class _AnyHello(_Message, frozen=True, tag=0):
+    """How a Hello starts in every version of the protocol."""
+
+    wire_version: int
+
+
 _TAGS = {kind.__struct_config__.tag for kind in get_args(Message)}
 _decoder = msgspec.msgpack.Decoder(Message)
 
@@ -166,6 +173,9 @@ def decode_message(frame: bytes) -> Message | None:
     try:
         message: Message = _decoder.decode(frame)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        with suppress(BadInput):
+            if (version := decode(frame, _AnyHello, "a hello").wire_version) != WIRE_VERSION:
+                return Hello(version, None, False, False, ())
         if decode(frame, _Tagged, "a message").tag in _TAGS:
             raise BadInput(f"a message is malformed: {error}") from None
         return None

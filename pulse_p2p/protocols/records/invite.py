@@ -32,7 +32,7 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
     mirrors: tuple[str, ...] = ()  # those of the epoch `lowest_epoch`
 
     def __repr__(self) -> str:
-        return f"Invite(run={self.run.hex()})"  # keeps the secret out of logs
+        return f"Invite(run={self.run.hex()[:12]})"  # the whole id would let a log's reader join
 
     def encode(self) -> str:
         fields = msgspec.structs.astuple(self)

@@ -7,8 +7,9 @@ import msgspec
 from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core import Config, Core, Driver, events
-from pulse_p2p.protocols.messages.link import Hello, Here, Records
+from pulse_p2p.protocols.messages.link import WIRE_VERSION, Hello, Here, Records
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
+from pulse_p2p.protocols.trust import proofs
 from pulse_p2p.sim.disk import Disk
 
 
@@ -63,9 +64,17 @@ class Harness(Driver):
         self.time = end
 
     def link(self, number, *, dialled=False, ip=None, links=0, bootstrap=False, swarm=True):
-        peer, run = id_of(number), None if bootstrap else self.inventory.ledger.run
-        self.tell(events.LinkUp(peer, ip or ip_of(number), dialled, False, 0.01))
-        self.hear(number, Hello(1, run, swarm and not bootstrap, bootstrap, (), links))
+        self.tell(events.LinkUp(id_of(number), ip or ip_of(number), dialled, False, 0.01))
+        if bootstrap:
+            self.greet(number, proof=None, swarm=False, bootstrap=True)
+        else:
+            self.greet(number, swarm=swarm, links=links)
+
+    def greet(self, number, **changes):
+        """The Hello of a peer that has the invite, and wants a place."""
+        proof = proofs.proof(self.inventory.ledger.run, id_of(number), id_of(0))
+        hello = Hello(WIRE_VERSION, proof, True, False, ())
+        self.hear(number, msgspec.structs.replace(hello, **changes))
 
     def hear(self, number, message):
         self.tell(events.Received(id_of(number), message))

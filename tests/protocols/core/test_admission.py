@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.admission import CLAIM_AGAIN_S
-from pulse_p2p.protocols.messages.link import Claimed, Hello, Listed
+from pulse_p2p.protocols.messages.link import Claimed, Listed
 from pulse_p2p.protocols.records.signed import (
     MAX_INVITEES,
     MAX_TIME_MS,
@@ -39,7 +39,7 @@ class Rig:
 
     def link(self, number, *claims):
         self.node.tell(events.LinkUp(id_of(number), ip_of(number), False, False, 0.01))
-        self.node.hear(number, Hello(1, self.run.id, True, False, (), 0, [c.raw for c in claims]))
+        self.node.greet(number, claims=[claim.raw for claim in claims])
         return self.is_member(number)
 
     def is_member(self, number):
@@ -66,6 +66,13 @@ def test_a_private_run_admits_only_listed_nodes_and_holders_of_a_plain_invite(ri
     assert not rig.link(4, rig.claim(4, TICKET))  # it is ann's
     assert not rig.link(5, rig.claim(3, COMMON))
     assert not rig.link(6, rig.claim(6, COMMON, by=6))
+
+
+def test_a_private_run_shares_gossip_and_work_only_with_those_that_its_list_admits(rig):
+    rig.tell(rig.guests(Invitee("eve", public(TICKET), public(2), revoked=True)))
+    rig.link(2)
+    rig.link(3, rig.claim(3, COMMON))
+    assert [action.peer for action in rig.node.take(events.Admit)] == [id_of(1), id_of(3)]
 
 
 def test_a_public_run_stays_open():

@@ -2,7 +2,7 @@
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.discovery import EXPLORE_S, FEW_LINKS, HOPELESS_PUNCHES
-from pulse_p2p.protocols.messages.link import Head, Hello
+from pulse_p2p.protocols.messages.link import Head, Here
 from pulse_p2p.protocols.policy.relaying import PUNCH_S
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 from tests.protocols.core.harness import address_of, id_of, ip_of
@@ -18,13 +18,15 @@ def circuit_of(number):
 def link(node, number, *, relayed, dialled=True):
     node.tell(events.LinkDown(id_of(number)))
     node.tell(events.LinkUp(id_of(number), ip_of(number), dialled, relayed, 0.01))
-    node.hear(number, Hello(1, node.inventory.ledger.run, True, False, (circuit_of(number),)))
+    node.greet(number)
+    node.hear(number, Here((circuit_of(number),)))
 
 
 def behind_nat(reachable_count):
     node = new_node(remembered=[([circuit_of(number)], "::1", 2) for number in HIDDEN.values()])
     for number in range(1, reachable_count + 1):
         node.link(number, dialled=True)
+        node.hear(number, Here((address_of(number),)))
     return node
 
 

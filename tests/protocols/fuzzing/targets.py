@@ -102,9 +102,9 @@ def mirror_head(rng, tmp):
 
 
 CONTROL = [
-    link.Hello(1, bytes(32), True, False, ADDRESSES),
+    link.Hello(2, bytes(32), True, False, ADDRESSES),
     link.Here(ADDRESSES),
-    link.GetPeers(),
+    link.GetPeers(bytes(32)),
     link.Peers([ADDRESSES]),
     link.DialBack(4001),
     link.DialedBack("::1", True),
