@@ -90,7 +90,13 @@ def node(
             settings = EngineSettings(engine, *access, on_switch, drain_s, bool(out), host_copy)
         root = out or engine_dir or options.home / "engine"
         outputs = Outputs(root, settings, on_update, on_withdraw, min_interval_s, allow_code)
-    role = outputs.volunteer(options.home, max_batch) if outputs and work else None
+    role = None
+    if outputs and settings and work:
+        from pulse_p2p.engines.generating import EngineBackend
+        from pulse_p2p.rollouts.volunteer import Volunteer
+
+        backend = EngineBackend(options.home, settings, lambda: outputs.engine)
+        role = Volunteer(lambda: backend, max_batch)
     with running(options, role=role) as handle:
         if outputs:
             outputs.follow(handle.home, handle.emit, lambda: handle.check(outputs.is_current))

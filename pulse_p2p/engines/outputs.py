@@ -10,13 +10,11 @@ from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.engines.choices import EngineName
 from pulse_p2p.engines.engine import Engine, EngineSettings
 from pulse_p2p.engines.folders import Folders, claimed
-from pulse_p2p.engines.generating import EngineBackend
 from pulse_p2p.engines.hook import Hooks
 from pulse_p2p.engines.sglang import Sglang
 from pulse_p2p.engines.vllm import Vllm
 from pulse_p2p.model.follow import Follower
 from pulse_p2p.protocols.records.signed import Manifest
-from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -59,12 +57,6 @@ class Outputs:
     def is_current(self) -> bool:
         """Whether the newest held version is in place, and its hook has run."""
         return self._follower is not None and self._follower.is_current()
-
-    def volunteer(self, path: Path, slots: int) -> Volunteer:
-        """The role of a node that has its engine work for the run's gateway."""
-        assert self.engine_settings
-        backend = EngineBackend(path, self.engine_settings, lambda: self.engine)
-        return Volunteer(lambda: backend, slots)
 
     def _warn_of_writes(self, head: Manifest | None) -> None:
         interval_s = max(self.min_interval_s, _USUAL_STEP_S)
