@@ -143,14 +143,23 @@ class Generation(_Request, kw_only=True):
         return self.logprobs_mode == "processed_logprobs"
 
     @property
+    def shifts_logits(self) -> bool:
+        """Whether a bias, a penalty or `min_tokens` applies before the temperature."""
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalises or self.logit_bias or self.min_tokens)
+
+    @property
+    def truncates(self) -> bool:
+        return not self.is_greedy and bool(self.top_p < 1 or self.top_k > 0 or self.min_p)
+
+    @property
     def needs(self) -> frozenset[str]:
         """Names what this asks for that some engines cannot do.
 
         A kind of logprobs is named only where the two kinds differ.
         """
         counts_tokens = self.presence_penalty or self.frequency_penalty
-        shifts = counts_tokens or self.repetition_penalty != 1 or self.logit_bias or self.min_tokens
-        truncates = not self.is_greedy and (self.top_p < 1 or self.top_k > 0 or self.min_p)
+        shifts, truncates = self.shifts_logits, self.truncates
         kinds_differ = shifts or truncates or not (self.is_greedy or self.temperature == 1)
         is_processed = self.top_count is not None and self.wants_processed_logprobs
         is_raw = self.top_count is not None and not is_processed
