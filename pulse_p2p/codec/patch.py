@@ -95,12 +95,12 @@ class Patch:
             raise self._damaged("its footer does not match its hunks")
 
     def hunk_bytes(self, block: BlockRef) -> int:
-        start, end = self._span(block)
+        start, end = self._extent(block)
         return end - start
 
     def hunk(self, block: BlockRef) -> bytes:
         """What turns the old block into the new one; empty if they are the same."""
-        start, end = self._span(block)
+        start, end = self._extent(block)
         return self._file.read(start, end - start) if end > start else b""
 
     @cached_property
@@ -121,7 +121,7 @@ class Patch:
         check_files(files)
         return files
 
-    def _span(self, block: BlockRef) -> tuple[int, int]:
+    def _extent(self, block: BlockRef) -> tuple[int, int]:
         position = self.layout.position(block)
         return self._offsets.item(position), self._offsets.item(position + 1)
 

@@ -25,7 +25,7 @@ class ArrivingPatch(Patch):
         self.ready: deque[BlockRef] = deque()
         self.path, self._chunk_bytes = folder.patch_path(first.item), first.chunk_bytes
         self._handle: Handle | None = None  # which keeps the file even once the node drops it
-        self._spans: dict[BlockRef, range] = {}
+        self._extents: dict[BlockRef, range] = {}
         self._awaited: dict[int, bytes] = {}  # the hashes of the chunks that have not arrived
         self._arrived: set[int] = set()
         self._waiting: defaultdict[int, list[BlockRef]] = defaultdict(list)  # by chunk
@@ -35,7 +35,7 @@ class ArrivingPatch(Patch):
             self._awaited[chunk] = digest_at(segment.digests, number)
         start, blocks = segment.offset, self.layout.blocks[segment.first_block :]
         for block, size_bytes in zip(blocks, segment.hunk_sizes, strict=False):
-            self._spans[block] = range(start, start := start + size_bytes)
+            self._extents[block] = range(start, start := start + size_bytes)
             self._queue(block)
 
     def look(self) -> None:
@@ -47,13 +47,13 @@ class ArrivingPatch(Patch):
                 self._queue(block)
 
     def hunk(self, block: BlockRef) -> bytes:
-        span = self._spans[block]
-        return self._read(span.start, len(span)) if span else b""
+        extent = self._extents[block]
+        return self._read(extent.start, len(extent)) if extent else b""
 
     def _queue(self, block: BlockRef) -> None:
         """Make a block wait for the first chunk that it lacks, if any."""
-        span, size_bytes = self._spans[block], self._chunk_bytes
-        chunks = range(span.start // size_bytes, -(-span.stop // size_bytes)) if span else ()
+        extent, size_bytes = self._extents[block], self._chunk_bytes
+        chunks = range(extent.start // size_bytes, -(-extent.stop // size_bytes)) if extent else ()
         lacking = next((chunk for chunk in chunks if chunk not in self._arrived), None)
         (self.ready if lacking is None else self._waiting[lacking]).append(block)
 

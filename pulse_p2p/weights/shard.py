@@ -42,10 +42,10 @@ def parse_header(header: bytes, source: str) -> dict[Tensor, int]:
     if int.from_bytes(header[:LENGTH_BYTES], "little") != len(header) - LENGTH_BYTES:
         raise Damaged(f"{source} has a safetensors header of the wrong length")
     offsets, end = {}, 0
-    for tensor, span in sorted(tensors.items(), key=lambda pair: pair[1]):
-        if span != (end, end + tensor.size_bytes):
+    for tensor, extent in sorted(tensors.items(), key=lambda pair: pair[1]):
+        if extent != (end, end + tensor.size_bytes):
             raise Damaged(f"{source} has wrong offsets for tensor {tensor.name!r}")
-        offsets[tensor], end = len(header) + end, span[1]
+        offsets[tensor], end = len(header) + end, extent[1]
     return offsets
 
 

@@ -1,7 +1,7 @@
 """Which words changed.
 
 Lay the words end to end, each as long as its hazard. On that line changes fall evenly, whatever
-the mix of exponents, so the distance from one to the next is exponential. A word that spans the
+the mix of exponents, so the distance from one to the next is exponential. A word that covers the
 distances from a to b is the next to change with chance `survival(a) - survival(b)`, and is coded as
 exactly those slots. The decoder turns a slot back into a distance, and finds the word there.
 
@@ -55,7 +55,7 @@ def _measure(work: Work, first: int, lowest: int, classes: int) -> None:
 
 
 @inlined
-def _span(work: Work, position: int) -> tuple[int, int]:
+def _extent(work: Work, position: int) -> tuple[int, int]:
     """Where a word starts and ends on the line."""
     first, lane = position & -TILE, position % TILE
     before = lanes.tile_sum(
@@ -73,11 +73,11 @@ def push_gaps(work: Work) -> None:
     lowest, classes = work.lowest, work.classes
     for first in range(0, work.words, STRIPE):
         _measure(work, first, lowest, classes)
-    start, end = _span(work, listed(work, work.count - 1))
+    start, end = _extent(work, listed(work, work.count - 1))
     for i in range(work.count - 1, -1, -1):
         lanes.prefetch(work.exponents, listed(work, max(i - AHEAD, 0)))
         previous = listed(work, i - 1) if i else -1
-        previous_start, origin = _span(work, previous) if i else (0, 0)
+        previous_start, origin = _extent(work, previous) if i else (0, 0)
         low, high = survival(min(end - origin, _REACH)), survival(min(start - origin, _REACH))
         if low == high:  # out of reach, or too unlikely to have a slot
             rans.push_number(work, work.positions[i] - previous - 1, _ESCAPE_ORDER)
@@ -124,7 +124,7 @@ def pop_gaps(work: Work, old: Bytes, new: Bytes) -> bool:
                 return False
             while position >= work.scanned:
                 _catch_up(work, old, new)
-            _, origin = _span(work, position)
+            _, origin = _extent(work, position)
         else:
             target = origin + model.hazard_survived(slot)
             while target >= work.tile_starts[work.scanned // TILE]:
@@ -143,7 +143,7 @@ def pop_gaps(work: Work, old: Bytes, new: Bytes) -> bool:
 
 @inlined
 def _word_at(work: Work, target: int, guess: int, tile: int) -> tuple[int, int, int]:
-    """The position, start and end of the word that spans `target`, in `tile` or a later one.
+    """The position, start and end of the word that covers `target`, in `tile` or a later one.
 
     Each change depends on the one before, so only latency matters. `guess` is ready sooner than
     `target`, so the CPU can start searching with it. The two loops correct it, and seldom run.
