@@ -25,6 +25,10 @@ class Incomplete(BadInput):
     """A checkpoint lacks a part that its writer may yet add."""
 
 
+class NotFinite(BadInput):
+    """Training has diverged: a weight that was finite is now NaN or infinite."""
+
+
 class NewerFormat(PulseError):
     """A later release wrote this: upgrade. From a peer, it is no offence."""
 

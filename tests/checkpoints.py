@@ -66,6 +66,11 @@ def flip_bit(path, offset):
     path.write_bytes(data)
 
 
+def diverge(shard):
+    """Turn the last BF16 weight of a safetensors file into NaN."""
+    shard.write_bytes(shard.read_bytes()[:-2] + b"\xc0\x7f")
+
+
 def write_parts(root, kind, count):
     """Versions of a checkpoint of several parts, of which only one is trained."""
     steps, frozen = training(40_000), next(training(40_000, seed=1))

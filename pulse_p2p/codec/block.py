@@ -5,6 +5,8 @@ every block of an RL update. Byte planes are used where a block was replaced, or
 regular way.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pulse_p2p.codec import kernel, planes
@@ -22,11 +24,18 @@ _PIECES, _PIECE_BYTES = 16, 2048  # byte planes are first tried on a sample of t
 _SAMPLE_ERROR = 1.1
 
 
-def encode_block(old: Bytes | None, new: Bytes, dtype: Dtype) -> bytes:
-    """The hunk that turns `old` into `new`: empty if they are equal, dense if `old` is None."""
+def encode_block(
+    old: Bytes | None, new: Bytes, dtype: Dtype, on_suspect: Callable[[], None] | None = None
+) -> bytes:
+    """The hunk that turns `old` into `new`: empty if they are equal, dense if `old` is None.
+
+    `on_suspect` is called if a value may have become NaN or infinite.
+    """
     if old is None:
+        if on_suspect:
+            on_suspect()
         return _in_planes(None, new, dtype)
-    best, share_changed = kernel.encode(old, new, dtype)
+    best, share_changed = kernel.encode(old, new, dtype, on_suspect)
     if best is not None and (share_changed < _SPARSE_SHARE or len(best) <= min(_TINY, new.size)):
         return best
     for base in (None, old):

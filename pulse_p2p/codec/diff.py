@@ -1,12 +1,14 @@
 """Make the patch between two snapshots, reading each of them once."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from pulse_p2p.codec.block import encode_block
 from pulse_p2p.codec.patch import FileEntry, Footer, PatchWriter
 from pulse_p2p.common.formats import digest_of
+from pulse_p2p.weights.finite import FiniteCheck
 from pulse_p2p.weights.parallel import map_blocks
 from pulse_p2p.weights.parts import format_for
 from pulse_p2p.weights.snapshot import Snapshot
@@ -25,6 +27,7 @@ def write_patch(
     *,
     old_id: bytes | None = None,
     is_file: bool = False,
+    check: FiniteCheck | None = None,
     on_hunk: Callable[[BlockRef, int], None] = lambda _block, _hunk_bytes: None,
 ) -> Difference:
     """Write the new file `path`. Pass `old_id` only if `old` is known to match: it saves a hash."""
@@ -35,7 +38,9 @@ def write_patch(
         if before is not None and old_id is None:
             old_digests[block] = digest_of(before.data)
         after = new.read(block)
-        hunk = encode_block(before, after, block.dtype)  # this leaves `after` in cache for hashing
+        on_suspect = partial(check, block, after, before) if check else None
+        # Encoding first leaves `after` in cache for hashing.
+        hunk = encode_block(before, after, block.dtype, on_suspect)
         return digest_of(after.data), hunk
 
     def old_digest(block: BlockRef) -> bytes:

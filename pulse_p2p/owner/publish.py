@@ -33,6 +33,7 @@ from pulse_p2p.store.rebuild import check_rebuilt
 from pulse_p2p.store.retention import prune
 from pulse_p2p.store.spans import make_spans
 from pulse_p2p.weights.files import check_files, files_id
+from pulse_p2p.weights.finite import FiniteCheck
 from pulse_p2p.weights.snapshot import Snapshot, Tapped, hash_blocks
 from pulse_p2p.weights.table import Table
 
@@ -55,27 +56,32 @@ def publish(
     kept with its weights id; else from the cache; else from the chain. With `cache`, a recent
     version is left there for the next call, whose cost then does not depend on the chain's length.
     In a rollback, `restores` is the earlier version that `new` must prove to be.
+
+    Raises `NotFinite` if a weight has become NaN or infinite. After an error nothing was published.
     """
     step = check_step(step)
     check_files(new.files)
     home.check_no_keys(new.files)
-    with locked(home.path / PUBLISH_LOCK), scratch(home.path / "tmp") as tmp:
-        home.refresh()
-        signing.catch_up(home)
-        draft, cached = _Draft(home, tmp, new, base_every), Cache(home)
-        table = draft.encode(previous, cached)
-        if restores and home.ledger.disowns(restores):
-            raise Unavailable(f"version {restores.version} was revoked")
-        if restores:
-            check_rebuilt(restores, table.weights_id)
-        manifest = draft.sign(table, step, restores.version if restores else None)
-        home.index.add([manifest], manifest.items, signing.signed(home, manifest))
-        home.refresh()
-        if cache:
-            cached.update(manifest, new, tmp)
-    if manifest.is_base:
-        prune(home)
-    return manifest
+    stored: Manifest | None = None
+    try:
+        with locked(home.path / PUBLISH_LOCK), scratch(home.path / "tmp") as tmp:
+            home.refresh()
+            signing.catch_up(home)
+            version, cached = _NextVersion(home, tmp, new, base_every, restores), Cache(home)
+            manifest = version.sign(version.encode(previous, cached), step)
+            home.index.add([manifest], manifest.items, signing.signed(home, manifest))
+            stored = manifest
+            home.refresh()
+            if cache:
+                cached.update(stored, new, tmp)
+        if stored.is_base:
+            prune(home)
+    except (PulseError, OSError) as error:
+        if not stored:
+            raise
+        cause = describe(error)
+        log.warning("version %d is published, but tidying up failed: %s", stored.version, cause)
+    return stored
 
 
 def make_spans_without_a_node(home: Home, end: Manifest) -> None:
@@ -97,11 +103,18 @@ def check_step(step: int | None) -> int | None:
     raise BadInput(f"the step must be a whole number between 0 and {MAX_STEP}, not {step!r}")
 
 
-class _Draft:
+class _NextVersion:
     """The next version while it is being written in `tmp`."""
 
-    def __init__(self, home: Home, tmp: Path, new: Snapshot, base_every: int | None) -> None:
-        self._home, self._tmp, self._new = home, tmp, new
+    def __init__(
+        self,
+        home: Home,
+        tmp: Path,
+        new: Snapshot,
+        base_every: int | None,
+        restores: Manifest | None,
+    ) -> None:
+        self._home, self._tmp, self._new, self._restores = home, tmp, new, restores
         signing.check_may_sign(home)
         self._head = head = home.ledger.head
         # Without the head's weights (lost, or never fetched) the run goes on from a fresh base.
@@ -114,13 +127,18 @@ class _Draft:
     def encode(self, previous: tuple[Snapshot, bytes] | None, cache: Cache) -> Table:
         parent = self._parent
         if not parent:
-            return hash_blocks(self._tapped(), "storing the base")
+            new, check = self._tapped(), self._check_against(None)
+            return hash_blocks(Tapped(new, check) if check else new, "storing the base")
         if previous and (previous[1], files_id(previous[0].files)) == _ids(parent):
             return self._diff(previous[0], parent, trusted=True)
         return cache.read(parent, lambda old: self._diff(old, parent))
 
-    def sign(self, table: Table, step: int | None, restores: int | None) -> Manifest:
+    def sign(self, table: Table, step: int | None) -> Manifest:
         home, head, parent, tmp = self._home, self._head, self._parent, self._tmp
+        if restores := self._restores:
+            if home.ledger.disowns(restores):
+                raise Unavailable(f"version {restores.version} was revoked")
+            check_rebuilt(restores, table.weights_id)
         epoch, key = home.ledger.epoch, home.publishing_key()
         assert epoch and key
         version = head.version + 1 if head else epoch.first_version
@@ -156,7 +174,7 @@ class _Draft:
             base_bytes=base_bytes,
             chain_bytes=chain_bytes,
             base_index=base_index,
-            restores=restores,
+            restores=restores.version if restores else None,
             origin=origin,
         )
         return sign(manifest, key)
@@ -166,10 +184,16 @@ class _Draft:
         old_id = parent.weights_id if trusted else None
         path, new = self._tmp / "patch", self._tapped()
         announcer = Announcer(self._home, parent, new.layout, path)
-        made = write_patch(path, old, new, old_id=old_id, on_hunk=announcer.wrote)
+        check = self._check_against(old)
+        made = write_patch(path, old, new, old_id=old_id, check=check, on_hunk=announcer.wrote)
         if made.old_id != parent.weights_id:
             raise Damaged(f"the stored weights of version {parent.version} are damaged")
         return made.new
+
+    def _check_against(self, old: Snapshot | None) -> FiniteCheck | None:
+        """A rollback needs no check, since its weights were a version before."""
+        last_version = self._head.version if self._head else None
+        return None if self._restores else FiniteCheck(old, last_version)
 
     def _tapped(self) -> Snapshot:
         """The new version, wrapped so that reading it once also writes the base."""

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from pulse_p2p.common.disk import locked
-from pulse_p2p.errors import BadInput, Incomplete, Unavailable, describe
+from pulse_p2p.errors import BadInput, Incomplete, NotFinite, Unavailable, describe
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.publishing.checkpoints import CheckpointPublisher
@@ -183,14 +183,20 @@ class Watcher:
         self._attempt = entry, entries  # if this fails part-way, the next poll sees how far it got
         try:
             manifest = self._publisher.publish(checkpoint, saved.step)
-        except (BadInput, FileNotFoundError):
+        except (BadInput, FileNotFoundError) as refusal:
             self._home.index.set(_WATCHED(self._entries))
             try:
                 checkpoint.check_unchanged()
             except Incomplete as error:
                 self._say(saved, f"step {saved.step} is not published: {describe(error)}")
                 return None
-            raise
+            if not isinstance(refusal, NotFinite):
+                raise
+            # The trainer may yet go back and save good steps, so the watch goes on.
+            self._attempt, self._entries[str(saved.path)] = None, _Entry(written_ns, saved.step)
+            self._home.index.set(_WATCHED(self._entries))
+            self._note(f"skipped step {saved.step}: {describe(refusal)}")
+            return None
         if manifest.version != version:  # the home first caught up with the swarm
             entry.version = manifest.version
             self._home.index.set(_WATCHED(entries))

@@ -30,6 +30,7 @@ from pulse_p2p.weights import parallel
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.files import make_shards
+from pulse_p2p.weights.finite import FiniteCheck
 from pulse_p2p.weights.snapshot import InMemory, hash_blocks
 from pulse_p2p.weights.table import BlockRef, Layout, Tensor
 
@@ -166,6 +167,9 @@ def rates(old: InMemory, new: InMemory, rounds: int = 7) -> None:
         jobs = {
             "BLAKE3 alone": lambda: hash_blocks(new),
             "encode and hash": lambda: write_patch(again, old, new, old_id=old_id),
+            "the same, refusing NaN": lambda: write_patch(
+                again, old, new, old_id=old_id, check=FiniteCheck(old, 0)
+            ),
             "apply and verify": lambda: apply_in_place(live, patch),
             "the same, on a copy": lambda: hash_blocks(Chain(old, [patch])),
             "apply alone": each_block(lambda b: apply_hunk(live.view(b), patch.hunk(b), b.dtype)),

@@ -131,7 +131,7 @@ def test_a_plain_module_keeps_every_bit_of_odd_tensors(tmp_path, device):
     source, home = module(), Home.create(tmp_path / "home", []).path
     live = module().to(device, memory_format=torch.channels_last)
     with Subscriber(torch.nn.DataParallel(live), home, host_copy=tmp_path / "copy") as subscriber:
-        for step, odd in enumerate([0.0, -0.0, float("nan")]):
+        for step, odd in enumerate([float("nan"), 0.0, -0.0]):
             source[0].weight[3, 2, 1, 0] = source.long[-1] = source.long[5] = odd
             source[1].num_batches_tracked += 1
             source.mask[step] = source.scaled.view(torch.uint8)[step] = 1

@@ -4,10 +4,13 @@ import os
 
 import pytest
 
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.errors import NotFinite, Unavailable
+from pulse_p2p.owner.publish import publish as sign_version
 from pulse_p2p.protocols.core import drafts
 from pulse_p2p.store.drafts import DRAFTS
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.checkpoint import Checkpoint
+from tests.checkpoints import diverge
 from tests.drafts import MODEL, halfway, small_segments  # noqa: F401
 from tests.node.swarms import publish, until
 from tests.runs import Run
@@ -75,6 +78,17 @@ async def test_the_chunks_of_an_abandoned_draft_never_become_the_patch(swarm, mo
         await until(lambda: drafted_bytes(node))
     monkeypatch.setattr(os, "link", refuse_link)  # so the next attempt has no draft
     await publish(run)
+    await node.holds(1)
+    run.assert_exact(node.path)
+
+
+async def test_a_step_that_diverges_after_its_draft_began_never_becomes_a_version(swarm):
+    run, _, node = swarm
+    diverge((folder := run.next_checkpoint()) / "model.safetensors")
+    with halfway(lambda: sign_version(Home(run.path), Checkpoint(folder), cache=False)) as job:
+        await until(lambda: drafted_bytes(node))
+    assert isinstance(job.exception(), NotFinite)
+    assert (await publish(run)).version == 1
     await node.holds(1)
     run.assert_exact(node.path)
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from trl import GRPOConfig, GRPOTrainer
 
-from pulse_p2p import PublishCallback, Publisher
+from pulse_p2p import PublishCallback, Publisher, PulseError
 from pulse_p2p.publishing.checkpoints import CheckpointPublisher
 from pulse_p2p.publishing.watch import QUIET_S, Watcher
 from pulse_p2p.store.home import Home
@@ -89,3 +89,14 @@ def test_a_run_that_is_stopped_early_publishes_its_last_step(home, tmp_path):
     train(tmp_path / "out", PublishCallback(home, seed=False, every=10), Stop())
     assert steps(home) == [0, 2]
     assert bits(checked_out(home)) == trainers_own(tmp_path / "out", 2)
+
+
+def test_training_stops_with_the_tensors_name_once_a_step_diverges(home, tmp_path):
+    class Diverge(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.model.norm.weight.data[0] = torch.nan
+
+    with pytest.raises(PulseError, match=r"'model\.norm\.weight' has become NaN"):
+        train(tmp_path / "out", Diverge(), PublishCallback(home, seed=False), max_steps=2)
+    assert steps(home) == [0, 1]

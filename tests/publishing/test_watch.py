@@ -308,3 +308,19 @@ def test_after_a_rollback_only_what_is_saved_later_goes_out(rig):
     rig.checkpoint(2)
     assert rig.run() == rig.run() == [1, 2, 1, 2]
     assert rig.published() == [0, 1, 0, 3]
+
+
+def test_a_step_that_diverged_is_skipped_once_and_taken_if_it_is_saved_again(rig):
+    rig.checkpoint(1)
+    shard = rig.save("checkpoint-2", without=SHARD)
+    rig.write(f"checkpoint-2/{SHARD}", shard[:-2] + b"\xc0\x7f")  # a NaN
+    rig.write("checkpoint-2/trainer_state.json")
+    assert rig.run() == [1]
+    rig.restart()
+    assert rig.run() == [1]
+    assert rig.notes == [
+        "skipped step 2: the tensor 'mlp' has become NaN, so the run stays on version 0"
+    ]
+    rig.checkpoint(2, 3)
+    assert rig.run() == [1, 2, 3]
+    assert rig.published() == [0, 2, 3]

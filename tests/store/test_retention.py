@@ -1,3 +1,7 @@
+import errno
+
+import pytest
+
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_version
@@ -70,3 +74,17 @@ def test_a_reader_sees_every_change_however_far_behind_it_is(tmp_path):
     writer.index.remove((), head.patch_items)
     reader.refresh()
     assert list(reader.held()) == [0]
+
+
+@pytest.mark.parametrize("chore", ["prune", "Cache.update"])
+def test_a_version_that_was_signed_is_reported_though_tidying_up_fails(
+    tmp_path, monkeypatch, caplog, chore
+):
+    def fail(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(f"pulse_p2p.owner.publish.{chore}", fail)
+    run = Run(tmp_path, weights=400)
+    assert run.publish(2, base_every=1).version == 1
+    assert "version 1 is published, but tidying up failed: Permission denied" in caplog.text
+    run.assert_exact(run.path)

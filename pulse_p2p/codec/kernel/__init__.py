@@ -24,6 +24,7 @@ and position as it reads it, and writes only to positions that it has checked.
 
 import mmap
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
@@ -34,15 +35,22 @@ from pulse_p2p.errors import Damaged
 from pulse_p2p.weights.dtypes import Dtype
 from pulse_p2p.weights.table import Positions
 
-_CALL = struct.Struct("7q")  # the first fields of a workspace
+_CALL = struct.Struct("8q")  # the first fields of a workspace
 
 
-def encode(old: Bytes, new: Bytes, dtype: Dtype) -> tuple[bytes | None, float]:
-    """The hunk (empty if nothing changed, None if too long) and the share of words changed."""
+def encode(
+    old: Bytes, new: Bytes, dtype: Dtype, on_suspect: Callable[[], None] | None = None
+) -> tuple[bytes | None, float]:
+    """The hunk (empty if nothing changed, None if too long) and the share of words changed.
+
+    `on_suspect` is called unless the kernel saw that every changed word is finite.
+    """
     with _borrow() as work:
-        changes, words, _, _, mode, size_bytes, _ = work.run("encode", old, new, dtype)
+        changes, words, _, _, mode, size_bytes, is_suspect, _ = work.run("encode", old, new, dtype)
         if not changes:
             return b"", 0.0
+        if on_suspect and is_suspect:
+            on_suspect()
         hunk = bytes([mode]) + work.stream[:size_bytes] if size_bytes <= MAX_BYTES else None
         return hunk, changes / words
 
@@ -89,7 +97,7 @@ class _Workspace:
         if not exponent_bits or size > 4:  # wide integers pack narrow ones, so they go as bytes
             size, exponent_bits = 1, 0
         words, source = new.nbytes // size, _address_of(old)
-        _CALL.pack_into(self._memory, 0, 0, words, size, exponent_bits, mode, stream_bytes, 0)
+        _CALL.pack_into(self._memory, 0, 0, words, size, exponent_bits, mode, stream_bytes, 0, 0)
         target = source if new is old else _address_of(new)
         if self._load(name)(self._address, self._exception, self._address, source, target):
             raise IndexError("the kernel went out of bounds")  # seen only with NUMBA_BOUNDSCHECK

@@ -31,6 +31,7 @@ def _encode(work: Work, old: Bytes, new: Bytes) -> int:
         _list_every_word(work)
     else:
         mode = EXPONENT if work.exponent_bits and changes >= _FEW_CHANGES else SPARSE
+    work.is_suspect = mode == STEPPED or not work.exponent_bits or words.has_suspect(work, new)
     work.lowest, work.classes = 0, 1
     if mode != SPARSE:
         model.fit_classes(work)

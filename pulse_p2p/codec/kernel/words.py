@@ -55,3 +55,14 @@ def find_changes(work: Work, old: Bytes, new: Bytes) -> int:
             count += 1
     work.count = count
     return count
+
+
+@compiled
+def has_suspect(work: Work, new: Bytes) -> bool:
+    """Whether a listed float has the top exponent, or is -0, which some 8-bit types use for NaN."""
+    size, sign = work.word_bytes, 1 << 8 * work.word_bytes - 1
+    top, found = sign - (sign >> work.exponent_bits), False
+    for i in range(work.count):
+        word = lanes.load_word(new, work.positions[i], size)
+        found |= (word & top == top) | (word == sign)
+    return found

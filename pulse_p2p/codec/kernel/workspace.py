@@ -28,6 +28,7 @@ WORKSPACE = np.dtype(
         ("exponent_bits", "i8"),
         ("mode", "i8"),
         ("stream_bytes", "i8"),
+        ("is_suspect", "i8"),  # whether a changed word may now be NaN or infinite
         ("count", "i8"),  # of positions
         ("exception", "i8"),  # numba's record of a failed bounds check
         # The pass over the block.
@@ -48,7 +49,7 @@ WORKSPACE = np.dtype(
         ("tallies", "i8", MAX_CLASSES * SUMS),  # of words, by class
         # A vector is slow to store across two cache lines. With this, each array so far starts on a
         # line, as do `tile_starts[1:]` and `running`.
-        ("padding", "u1", 56),
+        ("padding", "u1", 48),
         ("tile_starts", "i8", MAX_TILES + 1 + TILE),  # the hazard of all words before each tile
         ("running", "i4", COLUMNS + TILE),  # the same within one tile, by word
         # By class.
