@@ -2,6 +2,9 @@
 
 Many machines set these variables for the web only, and their proxy refuses other ports. So we try
 both ways: the proxy first for a public address, and a direct connection first for a private one.
+
+h11 and socksio parse the handshakes, and we read not a byte past them. The peer speaks first, so a
+client that reads ahead, as python-socks does, can swallow the start of its greeting.
 """
 
 from base64 import b64encode

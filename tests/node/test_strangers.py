@@ -6,10 +6,13 @@ import msgspec
 import pytest
 import trio
 from libp2p.identity.identify.pb.identify_pb2 import Identify
+from starlette.testclient import TestClient
 
 from pulse_p2p.net import identify, mesh
 from pulse_p2p.net.negotiation import read_message
 from pulse_p2p.net.pipe import Closed
+from pulse_p2p.observe.dashboard.app import dashboard_app
+from pulse_p2p.observe.metrics import metrics_app
 from pulse_p2p.owner import grants, guests
 from pulse_p2p.protocols.messages import link
 from pulse_p2p.protocols.messages.notice import NOTICE_PROTOCOL
@@ -113,3 +116,21 @@ async def test_a_shared_bootstrap_node_is_never_told_the_run(tmp_path, start):
     assert invite.run not in b"".join(map(link.encode_message, messages))
     assert bootstrap.node.host._gossip.peer_topics == {}
     assert bootstrap.node.host.admitted_peers() == []
+
+
+async def test_no_page_of_the_dashboard_or_the_metrics_gives_away_the_run(tmp_path, start):
+    await publish(Run(tmp_path, weights=2000))
+    publisher = await start("publisher")
+    volunteer = await start("volunteer", publisher.invite)
+    await volunteer.holds(0)
+    paths = {
+        dashboard_app: ["/overview.json", "/history.json"],
+        metrics_app: ["/metrics", "/health"],
+    }
+    for member in (publisher, volunteer):
+        for app in paths:
+            client = TestClient(app(member.path), base_url="http://127.0.0.1")
+            for path in paths[app]:
+                page = await trio.to_thread.run_sync(client.get, path)
+                assert page.status_code in (200, 503)
+                assert member.invite.run.hex()[:17] not in page.text and "pulse:" not in page.text
