@@ -5,8 +5,13 @@ A message is one line that names the cause and, where there is one, the remedy.
 
 import re
 
-# Invisible, but part of many emoji, and of words in scripts such as Persian.
-_JOINER = re.compile(r"(?<=[^\x00-\x7f])[\u200c\u200d](?=[^\x00-\x7f])")
+# Python calls these unprintable, but names are written with them: the joiners inside emoji and
+# Persian words, the letters of a region's flag, emoji that are newer than Python, and a wide space.
+_HARMLESS = (
+    r"(?<=[^\x00-\x7f\u200c\u200d])[\u200c\u200d](?=[^\x00-\x7f\u200c\u200d])"
+    r"|\U0001f3f4[\U000e0030-\U000e007a]{1,6}\U000e007f|[\U0001f300-\U0001faff\u3000]"
+)
+_UNUSUAL = re.compile(f"({_HARMLESS})|[^ -~]")
 
 
 class PulseError(Exception):
@@ -58,8 +63,4 @@ def describe(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """`text` with line breaks and terminal escapes spelt out."""
-    joiners = {found.start() for found in _JOINER.finditer(text)}
-    return "".join(
-        char if char.isprintable() or place in joiners else ascii(char)[1:-1]
-        for place, char in enumerate(text)
-    )
+    return _UNUSUAL.sub(lambda m: m[0] if m[1] or m[0].isprintable() else ascii(m[0])[1:-1], text)

@@ -8,7 +8,7 @@ import typer
 
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption
 from pulse_p2p.cli.output import note, showing_progress
-from pulse_p2p.cli.runs import OwnerKeyOption
+from pulse_p2p.cli.runs import OwnerKeyOption, note_joinable
 
 
 def mirror(
@@ -21,10 +21,14 @@ def mirror(
     ] = False,
 ) -> None:
     """Write the run as a folder for a static web server."""
+    from pulse_p2p.protocols.policy.mirrors import HEAD_PATH
     from pulse_p2p.store.home import Home
     from pulse_p2p.store.mirror import MirrorWriter
 
-    writer = MirrorWriter(Home(home), folder, private_destination=private_destination)
+    store, is_new = Home(home), not (folder / HEAD_PATH).exists()
+    writer = MirrorWriter(store, folder, private_destination=private_destination)
+    if is_new and not store.secret():
+        note_joinable()
     with suppress(KeyboardInterrupt) if watch else nullcontext(), showing_progress():
         for newest in writer.watch(note) if watch else [writer.update()]:
             line = f"mirrored version {newest.version}" if newest else "nothing is held yet"
@@ -46,6 +50,8 @@ def mirrors(
     store = Home(home)
     if add or remove:
         epochs.change_mirrors(store, owner_key or home / OWNER_KEY, add or (), remove or ())
+    if add:
+        note_joinable()
     for url in store.mirrors():
         print(url)
     if not store.mirrors():

@@ -60,6 +60,8 @@ def init(
     store.index.set(*retention)
     print(store.run.hex())
     note(f"Back up {home / OWNER_KEY}. Only `rotate-key`, `mirrors` and `end` need it.")
+    if mirror:
+        note_joinable()
 
 
 def log(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
@@ -164,6 +166,10 @@ def rotate_key(
     if had_ended:
         note("The run had ended, and is now open again.")
     print(f"epoch {epoch.epoch} starts at version {epoch.first_version}")
+
+
+def note_joinable() -> None:
+    note("Whoever can read this mirror can also join the run, as with an invite.")
 
 
 def retention_settings(max_disk: str | None, keep_all: bool | None) -> list[state.Change]:

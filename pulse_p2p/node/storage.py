@@ -4,6 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from weakref import WeakSet
 
 import trio
 
@@ -40,6 +41,8 @@ class Storage:
         self._driver, self._checkpoint = driver, checkpoint
         self._origins: dict[bytes, Snapshot] = {}  # by weights id
         self._scans: dict[bytes, events.Scan] = {}  # those that are running, and still wanted
+        # A thread may still be writing to an item that has been closed.
+        self._opened: WeakSet[Item] = WeakSet()
         self._behind: dict[bytes, WriteBehind] = {}
         self._is_failing = False  # the last write of a chunk failed
         self._worker_lock = trio.Lock()
@@ -105,7 +108,8 @@ class Storage:
         try:
             yield
         except OSError as error:
-            self._lost(item, [index], error)
+            if self.items.get(item.id) is item:
+                self._lost(item, [index], error)
         else:
             self._is_failing = False
             if self.items.get(item.id) is item:
@@ -144,7 +148,8 @@ class Storage:
         home, is_complete = self.home, job.item in self.home.complete
         is_quick = job.blob and isinstance(job.blob.digests, bytes)
         if is_quick and (is_complete or not home.item_path(job.item).exists()):
-            count = self.items.setdefault(job.item, self._open(job)).chunk_count
+            self._opened.add(item := self.items.setdefault(job.item, self._open(job)))
+            count = item.chunk_count
             self._driver.tell(events.Scanned(job, count, set(range(0 if is_complete else count))))
         else:
             self._scans[job.item] = job
@@ -168,6 +173,7 @@ class Storage:
         )
         if self._scans.get(job.item) is job:
             self.items[job.item] = item
+            self._opened.add(item)
             del self._scans[job.item]
         return events.Scanned(job, item.chunk_count, missing)
 
@@ -182,6 +188,9 @@ class Storage:
         self._scans.pop(action.item, None)
 
     def _discard(self, action: events.Discard) -> None:
+        for item in self._opened:
+            if item.id == action.item:
+                item.file.retire()
         with suppress(OSError):  # pruning will delete it
             self.home.item_path(action.item).unlink()
 

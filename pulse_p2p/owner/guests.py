@@ -4,7 +4,7 @@ from unicodedata import normalize
 
 from msgspec.structs import replace
 
-from pulse_p2p.errors import BadInput
+from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.signed import (
     MAX_INVITEE_NAME_BYTES,
@@ -23,7 +23,7 @@ def invite(home: Home, name: str, expires_s: float | None = None) -> Invite:
     name, seed = _tidy(name), new_key()
     if (
         not 0 < len(name.encode(errors="replace")) <= MAX_INVITEE_NAME_BYTES
-        or not name.isprintable()
+        or printable(name) != name
     ):
         raise BadInput(
             f"an invite's name must be printable, and 1 to {MAX_INVITEE_NAME_BYTES} bytes"

@@ -83,7 +83,7 @@ class DraftItem(Item):
         return self._chunk_bytes
 
     def save(self, envelopes: dict[int, bytes]) -> None:
-        file = Handle(self.path, write=True)
+        file = self.file.for_writing()
         for number, envelope in envelopes.items():
             file.write(number * self._chunk_bytes, unpack(envelope, self._chunk_bytes).data)
 

@@ -136,25 +136,27 @@ class Home(Inventory):
         return cls(path)
 
     def refresh(self) -> bool:
-        """Catch up with the disk. Returns whether anything was written since the last time."""
+        """Catch up with the disk. Returns whether anything was written since the last time.
+
+        Each cursor moves only after its work is done, so the next call makes up for a failed one.
+        """
         generation = self.index.generation
         if generation == self._generation:
             return False
-        self._generation = generation
         for position, digest, raw in self.index.records(self._position):
-            self._position = position
             if digest_of(raw) == digest:
                 self.ledger.admit(parse(raw))
                 self._stored.add(digest)
             else:
                 self.damaged_records.add(digest)
+            self._position = position
         for position, digest, raw in self.index.spans(self._span_position):
-            self._span_position = position
             if digest_of(raw) == digest and isinstance(span := parse(raw), Span):
                 self.add_span(span)  # peers send a damaged one again
                 self._stored.add(digest)
+            self._span_position = position
         self.guests = self.stored_guests()  # after the records, so it is as new as any of them
-        self._last_change, changed = self.index.changes(self._last_change)
+        last_change, changed = self.index.changes(self._last_change)
         if changed is None:
             self.damaged_records &= (present := self.index.record_digests())
             if pruned := self._stored - present:
@@ -164,6 +166,7 @@ class Home(Inventory):
             changed = dict.fromkeys(self.complete | self.damaged) | self.index.items()
         for item, intact in changed.items():
             self.mark(item, intact)
+        self._generation, self._last_change = generation, last_change
         return True
 
     def stored_guests(self) -> GuestList | None:

@@ -22,12 +22,30 @@ from pulse_p2p.weights.table import Block, BlockRef, Layout, Table
 _ENVELOPE_OVERHEAD_BYTES = 2
 
 
+class ItemFile:
+    """A file that its first write makes, and that no late write brings back once it is retired."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._opening, self._is_retired = threading.Lock(), False
+
+    def for_writing(self) -> Handle:
+        with self._opening:
+            if self._is_retired:
+                raise FileNotFoundError(f"{self.path} was discarded")
+            return Handle(self.path, write=True)
+
+    def retire(self) -> None:
+        with self._opening:
+            self._is_retired = True
+
+
 class Item(ABC):
     """Usable from any thread. It keeps no file open between calls, as a node shares hundreds."""
 
     def __init__(self, item_id: bytes, path: Path, digests: bytes, chunk_count: int) -> None:
         self.id = item_id
-        self.path = path
+        self.path, self.file = path, ItemFile(path)
         self.chunk_count = chunk_count
         self._digests = digests
 
@@ -61,7 +79,7 @@ class Item(ABC):
 
     def open(self, number: int, envelope: bytes) -> Block:
         raw = unpack(envelope, self.size_bytes(number))
-        if len(envelope) > raw.size + _ENVELOPE_OVERHEAD_BYTES:  # we would store and relay padding
+        if len(envelope) > raw.size + _ENVELOPE_OVERHEAD_BYTES:  # we would keep and send padding
             raise Damaged(f"chunk {number} of {self.path} is padded")
         if not self.matches(number, raw):
             raise Damaged(f"chunk {number} of {self.path} does not match its hash")
@@ -82,7 +100,7 @@ class Item(ABC):
         return filter(self.has, range(self.chunk_count if self.path.exists() else 0))
 
     def sync(self) -> None:
-        Handle(self.path, write=True)  # creates the file of a base that has no blocks
+        self.file.for_writing()  # creates the file of a base that has no blocks
         sync(self.path)
         sync(self.path.parent)
 
@@ -116,13 +134,13 @@ class Blob(Item):
         return pack(self._raw(number), self._dtype)
 
     def save(self, envelopes: dict[int, bytes]) -> None:
-        file = Handle(self.path, write=True)
+        file = self.file.for_writing()
         for number, envelope in envelopes.items():
             raw = unpack(envelope, self.size_bytes(number))
             file.write(self._offset(number), raw.data)
 
 
-class PackFile:
+class PackFile(ItemFile):
     """A base's blocks: an (offset, length) slot for each, then their envelopes in any order.
 
     They share one file so that one sync is enough. A repair appends the block again
@@ -133,7 +151,7 @@ class PackFile:
     _SLOT = struct.Struct("<QI")
 
     def __init__(self, path: Path, layout: Layout) -> None:
-        self.path = path
+        super().__init__(path)
         self._layout = layout
         self._appending = threading.Lock()
 
@@ -144,7 +162,7 @@ class PackFile:
         return file.read(offset, length)
 
     def append(self, number: int, envelope: bytes) -> None:
-        file = Handle(self.path, write=True)
+        file = self.for_writing()
         with self._appending:
             if not (size_bytes := file.size_bytes):
                 file.write(0, self._HEADER)
@@ -166,7 +184,7 @@ class Blocks(Item):
         item_id = table.weights_id[:ITEM_ID_BYTES]
         super().__init__(item_id, path, table.digests, table.layout.block_count)
         self.table = table
-        self.pack = PackFile(path, table.layout)
+        self.pack = self.file = PackFile(path, table.layout)
         self._sound: dict[int, bytes] = {}  # the hash of each envelope that has been verified
 
     def size_bytes(self, number: int) -> int:

@@ -64,3 +64,18 @@ def test_a_mistaken_command_changes_no_list(run):
     ]:
         assert cause in refusal(*arguments, "--home", run.path)
     assert len(cli("invite", "--list", "--home", run.path).splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "\U0001f469\u200d\U0001f52c",
+        "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f",
+        "\U0001fa77",
+        "\u5c71\u7530\u3000\u592a\u90ce",
+    ],
+    ids=["joined emoji", "Scotland's flag", "an emoji newer than Python", "a wide space"],
+)
+def test_a_name_is_taken_and_shown_as_it_is_written(run, name):
+    named(run, name)
+    assert name in cli("invite", "--list", "--home", run.path)

@@ -3,10 +3,17 @@
 import errno
 import os
 import threading
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
+import trio
 
-from pulse_p2p.protocols.core import discovery
+from pulse_p2p.codec.envelope import pack
+from pulse_p2p.common.formats import digest_of
+from pulse_p2p.node.storage import Storage
+from pulse_p2p.protocols.core import discovery, events
+from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.store.home import Home
 from tests.node.swarms import publish, until
 from tests.runs import Run
@@ -63,3 +70,21 @@ async def test_chunks_that_could_not_be_synced_are_fetched_again(line, monkeypat
     await until(lambda: not failures)
     await middle.holds(1)
     run.assert_exact(middle.path)
+
+
+@pytest.mark.parametrize("size_bytes", [4096, 1 << 20], ids=["from memory", "in a thread"])
+async def test_a_discarded_item_stays_gone_though_a_write_was_pending(tmp_path, size_bytes):
+    home, told, chunk = Home(Run(tmp_path).path), [], np.zeros(size_bytes, np.uint8)
+    blob = Metainfo(2 * size_bytes, size_bytes, 2 * digest_of(chunk.data))
+    async with trio.open_nursery() as nursery:
+        driver = Mock(nursery=nursery, performers={}, tell=told.append)
+        storage = Storage(driver, home, None)
+        driver.performers[events.Scan](events.Scan(blob.item, Mock(), blob))
+        finish = storage.start_write(None, blob.item, 0, pack(chunk, None))
+        told.clear()
+        for kind in events.Close, events.Discard:
+            driver.performers[kind](kind(blob.item))
+        if finish:
+            await finish()
+    assert not home.item_path(blob.item).exists()
+    assert told == []

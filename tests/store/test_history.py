@@ -100,3 +100,17 @@ def test_verify_does_not_take_pruning_for_damage(tmp_path, monkeypatch):
     monkeypatch.setattr(rebuild, "find_damage", find_damage)
     rebuild.verify(home := Home(run.path))
     assert (list(home.held()), known_damage(home)) == ([4, 5], [])
+
+
+@pytest.mark.parametrize("read", ["records", "spans", "get", "changes", "record_digests", "items"])
+def test_a_refresh_that_fails_once_is_made_up_by_the_next(tmp_path, monkeypatch, read):
+    def fail(*_):
+        raise Unavailable("the index is busy")
+
+    home = Home((run := Run(tmp_path, weights=400)).path)
+    run.publish(4, base_every=1)
+    with monkeypatch.context() as patched, pytest.raises(Unavailable):
+        patched.setattr(home.index, read, fail)
+        home.refresh()
+    assert home.refresh()
+    assert list(home.held()) == [2, 3]
