@@ -11,7 +11,7 @@ import typer
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table
 from pulse_p2p.common.units import show_bytes, show_duration, show_rate
-from pulse_p2p.errors import printable
+from pulse_p2p.errors import Unavailable, printable
 
 if TYPE_CHECKING:
     from pulse_p2p.node.status import Live
@@ -46,17 +46,22 @@ def status(
 
 def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
     """List this node's neighbours. On the publisher, list the whole fleet."""
-    from pulse_p2p.observe.fleet import PeerRow, peer_rows, running_summary
+    from pulse_p2p.node.status import is_running
+    from pulse_p2p.observe.fleet import PeerRow, peer_rows
     from pulse_p2p.observe.health import Observer
 
-    rows = peer_rows(observer := Observer(home), running_summary(observer))
+    if not is_running(home):
+        raise Unavailable(f"no node is running on {home}; start `pulse-p2p node` on it")
+    if not (summary := (observer := Observer(home)).summary()).node:
+        raise Unavailable(next(t.detail for t in summary.troubles if t.kind != "fork"))
+    rows = peer_rows(home, observer.home(), summary)
     if json:
         print_json([row._asdict() | {"self_reported": True} for row in rows])
         return
     hidden = ["reason"] if any(row.invite for row in rows) else ["reason", "invite"]
     shown = [field for field in PeerRow._fields if field not in hidden]
     print_table([shown, *([getattr(row, field) for field in shown] for row in rows)])
-    note("Names, versions and reasons are self-reported: nothing here checks them.")
+    note("Names, versions, software and reasons are self-reported: nothing here checks them.")
 
 
 def doctor(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
@@ -65,7 +70,7 @@ def doctor(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
     from pulse_p2p.observe.health import Observer
 
     summary = (observer := Observer(home)).summary()
-    findings = list(examine(observer.home, summary))
+    findings = list(examine(observer.home(), summary))
     if json:
         print_json([finding._asdict() for finding in findings])
     else:
@@ -100,7 +105,7 @@ def _run_rows(summary: "Summary", run: str) -> Rows:
         return "none" if number is None else str(number)
 
     behind = f" ({summary.lag} behind)" if summary.lag else ""
-    yield "run", run
+    yield "run", run[:12]  # people share this output, and the whole id lets anyone join
     yield "newest", version(summary.newest)
     yield "held", f"{version(summary.held)}{behind}  {(summary.weights_id or '')[:12]}"
     yield "served", version(summary.served)

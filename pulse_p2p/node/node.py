@@ -18,11 +18,12 @@ from nacl.signing import SigningKey
 from pulse_p2p.errors import PulseError, Unavailable, describe
 from pulse_p2p.net.host import Host, open_host
 from pulse_p2p.net.tasks import background_tasks
-from pulse_p2p.node import reporting, status
+from pulse_p2p.node import status
 from pulse_p2p.node.drafts import Drafts
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.links import Links
 from pulse_p2p.node.mirror import Mirrors
+from pulse_p2p.node.reporting import Reporter
 from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.spans import make_spans_for
@@ -43,8 +44,6 @@ log = logging.getLogger(__name__)
 
 _POLL_S, _PUBLISHER_POLL_S = 0.25, 0.02  # for other processes' writes to the home
 _CONDITIONS_S = 0.5  # for what changes without a write: addresses, the clock and free space
-_STATUS_S = 0.5
-_FLEET_ROWS_PER_S = 500  # so that rewriting the fleet's table takes well under 1% of a core
 _REMEMBER_S = 30.0
 _ENOUGH_REMEMBERED = 8
 
@@ -82,7 +81,7 @@ class Node:
         driver = self.driver = TrioDriver(self.core, nursery)
         storage = Storage(driver, home, checkpoint) if home else None
         links = Links(driver, self.host, storage)
-        tasks = [driver.keep_time, links.accept_forever, self._watch, self._write_status]
+        tasks = [driver.keep_time, links.accept_forever, self._watch, self._keep_remembering]
         tasks.append(self.traffic.run)
         if storage:
             tasks.append(Drafts(driver, storage).watch)
@@ -94,6 +93,9 @@ class Node:
                 self.host, home, self.traffic, lambda: self.addresses, self.keep_link
             )
             tasks.append(partial(context.run, settings.role))
+        parts = self.core, self.host, self.port, self.traffic, self.mirrors
+        self.reporter = Reporter(self.path, home, settings, *parts)
+        tasks.append(self.reporter.run)
         await links.subscribe()
         emitters: dict[type, Callable[[Any], None]] = {
             events.Held: self._held,
@@ -106,7 +108,7 @@ class Node:
         self._tell_conditions()
         self.traffic.on_change(lambda _: self._tell_conditions())
         await self.remember()
-        status.write(self.path / status.LIVE, reporting.live(self))
+        await self.reporter.start()
         self._announce_ready()
         driver.performers |= emitters
         for action in early:
@@ -163,6 +165,7 @@ class Node:
                 keep_all=index.get(state.KEEP_ALL),
                 max_disk=index.get(state.MAX_DISK),
                 served=index.get(state.SERVED),
+                trouble=self.reporter.trouble,
             )
         except (PulseError, OSError) as error:
             self.driver.tell(events.StoreFailed(describe(error)))
@@ -181,17 +184,11 @@ class Node:
                 told_of, tell_at = generation, trio.current_time() + _CONDITIONS_S
                 self._tell_conditions()
 
-    async def _write_status(self) -> None:
-        fleet, revision, list_at = self.core.fleet, None, 0.0
+    async def _keep_remembering(self) -> None:
         saved, remember_at = None, 0.0
         while True:
-            await trio.sleep(_STATUS_S)
+            await trio.sleep(_CONDITIONS_S)
             now = trio.current_time()
-            # Replacing a file can wait for a busy disk, and chunks must not wait with it.
-            await in_thread(partial(status.write, self.path / status.LIVE, reporting.live(self)))
-            if self.home and fleet.revision != revision and now >= list_at:
-                revision, list_at = fleet.revision, now + len(fleet.listings) / _FLEET_ROWS_PER_S
-                reporting.write_fleet(self.path, fleet)
             # New peers are worth a write at once while there are few, as a kill may come soon.
             news = self.addresses, min(len(self.core.contacts.remembered()), _ENOUGH_REMEMBERED)
             if news != saved or now >= remember_at:

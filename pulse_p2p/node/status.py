@@ -5,7 +5,6 @@ its report twice a second. One that is much older means that the node is stuck o
 readers never take it for current.
 """
 
-import math
 import os
 import threading
 import time
@@ -18,25 +17,18 @@ import msgspec
 import trio
 
 from pulse_p2p.common.disk import is_locked, locked
+from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.protocols.policy.pace import Skipping
 
 T = TypeVar("T")
 
 _CLAIM, _ALIVE = "node.lock", "alive.lock"
-LIVE, FLEET = "status.json", "fleet.json"
-SPREAD, VOLUNTEERS = "spread.json", "workers.json"  # these two outlast the node
+LIVE, FLEET, SPREAD, VOLUNTEERS = "status.json", "fleet.json", "spread.json", "workers.json"
+LASTING = FLEET, SPREAD, VOLUNTEERS  # these outlast the node, and go with the run
 MAX_SPREADS = 1000
 _SECTION = "status-{}.json"
 STALE_S = 10.0
 _SECTION_EVERY_S = 1.0
-
-
-class Neighbour(msgspec.Struct):
-    peer_id: str
-    ip: str
-    relayed: bool
-    held: int | None
-    inbound: bool = False  # it dialled us
 
 
 class FleetEntry(msgspec.Struct):
@@ -46,20 +38,29 @@ class FleetEntry(msgspec.Struct):
     served: int | None
     heard_at: float  # Unix seconds, by our clock
     reason: str = ""
+    software: str = ""
+    is_lost: bool = False  # its link has closed, and it has not been heard of since
 
 
-class Spread(msgspec.Struct):
-    """The seconds from the signing of a version until the nodes that reported it held it."""
+class Neighbour(msgspec.Struct):
+    peer_id: str
+    ip: str
+    relayed: bool
+    held: int | None
+    inbound: bool = False  # it dialled us
+    software: str = ""
+    silent_s: float = 0  # since its last message
 
-    nodes: int
-    median_s: float
-    p90_s: float
-    slowest_s: float
-
-    @classmethod
-    def of(cls, ascending_s: list[float]) -> "Spread":
-        count = len(ascending_s)
-        return cls(count, *(ascending_s[math.ceil(share * count) - 1] for share in (0.5, 0.9, 1)))
+    def entry(self, reported: FleetEntry | None, now: float) -> FleetEntry:
+        """What a neighbour says on our link is newer than any report."""
+        entry = reported or FleetEntry(self.peer_id, "", None, None, 0)
+        return msgspec.structs.replace(
+            entry,
+            held=entry.held if self.held is None else self.held,
+            heard_at=now - self.silent_s,
+            software=self.software or entry.software,
+            is_lost=False,
+        )
 
 
 class VolunteerEntry(msgspec.Struct, omit_defaults=True):
@@ -132,8 +133,7 @@ def claim(home: Path, *, wait: bool = False) -> Iterator[None]:
     """Be the one node of a home. Onlookers probe a second lock, so they never cause a refusal."""
     busy = None if wait else f"{home} is in use by another node; name another --home"
     with locked(home / _CLAIM, busy):
-        for name in (LIVE, FLEET):
-            (home / name).unlink(missing_ok=True)
+        (home / LIVE).unlink(missing_ok=True)
         with locked(home / _ALIVE):
             yield
 
@@ -173,15 +173,18 @@ def read(path: Path, kind: type[T]) -> T | None:
     return _load(path, kind) if is_current else None
 
 
+def fleet(home: Path) -> list[FleetEntry]:
+    """Every node that the publisher on this home has heard of lately, as it last wrote them."""
+    return _load(home / FLEET, list[FleetEntry]) or []
+
+
 def known_peers(home: Path) -> list[FleetEntry]:
-    """The node's neighbours and, on the publisher, every node that has sent a fleet report."""
-    live = read(home / LIVE, Live)
-    peers = {entry.peer_id: entry for entry in read(home / FLEET, list[FleetEntry]) or ()}
-    for neighbour in live.neighbours if live else ():
-        unreported = FleetEntry(neighbour.peer_id, "", None, None, time.time())
-        entry = peers.setdefault(neighbour.peer_id, unreported)
-        if neighbour.held is not None:  # newer than any report
-            entry.held = neighbour.held
+    """A running node's neighbours and, on the publisher, the rest of the fleet."""
+    if not (live := read(home / LIVE, Live)):
+        return []
+    peers = {entry.peer_id: entry for entry in fleet(home)}
+    for neighbour in live.neighbours:
+        peers[neighbour.peer_id] = neighbour.entry(peers.get(neighbour.peer_id), time.time())
     return list(peers.values())
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_rate
 from pulse_p2p.node.status import Live
@@ -14,11 +14,12 @@ from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 
 _NODE_BYTES = 300 << 20  # a node's own memory, with some to spare
+_NOT_FOLLOWING = "fork", "paused", "cut_off", "frozen_mirror"
 
 
 class Finding(NamedTuple):
     check: str
-    verdict: Literal["ok", "note", "problem"]
+    verdict: health.Tone
     detail: str
 
 
@@ -27,7 +28,7 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
     for trouble in summary.troubles:
         yield Finding("node", "problem", trouble.detail)
     if not summary.troubles:
-        yield Finding("node", "ok", summary.activity)
+        yield Finding("node", health.verdicts(summary)[0].tone, summary.activity)
     if live := summary.node:
         yield _reachability(live)
         if live.is_bootstrap:
@@ -36,7 +37,7 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
             )
         if live.mirror_failure:
             yield Finding("mirror", "note", f"{live.mirror_failure}.")
-        if home:
+        if home and not summary.is_complete:
             yield _link(summary, live)
             yield from _budget(summary, live)
     if home and (head := home.ledger.head):
@@ -45,13 +46,16 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
 
 
 def reached_from(live: Live) -> str | None:
-    """The IP of a peer that dialled this bootstrap node, a public one if there is any.
+    """The IP of a peer that dialled this node, a public one if there is any.
 
-    A bootstrap node may never dial out, so it gets no dial-back test. For other nodes an inbound
-    connection proves nothing, as it may come from hole punching.
+    A publisher or a bootstrap node may never dial out, and then gets no dial-back test. A caller
+    proves nothing of a node with a relayed address, as it may have come by hole punching.
     """
-    callers = (n.ip for n in live.neighbours if live.is_bootstrap and n.inbound and not n.relayed)
-    return max(callers, key=_is_public, default=None)
+    may_be_punched = any("/p2p-circuit/" in address for address in live.addresses)
+    if live.is_bootstrap or (live.reachable is None and not may_be_punched):
+        callers = (n.ip for n in live.neighbours if n.inbound and not n.relayed)
+        return max(callers, key=_is_public, default=None)
+    return None
 
 
 def _reachability(live: Live) -> Finding:
@@ -59,10 +63,12 @@ def _reachability(live: Live) -> Finding:
         return Finding("reach", "note", "Not listening, so outbound only. That works.")
     seen_at = live.seen_at_ip if live.reachable else None
     if ip := seen_at or reached_from(live):
-        where = f"A peer reached this node {'at' if seen_at else 'from'} {ip}, TCP port {live.port}"
+        where = f"{'at' if seen_at else 'from'} {ip}, TCP port {live.port}"
+        proof = f"Reachable: a peer reached this node {where}."
         if _is_public(ip):
-            return Finding("reach", "ok", f"{where}.")
-        return Finding("reach", "note", f"{where}: a private address, so untested from outside.")
+            return Finding("reach", "ok", proof)
+        doubt = "That address is private, so peers on the internet may still be shut out."
+        return Finding("reach", "note", f"{proof} {doubt}")
     advice = f"Open or forward TCP port {live.port} to this machine"
     if live.reachable is None:
         return Finding("reach", "note", f"Untested, as no peer has tried it yet. {advice}.")
@@ -81,16 +87,20 @@ def _is_public(ip: str) -> bool:
 def _link(summary: Summary, live: Live) -> Finding:
     if (needed := summary.needed_bytes_per_s) is None:
         return Finding("link", "note", "The run has too few versions yet to tell what it needs.")
-    if live.skipping and not health.is_held_up(summary, live):
+    need, is_held_up = f"The run needs {show_rate(needed)}", health.is_held_up(summary, live)
+    if any(trouble.kind in _NOT_FOLLOWING for trouble in summary.troubles):
+        return Finding("link", "note", f"{need}, and this node is not following it now.")
+    if summary.ended:
+        return Finding("link", "note", health.fetching(summary, live))
+    if live.skipping and not is_held_up:
         return Finding("link", "note", health.skipping(summary, live.skipping))
-    need = f"The run needs {show_rate(needed)}"
     if (cap := live.max_down_bytes_per_s) and cap < needed:
         return Finding("link", "problem", f"{need}, but --max-down is {show_rate(cap)}.")
-    if live.missing_bytes and (summary.lag or 0) > 1 and live.down_bytes_per_s < needed:
-        rate = show_rate(live.down_bytes_per_s)
-        return Finding("link", "problem", f"{need}, and this node is behind at {rate}.")
     if summary.lag is None:
-        return Finding("link", "note", f"{need}; joining at {show_rate(live.down_bytes_per_s)}.")
+        return Finding("link", "note", f"{need}; joining at {show_rate(summary.down_bytes_per_s)}.")
+    if is_held_up or not health.keeps_up(summary, live):
+        tone: health.Tone = "problem" if is_held_up and summary.lag > 1 else "note"
+        return Finding("link", tone, f"{need}. {health.fetching(summary, live)}")
     return Finding("link", "ok", f"{need}, and this node keeps up.")
 
 

@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from pulse_p2p.api import asgi
 from pulse_p2p.errors import BadInput, PulseError, describe, printable
+from pulse_p2p.observe.fleet import State
 from pulse_p2p.observe.health import Observer
 from pulse_p2p.observe.summary import Summary, Trouble, TroubleKind
 
@@ -53,6 +54,11 @@ class _Pages(Collector):
         for kind in get_args(TroubleKind):
             family.add_metric([kind], any(trouble.kind == kind for trouble in troubles))
         yield family
+        if summary and summary.fleet:
+            family = GaugeMetricFamily("pulse_p2p_fleet_nodes", "By state.", labels=["state"])
+            for state in get_args(State):
+                family.add_metric([state], summary.fleet.get(state, 0))
+            yield family
         for name, value, meaning in _figures(summary) if summary else ():
             if value is not None:
                 make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -53,6 +53,7 @@ class Summary(msgspec.Struct, kw_only=True):
     activity: str = ""
     troubles: list[Trouble] = []
     running: bool  # a node runs here, and its report is current
+    publishes: bool = False  # this home has the run's publishing key
     epoch: int | None = None
     ended: bool = False  # the owner has ended the run
     newest: int | None = None
@@ -61,6 +62,7 @@ class Summary(msgspec.Struct, kw_only=True):
     lag: int | None = None  # versions between the newest and the one held
     weights_id: str | None = None  # of the version held
     peers: int
+    fleet: dict[str, int] = {}  # on the publisher, how many nodes are in each state
     eta_s: float | None = None
     disk_bytes: int = 0
     max_disk_bytes: int | None
@@ -72,6 +74,16 @@ class Summary(msgspec.Struct, kw_only=True):
     contributed: work.Contribution = msgspec.field(default_factory=work.Contribution)
     sections: dict[str, status.Section]
     node: status.Live | None
+
+    @property
+    def is_complete(self) -> bool:
+        """The run has ended, and its last version is here."""
+        return self.ended and self.held == self.newest
+
+    @property
+    def is_new(self) -> bool:
+        """This home has started a run, and has yet to publish."""
+        return self.publishes and self.newest is None and not self.ended
 
     @property
     def down_bytes_per_s(self) -> float:
@@ -123,6 +135,7 @@ def _add_run(summary: Summary, home: Home) -> None:
     heard = [ledger.head.version if ledger.head else None, live.heartbeat_version if live else None]
     heard += [ledger.epoch.last_version] if ledger.epoch and ledger.has_ended else []
     summary.run = home.run.hex()
+    summary.publishes = home.publishing_key() is not None
     summary.epoch = ledger.epoch.epoch if ledger.epoch else None
     summary.ended = ledger.has_ended
     summary.newest = max((version for version in heard if version is not None), default=None)
@@ -142,7 +155,8 @@ def _add_run(summary: Summary, home: Home) -> None:
     if needed is not None:  # on average a node gives as much as it takes
         summary.forecast_month_bytes = round((1 + summary.limits.upload) * needed * MONTH_S)
     # While versions keep coming, they take their share of the link.
-    spare = summary.down_bytes_per_s - (needed if needed and _is_training(recent) else 0)
+    is_growing = needed and not summary.ended and _is_training(recent)
+    spare = summary.down_bytes_per_s - (needed if is_growing and needed else 0)
     if live and live.missing_bytes and spare > 0 and not live.obstacle:
         summary.eta_s = live.missing_bytes / spare
 

@@ -20,7 +20,6 @@ from pulse_p2p.store.home import OWNER_KEY, PUBLISH_LOCK, PUBLISHING_KEY, SECRET
 STOP_S = 60.0  # for a node to finish a switch of versions, and stop
 _POLL_S = 0.05
 _LOCK = "forget.lock"
-_REPORTS = "spread.json", "workers.json"
 _ENGINE_ENTRY = re.compile(r"\.?v\d{6,}-[0-9a-f]{12}(\.partial)?|current|\.withdrawn|\.lock")
 
 
@@ -65,7 +64,7 @@ def _contents(path: Path) -> Iterator[Path]:
         drafts.FOLDERS,
         milestones.STAGING,
         spans.STAGING,
-        *_REPORTS,
+        *status.LASTING,
     ):
         yield from path.glob(pattern)
     yield from (folder for folder, _ in milestones.folders(path))

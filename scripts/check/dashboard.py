@@ -3,9 +3,9 @@
     pip install playwright
     python -m scripts.check.dashboard FOLDER
 
-It needs `chromium` on PATH, and leaves its screenshots in FOLDER. A real swarm runs on loopback,
-with three volunteers that are held up by their own limits. The workers count upwards in place of
-running a model, and the check fails the one that skips numbers. The 1,000 nodes are made-up rows.
+It needs `chromium` on PATH, and leaves its screenshots in FOLDER. A real gateway and volunteers
+run a tiny model on loopback. One cheats, one cannot load the model, one is killed, and two more
+nodes are held up by their own limits. Only the 1,000 nodes are made-up rows.
 """
 
 import argparse
@@ -14,47 +14,47 @@ import random
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import httpx
-import msgspec
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from pulse_p2p.api.backend import Start
 from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.observe.dashboard import serving_dashboard
-from pulse_p2p.owner import guests
-from pulse_p2p.rollouts.core.verdicts import Verdict
-from pulse_p2p.rollouts.gateway.service import Gateway
-from pulse_p2p.rollouts.gateway.settings import GatewaySettings
-from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.invites import read_invite
+from tests import processes
 from tests.commands import cli
+from tests.model.models import Training, byte_tokenizer, tiny
 from tests.observe.reports import running
-from tests.processes import COMMAND, LOOPBACK, eventually
-from tests.rollouts.swarms import Counter
-from tests.runs import Run
+from tests.processes import COMMAND, LOOPBACK, NodeProcess, eventually
 
 DESKTOP, PHONE = {"width": 1200, "height": 900}, {"width": 375, "height": 740}
 OFFLINE = "--disable-quic", "--disable-background-networking", "--disable-component-update"
 MARKUP = "<img src=x onerror=alert(1)>\u202e" + "W" * 30
-NEARLY_SPENT = state.Usage(
-    40_000_000, 54_000_000, time.strftime("%Y-%m", time.gmtime()), 94_000_000
-)
-HELD_UP = {
-    "dsl": ({"max_down_bytes_per_s": 12_500}, "--max-down"),
-    "laptop": ({"remember": [state.MAX_DISK(10**6)]}, "--max-disk"),
-    "metered": (
-        {"monthly_bytes": 10**8, "remember": [state.USAGE(NEARLY_SPENT)]},
-        "--monthly-data",
-    ),
+NEARLY_SPENT = state.Usage(4 * 10**7, 54 * 10**6, time.strftime("%Y-%m", time.gmtime()), 96 * 10**6)
+STEADY, KILLED = "lab-workstation-east-1", "lab-workstation-east-2"
+OUT_OF_MEMORY = """
+import runpy, transformers
+def fail(*_, **__): raise MemoryError("the model does not fit")
+transformers.PreTrainedModel.post_init = fail
+runpy.run_module("pulse_p2p", run_name="__main__")
+"""
+VOLUNTEERS = {
+    STEADY: COMMAND,
+    KILLED: COMMAND,
+    "mallory": [sys.executable, "-m", "pulse_p2p.tools.demo.cheat"],
+    "old-laptop": [sys.executable, "-c", OUT_OF_MEMORY],
 }
 TIME_SEARCH_AND_SORT = """() => {
   const search = document.querySelector('#fleet input'), times = [];
@@ -100,78 +100,131 @@ class Viewer:
         print(f"ok: {name}", flush=True)
 
 
-def counts_up(worker, job, events, manifests, is_seeded) -> Verdict:
-    ids = [t.id for e in events if not isinstance(e, Start) for piece in e for t in piece.tokens]
-    is_true = ids == list(range(ids[0], ids[0] + len(ids)))
-    return Verdict(fault=None if is_true else "its tokens are not the model's", has_record=True)
+class Swarm:
+    """A run of a tiny model, with a gateway on the publisher's home."""
+
+    def __init__(self, training: Training, stack: ExitStack) -> None:
+        self.training, self.root, self.home, self._stack = (
+            training,
+            training.root,
+            training.home,
+            stack,
+        )
+        self.version = training.publish(step=0).version
+        flags = "--port", 0, "--check", 0.5, "--device", "cpu"
+        gateway = stack.enter_context(closing(NodeProcess(self.home, *flags, command="gateway")))
+        self.invite = gateway.invite
+        self.volunteers = {name: self._volunteer(name) for name in VOLUNTEERS}
+        client = httpx.Client(base_url=gateway.url, timeout=120, trust_env=False)
+        self._client = stack.enter_context(client)
+        for name in (STEADY, KILLED, "mallory"):
+            self.volunteers[name].wait_for("serving", 300)
+
+    def _volunteer(self, name: str) -> NodeProcess:
+        flags = "--join", self.invite, "--name", name, "--work", "--port", 0, "--max-batch", 2
+        with mock.patch.object(processes, "COMMAND", VOLUNTEERS[name]):
+            process = NodeProcess(self.root / name, *flags, command="serve")
+        return self._stack.enter_context(closing(process))
+
+    def node(self, name: str, **limits: object) -> BackgroundNode:
+        settings = Settings(listen=(LOOPBACK,), name=name, **limits)
+        node = BackgroundNode(self.root / name, settings, read_invite(self.invite))
+        return self._stack.enter_context(closing(node))
+
+    def train(self, steps: int) -> None:
+        body = {"prompt": "Once", "max_tokens": 24, "n": 2, "ignore_eos": True}
+        for _ in range(steps):
+            self.version = self.training.publish(step=10 * (self.version + 1), share=0.05).version
+            with ThreadPoolExecutor(4) as pool:
+                for reply in pool.map(
+                    lambda _: self._client.post("/completions", json=body), "1234"
+                ):
+                    reply.raise_for_status()
+            time.sleep(1)
 
 
-def skipping(event):
-    if isinstance(event, Start):
-        return event
-    doubled = [[msgspec.structs.replace(t, id=2 * t.id) for t in p.tokens] for p in event]
-    return [msgspec.structs.replace(p, tokens=t) for p, t in zip(event, doubled, strict=True)]
+def row(name: str, table: str = "#fleet") -> str:
+    return f"{table} tr:has-text('{name}')"
 
 
-def real_swarm(viewer: Viewer, run: Run, versions: int) -> None:
-    with ExitStack() as stack:
+def troubled_fleet(viewer: Viewer, swarm: Swarm) -> None:
+    with closing(swarm.node("dsl")):
+        eventually(lambda: Home(swarm.root / "dsl").newest_held())
+    swarm.node("dsl", max_down_bytes_per_s=8000, every=1)
+    swarm.node("metered", monthly_bytes=10**8, remember=[state.USAGE(NEARLY_SPENT)])
+    with viewer.at(swarm.home) as page:
+        swarm.train(8)
+        viewer.sees(row(KILLED), "up to date", cli("--version").split()[-1])
+        swarm.volunteers[KILLED].kill()
+        killed_at = time.monotonic()
+        viewer.sees(row(KILLED), "disconnected")
+        print(f"a killed volunteer showed as disconnected in {time.monotonic() - killed_at:.1f} s")
+        swarm.train(4)
+        cli("rollback", 2, "--home", swarm.home)
+        swarm.version += 1
+        swarm.train(5)
 
-        def start(path: Path, invite=None, **settings) -> None:
-            settings = Settings(listen=(LOOPBACK,), name=path.name, **settings)
-            stack.enter_context(closing(BackgroundNode(path, settings, invite)))
-
-        gateway = Gateway(GatewaySettings(port=0, check=0.3), counts_up)
-        start(run.path, role=gateway)
-        page = stack.enter_context(viewer.at(run.path))
-        viewer.sees("#notices", "The run is empty", "pulse-p2p publish")
-        viewer.shoot("empty")
-
-        home, first = Home(run.path), run.publish(step=0)
-        invite = home.invite(home.index.get(state.ADDRESSES))
-        backends = {name: Counter(first) for name in ("attic", "garage", "mallory")}
-        backends["mallory"].edit = skipping
-        for name, backend in backends.items():
-            own = guests.invite(home, "friend-3") if name == "mallory" else invite
-            start(run.root / name, own, role=Volunteer(lambda b=backend: b, 8))
-        for name, (limit, _) in HELD_UP.items():
-            start(run.root / name, invite, **limit)
-        eventually(lambda: sum(peer.held == 0 for peer in status.known_peers(run.path)) >= 3)
-        with httpx.Client(base_url=gateway.url, timeout=90, trust_env=False) as client:
-            for step in range(1, versions + 1):
-                manifest = run.publish(step=10 * step)
-                for backend in backends.values():
-                    backend.manifest = manifest
-                for _ in range(4):
-                    body = {"prompt": [1], "max_tokens": 24}
-                    client.post("/completions", json=body).raise_for_status()
-                time.sleep(1)
-
-        for name, (_, flag) in HELD_UP.items():
-            viewer.sees(f"#fleet tr:has-text('{name}')", flag)
-        print(listed := cli("peers", "--home", run.path))
-        assert all(flag in listed for _, flag in HELD_UP.values())
-        viewer.sees("#volunteers tr:has-text('mallory')", "dropped", "not the model's")
+        viewer.sees(row(STEADY), "up to date")
+        viewer.sees(row(KILLED), "disconnected", "ago")
+        expect(page.locator(f"{row(KILLED)} td[data-title=Behind]")).to_have_text("10")
+        viewer.sees(row("old-laptop"), "failing", "cannot load")
+        viewer.sees(row("dsl"), "behind", "--max-down")
+        viewer.sees(row("metered"), "--monthly-data")
         for table in ("#fleet", "#volunteers"):
-            viewer.sees(f"{table} tr:has-text('mallory')", "friend-3")
-        viewer.sees("#tiles", f"Version {versions}", "3 of 6")
-        viewer.sees("#spread", "nodes timed")
-        viewer.sees("#changed", f"Version {versions}", "% sparse")
+            viewer.sees(row("mallory", table), "dropped")
+        viewer.sees("#notices", "1 of 6 nodes keeping up", "1 disconnected")
+        viewer.sees("#tiles", "3 of 6 lack it")
+        viewer.sees("#spread", "lacking it: 3", "not reached")
+        viewer.sees("#size", "Version 13 is a rollback to version 2")
+        viewer.sees("#checks", "Reachable")
+        print(listed := cli("peers", "--home", swarm.home))
+        assert all(word in listed for word in ("disconnected", "dropped", "failing", "--max-down"))
         viewer.shoot("owner")
         viewer.shoot("owner-phone-dark", PHONE, "dark")
+        is_cut = "cells => cells.some((cell) => cell.scrollWidth > cell.clientWidth)"
+        assert not page.locator("td.name bdi").evaluate_all(is_cut)
         page.locator("#size .plot").focus()
         page.keyboard.press("ArrowLeft")
-        viewer.sees("#size", f"Version {versions - 1}, step {10 * (versions - 1)}")
-
-        with viewer.at(run.root / "attic"):
-            viewer.sees("main", "Up to date", "You have given", "tokens", "% sparse")
-            viewer.shoot("volunteer-dark", DESKTOP, "dark")
-        with viewer.at(run.root / "metered"):
-            viewer.sees("main", "Not keeping up", "raise --monthly-data", "of 100 MB")
-            viewer.shoot("volunteer-paused-phone", PHONE)
+        viewer.sees("#size", f"Version {swarm.version - 1}, step {10 * (swarm.version - 1)}")
 
 
-def thousand_nodes(viewer: Viewer, run: Run) -> None:
-    rng, head, now = random.Random(0), max(run.folders), time.time()
+def own_pages(viewer: Viewer, swarm: Swarm) -> None:
+    for name, size, texts in [
+        (STEADY, DESKTOP, ("Up to date", "You have given", "tokens", "% sparse")),
+        ("mallory", PHONE, ("Dropped by the gateway",)),
+        ("old-laptop", PHONE, ("Not serving", "cannot serve version")),
+        ("dsl", DESKTOP, ("Its cap holds this node",)),
+        ("metered", PHONE, ("Not keeping up", "raise --monthly-data", "of 100 MB")),
+    ]:
+        with viewer.at(swarm.root / name) as page:
+            viewer.sees("main", *texts)
+            if name != STEADY:
+                expect(page.locator(".notice.ok")).to_have_count(0)
+            viewer.shoot(name, size)
+
+
+def the_end(viewer: Viewer, swarm: Swarm) -> None:
+    cli("end", "--home", swarm.home)
+    with viewer.at(swarm.root / "dsl") as page:
+        viewer.sees("#notices", "The run has ended. Fetching version", "to go")
+        expect(page.locator("main")).not_to_contain_text("forget")
+        viewer.shoot("ended-arriving", PHONE)
+    with viewer.at(home := swarm.root / STEADY) as page:
+        viewer.sees("#notices", "The run is over", "pulse-p2p forget")
+        cli("forget", "--home", home, "--yes")
+        viewer.sees("#offline", "holds no run")
+        expect(page.locator("main")).to_be_hidden()
+        other = Home.create(swarm.root / "other", [])
+        Home.join(home, other.invite([]))
+        viewer.sees("#who", other.run.hex()[:12])
+        viewer.sees("#size", "No patch yet")
+        expect(page.locator("#notices")).not_to_contain_text("forget")
+        viewer.errors[:] = [error for error in viewer.errors if "503" not in error]
+        viewer.shoot("another-run")
+
+
+def thousand_nodes(viewer: Viewer, home: Path, head: int) -> None:
+    rng, now = random.Random(0), time.time()
     fleet = [
         status.FleetEntry(f"12D3KooW{rng.randbytes(22).hex()}", f"node-{n}", head, head, now)
         for n in range(1000)
@@ -179,13 +232,13 @@ def thousand_nodes(viewer: Viewer, run: Run) -> None:
     for entry in fleet[::50]:
         entry.held, entry.reason = rng.randrange(head), "rate_cap"
     fleet[1].name = fleet[1].reason = MARKUP
-    workers = [
+    volunteers = [
         status.VolunteerEntry(e.peer_id, "away", n, 99 * n, n // 9) for n, e in enumerate(fleet)
     ]
-    with running(run.path, is_publisher=True, neighbours=[]), viewer.at(run.path) as page:
+    with running(home, is_publisher=True, neighbours=[]), viewer.at(home) as page:
         status.STALE_S = 600  # the stand-in for a node reports only once
-        status.write(run.path / status.FLEET, fleet)
-        status.write(run.path / status.VOLUNTEERS, workers)
+        status.write(home / status.FLEET, fleet)
+        status.write(home / status.VOLUNTEERS, volunteers)
         viewer.sees("#fleet", "1 to 15 of 1,000", "<img src=x onerror=alert(1)>\\u202e")
         assert not page.locator("main img").count()
         expect(page.locator("#fleet th:has-text('Invite')")).to_be_hidden()
@@ -230,17 +283,24 @@ def stopped(viewer: Viewer, home: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--versions", type=int, default=24)
     arguments = parser.parse_args()
     if not (chromium := shutil.which("chromium")):
         parser.error("chromium is not on PATH")
     expect.set_options(timeout=60_000)
     with tempfile.TemporaryDirectory() as root, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        viewer, run = Viewer(browser, arguments.folder), Run(Path(root), weights=3_000_000)
-        real_swarm(viewer, run, arguments.versions)
-        thousand_nodes(viewer, run)
-        stopped(viewer, run.root / "attic")
+        viewer = Viewer(browser, arguments.folder)
+        model = tiny(hidden_size=128, intermediate_size=384, num_hidden_layers=4)
+        training = Training(Path(root), model, byte_tokenizer())
+        with viewer.at(training.home):
+            viewer.sees("#notices .note", "The run is new", "pulse-p2p publish")
+            viewer.shoot("new")
+        with ExitStack() as stack:
+            swarm = Swarm(training, stack)
+            for scene in (troubled_fleet, own_pages, the_end):
+                scene(viewer, swarm)
+        thousand_nodes(viewer, swarm.home, swarm.version)
+        stopped(viewer, swarm.root / "dsl")
 
 
 if __name__ == "__main__":

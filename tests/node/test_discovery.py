@@ -129,9 +129,9 @@ async def test_the_publisher_sees_nodes_that_are_not_its_neighbours(tmp_path, st
 
     def fleet_seen():
         entries = status.read(publisher.path / status.FLEET, list[status.FleetEntry]) or []
-        return [(entry.name, entry.held, entry.served) for entry in entries]
+        return sorted((entry.name, entry.held, entry.served) for entry in entries)
 
-    await until(lambda: fleet_seen() == [("Zoë's laptop", 1, 0)])
+    await until(lambda: fleet_seen() == [("", 1, None), ("Zoë's laptop", 1, 0)])
     assert mates(publisher) == {near.node.host.peer_id}
 
 

@@ -12,7 +12,6 @@ import pytest
 
 from pulse_p2p.common.disk import Handle
 from pulse_p2p.errors import BadInput
-from pulse_p2p.node import reporting
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import HEAD, MAX_BUNDLE_BYTES, MirrorHead, MirrorWriter
@@ -94,7 +93,7 @@ async def test_a_healthy_swarm_leaves_the_mirror_nearly_idle(run, start):
     with serving(run.mirror) as server:
         node = await start("node", publisher.invite, mirrors=(server.url,))
         await node.holds(2)
-    assert reporting.live(node.node).mirror_bytes < 0.1 * node.taken_bytes
+    assert node.node.reporter.live().mirror_bytes < 0.1 * node.taken_bytes
 
 
 async def test_errors_cut_bodies_and_odd_replies_are_retried(run, start, monkeypatch):

@@ -79,7 +79,7 @@ async def test_a_neighbour_makes_the_span_for_a_node_that_skips(tmp_path, start)
     await slow.holds(4)
     assert slow.held == [0, 4]
     run.assert_exact(slow.path, 4)
-    await slow.says("Following one version in 4, as --every asks. Version 4 is held, of 5.")
+    await slow.says("one version in 4, as --every asks. It holds version 4, and the newest is 5.")
     assert not slow.summary().troubles
 
 

@@ -9,6 +9,7 @@ from starlette.testclient import TestClient
 
 from pulse_p2p.node import status
 from pulse_p2p.observe.dashboard import dashboard_app
+from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home
 from tests.checkpoints import training
@@ -32,8 +33,10 @@ def figures(tiles):
 def test_an_empty_stopped_run_says_what_to_run(tmp_path):
     page = overview(path := Run(tmp_path, name="my run").path)
     assert (page["role"], page["fleet"], page["volunteers"]) == ("Owner", [], None)
-    commands = [f"pulse-p2p {words} --home '{path}'" for words in ("node", "publish CHECKPOINT")]
-    assert [notice["command"] for notice in page["notices"]] == commands
+    (notice,) = page["notices"]
+    assert (notice["tone"], notice["headline"]) == ("note", "The run is new")
+    assert notice["command"] == f"pulse-p2p publish CHECKPOINT --home '{path}'"
+    assert "Start the trainer" in cli("status", "--home", path)
 
 
 def test_a_run_that_has_ended_does_not_ask_for_a_node(tmp_path):
@@ -50,7 +53,7 @@ def test_the_owner_sees_true_sparsity_and_claims_as_text_but_no_secret(tmp_path)
     with running(run.path, is_publisher=True):
         entry = status.FleetEntry("far", "\u202e<b>", 2**62, None, time.time(), "\x1b[2J")
         status.write(run.path / status.FLEET, [entry])
-        status.write(run.path / status.SPREAD, {manifest.digest.hex(): status.Spread.of([1, 2, 9])})
+        status.write(run.path / status.SPREAD, {manifest.digest.hex(): Spread(3, 2, 9, 9)})
         status.write(
             run.path / status.VOLUNTEERS, [status.VolunteerEntry("far", "proven", 5, 50, 2)]
         )

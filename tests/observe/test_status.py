@@ -37,6 +37,12 @@ def test_remembered_limits_show_with_no_node_running(tmp_path):
     assert "pulse_p2p_max_month_bytes 2e+07" in metrics(path)
 
 
+def test_the_printed_status_does_not_give_away_the_run(tmp_path):
+    run = Home(path := signed_home(tmp_path, [])).run.hex()
+    assert run[:12] in (said := cli("status", "--home", path)) and run[:13] not in said
+    assert json.loads(cli("status", "--home", path, "--json"))["run"] == run
+
+
 def test_a_job_beside_the_node_shows_its_figures_while_it_runs(tmp_path):
     path = signed_home(tmp_path, [])
     figures = [status.Figure("tokens_total", 7, "Made."), status.Figure("jobs", 2, "Running.")]

@@ -107,6 +107,11 @@ def test_what_the_node_reports_shows_until_it_is_over(node, facts, kind, words):
     assert troubles(node.path) == {}
 
 
+def test_a_peer_that_answered_and_refused_is_not_said_to_have_moved(node):
+    node.report(neighbours=[], dial_failure=(why := "the peer X speaks protocol 9; upgrade"))
+    assert troubles(node.path)["cut_off"] == f"Waiting for peers: {why}."
+
+
 def test_a_bad_mirror_is_only_a_note_while_peers_bring_the_news(node):
     node.report(mirror_is_frozen=True, mirror_failure="an old `head`")
     assert troubles(node.path) == {}

@@ -45,7 +45,7 @@ def dashboard_app(home: Path, *, is_local: bool = True) -> ASGIApp:
     observer.summary()  # refuses a folder that has neither a run nor a node
     routes = [
         Route("/overview.json", _document(lambda: overview(observer))),
-        Route("/history.json", _document(History(home).points)),
+        Route("/history.json", _document(History(Observer(home)).points)),
         Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
     ]
     return _guarded(GZipMiddleware(Starlette(routes=routes), compresslevel=1), is_local)

@@ -2,13 +2,14 @@
 
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from pulse_p2p.codec.explain import explain
 from pulse_p2p.errors import PulseError
 from pulse_p2p.node import status
+from pulse_p2p.observe.health import Observer
+from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_patches
@@ -23,28 +24,30 @@ class Point(msgspec.Struct):
     step: int | None
     patch_bytes: int | None
     changed: float | None  # the share of the model's values
-    spread: status.Spread | None
+    spread: Spread | None
+    restores: int | None  # the earlier version, if this one is a rollback
 
 
 class History:
     """Remembers the versions that are pruned while it watches."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         self._home: Home | None = None
         self._manifests: list[Manifest] = []
         self._changed: dict[bytes, float | None] = {}
 
     def points(self) -> list[Point]:
-        if not (self._home or Home.has_run(self._path)):  # a bootstrap node's home
+        if (home := self._observer.home()) is not self._home:
+            self._home, self._manifests = home, []
+        if not home:  # a bootstrap node's
             return []
-        home = self._home = self._home or Home(self._path)
         home.refresh()
         line = list(home.ledger.line.values())[-MAX_POINTS:]
         pruned = [m for m in self._manifests if line and m.version < line[0].version]
         self._manifests = (pruned + line)[-MAX_POINTS:]
         self._count_changes(home)
-        spreads = status.spreads(self._path)
+        spreads = status.spreads(home.path)
         return [
             Point(
                 manifest.version,
@@ -52,6 +55,7 @@ class History:
                 manifest.patch.size_bytes if manifest.patch else None,
                 self._changed.get(manifest.digest),
                 spreads.get(manifest.digest.hex()),
+                manifest.restores,
             )
             for manifest in self._manifests
         ]

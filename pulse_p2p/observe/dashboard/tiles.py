@@ -1,16 +1,18 @@
 """The headline figures at the top of the page, for each role."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import median
 
 import msgspec
 
 from pulse_p2p.common.units import show_bytes, show_duration, show_rate
 from pulse_p2p.node import status
-from pulse_p2p.observe.fleet import PeerRow
+from pulse_p2p.observe.fleet import KEEPING_UP
 from pulse_p2p.observe.summary import Summary
 from pulse_p2p.protocols.policy.pace import RECENT_VERSIONS
+from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 
@@ -26,32 +28,24 @@ class Tile(msgspec.Struct):
 
 
 def of_owner(
-    home: Home, summary: Summary, peers: list[PeerRow], volunteers: list[status.VolunteerEntry]
+    home: Home, summary: Summary, volunteers: list[status.VolunteerEntry]
 ) -> Iterator[Tile]:
-    yield _head(home, summary, "Head")
+    yield _head(home, summary, "Newest")
     if summary.running:
-        peers = [peer for peer in peers if peer.state != "revoked"]
-        keeping_up = sum(peer.state in ("up to date", "fetching") for peer in peers)
-        value = f"{keeping_up:,} of {len(peers):,}" if peers else _NONE
-        yield Tile("Keeping up", value, f"{summary.peers:,} connected here", is_claim=bool(peers))
+        total = sum(summary.fleet.values())
+        keeping_up = sum(summary.fleet.get(state, 0) for state in KEEPING_UP)
+        value = f"{keeping_up:,} of {total:,}" if total else _NONE
+        yield Tile("Keeping up", value, f"{summary.peers:,} connected here", is_claim=bool(total))
     else:
         yield Tile("Keeping up", "Unknown", "only a running node hears reports")
-    spreads, recent = (
-        status.spreads(home.path),
-        home.ledger.ancestry(home.ledger.head, RECENT_VERSIONS),
-    )
-    if timed := [spread for m in recent if (spread := spreads.get(m.digest.hex()))]:
-        half_s, most_s = median(s.median_s for s in timed), median(s.p90_s for s in timed)
-        note = f"to half of the nodes; 90% in {show_duration(most_s)}"
-        yield Tile("Usual spread", show_duration(half_s), note, is_claim=True)
-    else:
-        yield Tile("Usual spread", _NONE, "no node has timed a recent version")
+    recent = home.ledger.ancestry(home.ledger.head, RECENT_VERSIONS)
+    yield _spread(home, recent)
     if (last := next((m for m in recent if m.patch), None)) and last.patch:
         size_bytes = last.patch.size_bytes
         note = f"{size_bytes / max(last.model_bytes, 1):.2%} of {show_bytes(last.model_bytes)}"
         yield Tile("Last patch", show_bytes(size_bytes), note)
     else:
-        yield Tile("Last patch", _NONE, "the second version brings the first")
+        yield Tile("Last patch", _NONE, "patches start with the second version")
     if volunteers:
         dropped = sum(volunteer.state == "dropped" for volunteer in volunteers)
         note = f"{sum(w.passed for w in volunteers):,} checks passed; {dropped:,} dropped"
@@ -60,11 +54,13 @@ def of_owner(
 
 def of_volunteer(home: Home, summary: Summary) -> Iterator[Tile]:
     serves = "" if summary.served is None else f"; serving {summary.served}"
+    missing_bytes = summary.node.missing_bytes if summary.node else 0
+    left = f"{show_bytes(missing_bytes)} to go" if missing_bytes else ""
     if summary.held is None:
-        left = summary.node.missing_bytes if summary.node else 0
-        yield Tile("You hold", _NONE, f"{show_bytes(left)} to go" if left else "")
+        yield Tile("You hold", _NONE, left)
     else:
         lag = f"{summary.lag:,} behind" if summary.lag else "the newest known"
+        lag += f", {left}" if summary.lag and left else ""
         yield Tile("You hold", f"Version {summary.held}", lag + serves)
     yield _head(home, summary, "Newest")
     totals = summary.node or home.index.get(state.USAGE)
@@ -97,10 +93,30 @@ def of_limits(home: Home, summary: Summary) -> Iterator[Tile]:
     yield _limit("Disk", summary.disk_bytes, summary.max_disk_bytes, show_bytes, "--max-disk")
 
 
+def _spread(home: Home, recent: list[Manifest]) -> Tile:
+    spreads = status.spreads(home.path)
+    timed = [(m.version, spread) for m in recent if (spread := spreads.get(m.digest.hex()))]
+    if not timed:
+        return Tile("Usual spread", _NONE, "no node has reported a recent version")
+    version, latest = timed[0]
+    if latest.p90_s is None:
+        value = f"{latest.lacking:,} of {latest.expected:,} lack it"
+        return Tile(f"Spread of version {version}", value, is_claim=True)
+
+    def usual(times_s: Iterable[float | None]) -> str:
+        usual_s = median(math.inf if each is None else each for each in times_s)
+        return "Not reached" if usual_s == math.inf else show_duration(usual_s)
+
+    half, most = usual(s.median_s for _, s in timed), usual(s.p90_s for _, s in timed)
+    note = f"to half of the nodes; to 90%: {most.replace('Not', 'not')}"
+    note += f"; {latest.lacking:,} still lack version {version}" if latest.lacking else ""
+    return Tile("Usual spread", half, note, is_claim=True)
+
+
 def _head(home: Home, summary: Summary, label: str) -> Tile:
     if summary.newest is None:
         return Tile(label, _NONE, "no version is known here")
-    note = "its manifest has yet to come"
+    note = "announced, but its details have not arrived"
     if (head := home.ledger.head) and head.version == summary.newest:
         age = show_duration(max(round(time.time() - head.time_ms / 1000), 0))
         note = f"signed {age} ago" + ("" if head.step is None else f", at step {head.step:,}")

@@ -221,6 +221,7 @@ class Conditions(Struct, frozen=True, kw_only=True):
     keep_all: bool = False
     max_disk: int | None = None
     served: int | None = None
+    trouble: str = ""  # why a job beside the node cannot work, as a reason for its report
 
 
 class LinkUp(Struct, frozen=True):

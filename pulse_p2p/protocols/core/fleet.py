@@ -4,6 +4,9 @@ A report retraces the path by which the latest heartbeat came. The heartbeat als
 report, and stretches that as the fleet grows, so no link ever carries more than a few reports a
 second, however large the fleet is.
 
+A node that stops cannot say so. The peer that it reported through sees their link close, and sends
+that report again, marked as lost. If the node is still there, it corrects that with a new report.
+
 Anyone can invent nodes and sign their reports. So the publisher counts reports by the neighbour
 that brought them, and believes no neighbour to have far more nodes behind it than the others do.
 """
@@ -11,15 +14,14 @@ that brought them, and believes no neighbour to have far more nodes behind it th
 import math
 from collections import Counter
 from statistics import median_low
-from typing import NamedTuple
 
-from pulse_p2p.errors import BadInput, Damaged, NewerFormat
+from pulse_p2p.errors import BadInput, NewerFormat
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import Warn
 from pulse_p2p.protocols.core.heads import Heads
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.planner import Planner
-from pulse_p2p.protocols.core.spread import Spread
+from pulse_p2p.protocols.core.spread import Listing, Spread, Spreads
 from pulse_p2p.protocols.messages.link import MAX_HOPS, Reported
 from pulse_p2p.protocols.policy.bucket import TokenBucket
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
@@ -40,16 +42,10 @@ _UNEVEN = 4  # times the usual number of nodes behind a neighbour
 _REPORTS_PER_S = 5  # from the whole fleet together
 _LINK_BURST = 100  # a node passes on twice what one link may bring, so no link shuts out the rest
 REPEAT_S = 60.0  # an unchanged report still shows that its node is alive
+JITTER = 0.2  # a node's wait between reports varies by this share, so that they do not bunch
 _MISSED_REPORTS = 5
+DROPPED, FAILING = "dropped", "failing"  # the reasons of a node that can follow, but cannot work
 EXPLAIN_AFTER_S = 10.0  # every node is behind for a moment at each version, which is not news
-
-
-class Listing(NamedTuple):
-    peer_id: str
-    report: Report
-    heard_ms: int  # Unix time, by our clock
-    party: str  # of the neighbour that brought it
-    listed_ms: int  # when its first report came
 
 
 class Fleet:
@@ -62,9 +58,8 @@ class Fleet:
         planner: Planner,
     ) -> None:
         self.listings: dict[bytes, Listing] = {}  # the whole fleet, on the publisher only
-        self.revision = 0  # of the listings
         self._context, self._ledger, self._members, self._heads = context, ledger, members, heads
-        self.spread, self._planner = Spread(ledger), planner
+        self._spreads, self._planner = Spreads(ledger, self.listings.values()), planner
         self._held: int | None = None
         self._held_at, self._lacking_since = context.now, math.inf
         self._behind: Counter[str] = Counter()
@@ -72,12 +67,28 @@ class Fleet:
         self._from_all = TokenBucket(2 * _REPORTS_PER_S, 2 * _LINK_BURST)
         self._beat_at = self._report_at = self._repeat_at = 0.0
         self._said: object = None
+        self._reported_to: str | None = None  # the peer that took our latest report
+        self._own_reports: dict[str, Report] = {}  # the latest that each neighbour gave us
         self.timer = Timer(context, self._review)
 
     def left(self, peer: Peer) -> None:
         self._from_link.pop(peer.id, None)
-        if peer.id == self._heads.heartbeat_from:  # our last report may have gone with the link
-            self._said = None
+        if report := self._own_reports.pop(peer.id, None):
+            self._pass_on(report, Reported(report.raw, 0, is_lost=True), peer)
+        if peer.id == self._reported_to:  # it will now say that we are lost
+            self._said, self._report_at = None, 0.0
+            self.timer.after()
+
+    def take_spreads(self) -> dict[bytes, Spread]:
+        """Each spread that has changed since the last call, by its manifest's hash."""
+        every_s = self._ledger.heartbeat.report_every_s if self._ledger.heartbeat else REPEAT_S
+        free_ms = self._context.unix_ms - 1000 * (1 + JITTER) * every_s
+        for listing in self.listings.values():
+            is_held_up = listing.report.reason not in ("", DROPPED, FAILING)
+            # A node that is free to report again would have told us of a newer version.
+            if is_held_up or listing.is_lost or listing.heard_ms < free_ms:
+                self._spreads.still_lacks(listing)
+        return self._spreads.take_news()
 
     def received(self, peer: Peer, message: Reported) -> None:
         now = self._context.now
@@ -88,19 +99,25 @@ class Fleet:
             report = parse(message.report)
         except NewerFormat:
             return
-        except Damaged:
-            if message.hops:  # an older release passes on fields that it cannot check
-                return
-            raise
         if not isinstance(report, Report) or report.run != self._ledger.run:
             raise BadInput("passed on something that is not a report of this run")
         check_signature(report, report.node)
         if not message.hops and peer_id_from_key(report.node) != peer.id:
             raise BadInput("sent another node's report as its own")
-        if self._context.conditions.publishing_key:
-            self._list(report, peer.party)
-        elif message.hops < MAX_HOPS and self._from_all.take(1, now):
-            self._send(Reported(message.report, message.hops + 1))
+        if not message.hops:
+            self._own_reports[peer.id] = report
+        self._pass_on(report, message, peer)
+
+    def _pass_on(self, report: Report, message: Reported, sender: Peer) -> None:
+        if not self._context.conditions.publishing_key:
+            upstream = self._upstream()
+            if upstream and message.hops < MAX_HOPS and self._from_all.take(1, self._context.now):
+                upstream.send(Reported(message.report, message.hops + 1, message.is_lost))
+        elif not message.is_lost:
+            self._list(report, sender.party)
+        # Only the peers that carried a node's latest report have its bytes to send again.
+        elif (last := self.listings.get(report.node)) and last.report.raw == report.raw:
+            self.listings[report.node] = last._replace(is_lost=True)
 
     def _list(self, report: Report, party: str) -> None:
         if last := self.listings.get(report.node):
@@ -114,8 +131,7 @@ class Fleet:
         heard_ms = self._context.unix_ms
         listed_ms = last.listed_ms if last else heard_ms
         self.listings[report.node] = Listing(peer_id, report, heard_ms, party, listed_ms)
-        self.spread.add(report, heard_ms, listed_ms)
-        self.revision += 1
+        self._spreads.arrived(self.listings[report.node])
 
     def _is_full(self, party: str) -> bool:
         has_its_share = self._behind[party] >= self._most(party, MIN_LISTED)
@@ -140,7 +156,7 @@ class Fleet:
             if context.now < due_at:
                 self.timer.at(due_at)
             elif self._report(heartbeat, *news):
-                wait_s = heartbeat.report_every_s * context.rng.uniform(0.8, 1.2)
+                wait_s = heartbeat.report_every_s * context.rng.uniform(1 - JITTER, 1 + JITTER)
                 self._said, self._repeat_at = news, context.now + REPEAT_S
                 self._report_at = context.now + wait_s
                 self.timer.at(self._repeat_at)
@@ -156,6 +172,8 @@ class Fleet:
         """A code for what holds this node up, if anything does."""
         if obstacle := self._planner.obstacle:
             return obstacle.code
+        if trouble := self._context.conditions.trouble:
+            return trouble
         if skipping := self._planner.cadence.skipping:
             return f"skip_{skipping.limit}"
         if self._context.now >= self._lacking_since + EXPLAIN_AFTER_S:
@@ -178,9 +196,9 @@ class Fleet:
         counts = (min(n, self._most(party, MIN_COUNTED)) for party, n in self._behind.items())
         every_s = max(math.ceil(sum(counts) / _REPORTS_PER_S), 1)
         oldest_ms = context.unix_ms - 1000 * _MISSED_REPORTS * max(every_s, REPEAT_S)
-        self.listings = {k: v for k, v in self.listings.items() if v.heard_ms > oldest_ms}
+        for node in [node for node, each in self.listings.items() if each.heard_ms <= oldest_ms]:
+            del self.listings[node]
         self._behind = Counter(listing.party for listing in self.listings.values())
-        self.revision += 1
         heartbeat = Heartbeat(
             run=ledger.run,
             epoch=ledger.epoch.epoch,
@@ -195,23 +213,28 @@ class Fleet:
     def _report(
         self, heartbeat: Heartbeat, held: int | None, served: int | None, reason: str
     ) -> bool:
-        config, held_for_s = self._context.config, self._context.now - self._held_at
-        if self._heads.heartbeat_from not in self._members:
+        """Returns whether the report went by a path that is known to lead to the publisher."""
+        context, upstream = self._context, self._upstream()
+        is_taken_for_lost = self._reported_to and self._reported_to not in self._members
+        if not upstream and not (is_taken_for_lost and self._members):
             return False
+        # Until the next heartbeat shows a new path, any peer is worth one try.
+        peer = upstream or context.rng.choice(list(self._members.values()))
         report = Report(
             run=heartbeat.run,
             epoch=heartbeat.epoch,
-            time_ms=self._context.unix_ms,
-            node=bytes(config.identity.verify_key),
-            name=config.name,
+            time_ms=context.unix_ms,
+            node=bytes(context.config.identity.verify_key),
+            name=context.config.name,
             held=held,
             served=served,
-            held_for_ms=None if held is None else round(1000 * held_for_s),
+            held_for_ms=None if held is None else round(1000 * (context.now - self._held_at)),
             reason=reason,
+            software=context.config.software,
         )
-        self._send(Reported(sign(report, config.identity).raw, 0))
-        return True
+        self._reported_to = peer.id
+        peer.send(Reported(sign(report, context.config.identity).raw, 0))
+        return upstream is not None
 
-    def _send(self, message: Reported) -> None:
-        if peer := self._members.get(self._heads.heartbeat_from or ""):
-            peer.send(message)
+    def _upstream(self) -> Peer | None:
+        return self._members.get(self._heads.heartbeat_from or "")

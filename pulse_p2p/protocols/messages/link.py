@@ -118,6 +118,7 @@ class Reported(_Message, frozen=True, tag=12):
 
     report: Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]
     hops: Annotated[int, msgspec.Meta(ge=0, le=MAX_HOPS)]
+    is_lost: bool = False  # the link that this report left its node by has closed
 
 
 class Claimed(_Message, frozen=True, tag=13):

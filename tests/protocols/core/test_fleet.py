@@ -4,7 +4,7 @@ import pytest
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.fleet import EXPLAIN_AFTER_S, HEARTBEAT_S, MIN_LISTED
-from pulse_p2p.protocols.core.spread import OPEN_VERSIONS
+from pulse_p2p.protocols.core.spread import OPEN_VERSIONS, Spread
 from pulse_p2p.protocols.messages.link import Records, Reported, decode_message, encode_message
 from pulse_p2p.protocols.records.signed import MAX_TIME_MS, Heartbeat, Report, parse, sign
 from tests.protocols.core.harness import Harness, id_of, key_of
@@ -121,6 +121,7 @@ def lagging(run):
         ({"budget_is_spent": True}, "data_budget"),
         ({"max_disk": 13_000_000}, "disk_limit"),
         ({"free_bytes": 10}, "disk_full"),
+        ({"trouble": "failing"}, "failing"),
         ({"cap_share": 0.9}, "rate_cap"),
         ({"cap_share": 0.1}, "no_source"),
     ],
@@ -129,7 +130,7 @@ def test_a_report_says_what_holds_a_node_up_until_it_is_over(run, lagging, condi
     lagging.set(**conditions)
     lagging.wait(EXPLAIN_AFTER_S + 2)
     assert [said.reason for said in reports_of(lagging)] == ["", reason]
-    lagging.set(budget_is_spent=False, max_disk=None, free_bytes=1e12)
+    lagging.set(budget_is_spent=False, max_disk=None, free_bytes=1e12, trouble="")
     lagging.supply_patches(run.manifests[1])
     lagging.wait(3)
     assert [(said.held, said.reason) for said in reports_of(lagging)][-1] == (1, "")
@@ -156,23 +157,60 @@ def test_a_report_is_made_again_if_its_link_was_lost(run, lagging):
 
 def test_the_largest_report_fits_its_message(run):
     counts = dict.fromkeys(["held", "served", "held_for_ms"], 2**62)
-    texts = {"name": "\U0010ffff" * 64, "reason": "\U0010ffff" * 16}
+    texts = {"name": "\U0010ffff" * 64, "reason": "\U0010ffff" * 16, "software": "9" * 32}
     largest = report(run, 1, time_ms=MAX_TIME_MS, **counts, **texts)
     assert decode_message(encode_message(largest)) == largest
 
 
-def test_a_node_is_not_blamed_for_passing_on_a_field_that_it_could_not_check(run, publisher):
+def test_passing_on_a_malformed_report_is_an_offence(run, publisher):
     raw = report(run, 1, reason="abc").report.replace(b"\xa3abc", b"\x07")
     publisher.hear(2, Reported(raw, 1))
-    assert not publisher.take(events.Disconnect) and not publisher.core.fleet.listings
-    publisher.hear(1, Reported(raw, 0))
     assert "malformed" in publisher.take(events.Disconnect)[0].reason
+    assert not publisher.core.fleet.listings
+
+
+def lost(publisher):
+    return {each.peer_id for each in publisher.core.fleet.listings.values() if each.is_lost}
+
+
+def test_a_neighbour_is_lost_when_its_link_closes_and_until_it_reports_again(run, publisher):
+    publisher.hear(1, report(run, 1, hops=0))
+    publisher.hear(1, report(run, 9))
+    publisher.tell(events.LinkDown(id_of(1)))
+    assert lost(publisher) == {id_of(1)}
+    publisher.hear(2, report(run, 1, time_ms=2))
+    assert lost(publisher) == set()
+
+
+def test_the_publisher_hears_at_once_of_a_distant_node_that_stops(run, publisher):
+    middle = Harness(run.follower([0]), report=False)
+    for number in (1, 9):
+        middle.link(number)
+    middle.hear(1, heartbeat(run, 10**12))
+    middle.hear(9, report(run, 9, hops=0))
+    middle.tell(events.LinkDown(id_of(9)))
+    (_, first), (_, notice) = middle.sent(Reported)
+    publisher.hear(1, first)
+    publisher.hear(1, notice)
+    assert lost(publisher) == {id_of(9)}
+    publisher.hear(2, report(run, 9, time_ms=2))
+    publisher.hear(1, notice)  # an old report's loss says nothing of the node now
+    assert lost(publisher) == set()
+
+
+def test_a_node_that_only_lost_one_link_says_so_through_another(run, lagging):
+    lagging.link(2)
+    lagging.wait(0.1)
+    lagging.log.clear()
+    lagging.tell(events.LinkDown(id_of(1)))
+    lagging.wait(30)
+    assert [(peer, said.hops) for peer, said in lagging.sent(Reported)] == [(id_of(2), 0)]
 
 
 def test_a_versions_spread_leaves_out_the_wait_for_a_report_and_nodes_that_joined(run, publisher):
     publisher.unix_offset_s = 50  # version 1 is signed at 60 s
     publisher.set()
-    for number in (11, 12, 13):
+    for number in (11, 12):
         publisher.hear(1, report(run, number, held=0))
     publisher.wait(10)
     manifest = run.publish()
@@ -180,10 +218,42 @@ def test_a_versions_spread_leaves_out_the_wait_for_a_report_and_nodes_that_joine
     publisher.hear(1, report(run, 11, time_ms=2, held=1, held_for_ms=26_000))
     publisher.hear(1, report(run, 12, time_ms=2, held=1, held_for_ms=29_500))
     publisher.hear(1, report(run, 12, time_ms=3, held=1, held_for_ms=0))  # it counts once
-    publisher.hear(1, report(run, 13, time_ms=2, held=1))  # release 0.1.0
     publisher.hear(1, report(run, 14, time_ms=2, held=1, held_for_ms=0))
-    spread = publisher.core.fleet.spread
-    assert spread.take_news() == {manifest.digest: [0.5, 4.0]}
+    fleet = publisher.core.fleet
+    assert fleet.take_spreads() == {manifest.digest: Spread(2, 0.5, 4.0, 4.0, expected=2)}
+    assert fleet.take_spreads() == {}
+
+
+def test_a_versions_spread_counts_the_nodes_that_lack_it_until_they_catch_up(run, publisher):
+    publisher.unix_offset_s = 50
+    publisher.set()
+    for number in (11, 12, 13):
+        publisher.hear(1, report(run, number, held=0))
+    publisher.hear(1, report(run, 14, held=0, reason="skip_every"))
+    publisher.wait(10)
+    first, fleet = run.publish(), publisher.core.fleet
+    publisher.wait(3)
+    publisher.hear(1, report(run, 11, time_ms=2, held=1, held_for_ms=2852))
+    assert fleet.take_spreads() == {first.digest: Spread(1, None, None, None, 2, 3)}
+    run.publish()
+    publisher.wait(87)
+    publisher.hear(1, report(run, 12, time_ms=2, held=2, held_for_ms=0))
+    assert fleet.take_spreads()[first.digest] == Spread(2, 90, None, None, 1, 3)
     run.publish(OPEN_VERSIONS)
-    publisher.hear(1, report(run, 13, time_ms=3, held=1, held_for_ms=0))
-    assert spread.take_news() == {}
+    publisher.hear(1, report(run, 13, time_ms=2, held=1, held_for_ms=0))
+    assert first.digest not in fleet.take_spreads()
+
+
+def test_in_a_large_fleet_a_node_that_has_yet_to_report_is_not_taken_to_lack_it(run, publisher):
+    publisher.unix_offset_s = 20
+    publisher.set()
+    for number in range(200):
+        publisher.hear(1 + number % 4, report(run, 1000 + number, held=0))
+    publisher.wait(40)
+    assert run.inventory.ledger.heartbeat.report_every_s == 40
+    manifest = run.publish()
+    publisher.wait(2)
+    for number in range(10):
+        publisher.hear(1, report(run, 1000 + number, time_ms=2, held=1, held_for_ms=1000))
+        publisher.hear(2, report(run, 1100 + number, time_ms=2, held=0, reason="rate_cap"))
+    assert publisher.core.fleet.take_spreads() == {manifest.digest: Spread(10, 1, 1, None, 10, 200)}

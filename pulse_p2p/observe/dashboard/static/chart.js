@@ -11,13 +11,17 @@ export class Chart {
   #points = [];
   #chosen = null; // a version, or null for the newest that has a value
 
-  /** Each of `lines` has a `label`, and a `value` function from a point to a number or null. */
+  /**
+   * Each of `lines` has a `label`, and a `value` function of a point. That gives a number,
+   * undefined if it is unknown, or null if it was never reached, which breaks the line.
+   */
   constructor(section, { lines, format, empty, remark = () => "" }) {
     Object.assign(this, { lines, format, empty, remark });
     this.readout = element("p", { className: "readout" });
     const ariaLabel = `${section.firstElementChild.textContent}. Arrow keys choose a version.`;
     this.box = element("div", { className: "plot", tabIndex: 0, role: "group", ariaLabel });
-    section.append(this.readout, this.box);
+    this.marks = element("p", { className: "marks" });
+    section.append(this.readout, this.box, this.marks);
     this.plot = new uPlot(this.#options(), [[], ...lines.map(() => [])], this.box);
     this.box.onkeydown = (event) => this.#step(event);
     this.box.onblur = () => {
@@ -31,8 +35,12 @@ export class Chart {
 
   update(points) {
     this.#points = points;
-    const values = this.lines.map(({ value }) => points.map((point) => value(point) ?? null));
-    this.box.hidden = values[0].every((value) => value === null);
+    const values = this.lines.map(({ value }) => points.map(value));
+    this.box.hidden = values[0].every((value) => typeof value !== "number");
+    const rollback = points.findLast((point) => point.restores !== null);
+    this.marks.hidden = this.box.hidden || !rollback;
+    if (rollback)
+      this.marks.textContent = `Version ${rollback.version} is a rollback to version ${rollback.restores}.`;
     this.plot.setData([points.map((point) => point.version), ...values]);
     this.#readOut();
   }
@@ -47,7 +55,6 @@ export class Chart {
       stroke: colour(`line${place}`),
       width: place ? 1.25 : 2,
       dash: [[], [6, 3], [2, 3]][place],
-      spanGaps: true,
       points: { size: 5, fill: colour(`line${place}`) },
     }));
     const follow = ({ cursor }) => {
@@ -68,12 +75,23 @@ export class Chart {
         { ...axis, size: 62, values: (_, ticks) => ticks.map(this.format) },
       ],
       series: [{}, ...series],
-      hooks: { setCursor: [follow] },
+      hooks: { setCursor: [follow], drawAxes: [(plot) => this.#markRollbacks(plot)] },
     };
   }
 
+  #markRollbacks(plot) {
+    const width = 8 * devicePixelRatio;
+    plot.ctx.save();
+    plot.ctx.fillStyle = colour("mark")();
+    for (const { version } of this.#points.filter((point) => point.restores !== null)) {
+      const left = plot.valToPos(version, "x", true) - width / 2;
+      plot.ctx.fillRect(left, plot.bbox.top, width, plot.bbox.height);
+    }
+    plot.ctx.restore();
+  }
+
   #shown() {
-    const hasValue = (point) => (this.lines[0].value(point) ?? null) !== null;
+    const hasValue = (point) => this.lines[0].value(point) !== undefined;
     return this.#points.findLastIndex(
       this.#chosen === null ? hasValue : (point) => point.version === this.#chosen,
     );
@@ -92,10 +110,13 @@ export class Chart {
     if (!point) return show(this.readout, [element("span", {}, this.empty)]);
     const step = point.step === null ? "" : `, step ${point.step}`;
     const figures = this.lines.map(({ label, value }, place) => {
-      const text = (value(point) ?? null) === null ? "unknown" : this.format(value(point));
+      const absent = value(point) === null ? "not reached" : "unknown";
+      const text = typeof value(point) === "number" ? this.format(value(point)) : absent;
       return element("span", { className: `line${place}` }, `${label} `, element("b", {}, text));
     });
-    const title = element("span", {}, `Version ${point.version}${step}${this.remark(point)}`);
+    const rollback = point.restores === null ? "" : `, a rollback to version ${point.restores}`;
+    const heading = `Version ${point.version}${step}${rollback}${this.remark(point)}`;
+    const title = element("span", {}, heading);
     show(this.readout, [title, ...figures]);
   }
 }

@@ -9,7 +9,9 @@ const PATIENCE_MS = 30000;
 const TONES = {
   // A node's state or a volunteer's, in the order in which they need attention.
   dropped: "problem",
+  failing: "problem",
   "unknown version": "problem",
+  disconnected: "problem",
   behind: "problem",
   silent: "note",
   joining: "note",
@@ -26,6 +28,8 @@ const URGENCY = Object.keys(TONES);
 
 const $ = (selector) => document.querySelector(selector);
 
+const ago = (age) => `${duration(age < 60 ? age : age - (age % 60))} ago`;
+
 const name = { title: "Name", key: "name", cell: (text) => element("bdi", {}, text || "–") };
 const invite = { ...name, title: "Invite", key: "invite", isOptional: true };
 const peer = {
@@ -36,22 +40,24 @@ const peer = {
 const state = {
   title: "State",
   key: "state",
-  cell: (text) => element("span", { className: `dot ${TONES[text]}` }, text),
+  cell: (text) => element("span", { className: `dot ${TONES[text] ?? "note"}` }, text),
   rank: (row) => URGENCY.indexOf(row.state) - (row.why ? 0.5 : 0),
 };
 
 const fleet = new Table($("#fleet"), {
   noun: "nodes",
   sortedBy: "state",
-  groupOf: (row) => (row.why ? `held up, as ${row.why}` : row.state),
+  groupOf: (row) => (row.why && row.state !== "dropped" ? `${row.state}: ${row.why}` : row.state),
   columns: [
     name,
     invite,
     state,
     { title: "Why", key: "why", cell: (text) => element("span", {}, ...prose(text)) },
     { title: "Holds", key: "held", isNumber: true },
+    { title: "Behind", key: "lag", isNumber: true },
     { title: "Serves", key: "served", isNumber: true },
-    { title: "Heard", key: "age_s", isNumber: true, cell: (age) => `${duration(age < 60 ? age : age - (age % 60))} ago` },
+    { title: "Last heard", key: "age_s", isNumber: true, cell: ago },
+    { title: "Software", key: "software", cell: name.cell },
     peer,
   ],
 });
@@ -78,19 +84,22 @@ const charts = [
     lines: [
       { label: "half", value: (point) => point.spread?.median_s },
       { label: "90%", value: (point) => point.spread?.p90_s },
-      { label: "last", value: (point) => point.spread?.slowest_s },
+      { label: "all", value: (point) => point.spread?.slowest_s },
     ],
     format: (seconds) => `${count(Number(seconds.toFixed(seconds < 10 ? 2 : 0)))} s`,
-    remark: ({ spread }) => (spread ? `; nodes timed: ${count(spread.nodes)}` : ""),
+    remark: ({ spread }) => {
+      const lacking = spread?.lacking ? `; lacking it: ${count(spread.lacking)}` : "";
+      return spread ? `; nodes timed: ${count(spread.nodes)}${lacking}` : "";
+    },
     empty: "This fills in as nodes report versions that were published after they joined.",
   }),
   new Chart($("#size"), {
-    lines: [{ label: "patch", value: (point) => point.patch_bytes }],
+    lines: [{ label: "patch", value: (point) => point.patch_bytes ?? undefined }],
     format: bytes,
     empty: "No patch yet. The first comes with the second version.",
   }),
   new Chart($("#changed"), {
-    lines: [{ label: "changed", value: (point) => point.changed }],
+    lines: [{ label: "changed", value: (point) => point.changed ?? undefined }],
     format: share,
     remark: ({ changed }) =>
       changed === null ? "" : `; ${(100 - 100 * changed).toFixed(2)}% sparse`,
@@ -145,6 +154,9 @@ function drawOverview(page) {
   volunteers.update(page.volunteers, "No volunteer has joined with --work yet.");
 }
 
+/** The home itself is gone or unreadable, so what was drawn from it must go too. */
+class NoHome extends Error {}
+
 let isPaused = false;
 let drawnAt = null;
 
@@ -154,12 +166,13 @@ async function load(path) {
   };
   const reply = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(silent);
   const content = await reply.json().catch(silent);
-  if (!reply.ok) throw new Error(`The home cannot be read: ${content.error}.`);
+  if (!reply.ok) throw new NoHome(`${content.error}.`);
   return content;
 }
 
 function sayIfOffline(error) {
-  const since = drawnAt ? ` What follows is from ${drawnAt.toLocaleTimeString()}.` : "";
+  $("main").hidden = $("#who").hidden = error instanceof NoHome;
+  const since = drawnAt && !$("main").hidden ? ` What follows is from ${drawnAt.toLocaleTimeString()}.` : "";
   const text = error ? error.message + since : "";
   if ($("#offline").textContent !== text) $("#offline").textContent = text;
   $("#offline").hidden = !error;

@@ -109,9 +109,12 @@ export class Table {
   }
 
   #draw(row) {
-    const cells = this.columns.map(({ key, isNumber, cell = isNumber ? count : String }) => {
+    const cells = this.columns.map(({ title, key, isNumber, cell = isNumber ? count : String }) => {
       const content = row[key] === null ? "–" : cell(row[key]);
-      return element("td", { className: isNumber ? "number" : key }, content);
+      const className = `${isNumber ? "number" : key}${row[key] === null ? " empty" : ""}`;
+      const drawn = element("td", { className }, content);
+      drawn.dataset.title = title; // on a phone, each cell carries its own heading
+      return drawn;
     });
     return element("tr", {}, ...cells.filter((_, place) => !this.headers[place].hidden));
   }
