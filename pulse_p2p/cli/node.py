@@ -19,7 +19,8 @@ from pulse_p2p.cli.options import (
 from pulse_p2p.cli.output import note
 from pulse_p2p.cli.steer import print_invitees
 from pulse_p2p.common.units import parse_duration
-from pulse_p2p.engines.choices import EngineName, OnSwitch
+from pulse_p2p.engines import external
+from pulse_p2p.engines.choices import OnSwitch
 from pulse_p2p.errors import BadInput
 from pulse_p2p.store import state
 
@@ -40,7 +41,10 @@ def node(
     min_interval: MinIntervalOption = "0",
     allow_code: AllowCodeOption = False,
     engine: Annotated[
-        EngineName | None, typer.Option(help="Keep this engine at the newest version.")
+        str | None,
+        typer.Option(
+            metavar="|".join(external.names()), help="Keep this engine at the newest version."
+        ),
     ] = None,
     engine_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Default: its usual port on 127.0.0.1.")
@@ -86,16 +90,19 @@ def node(
 
         settings = None
         if engine:
-            access = engine_url, engine_key, engine_api_key
-            settings = EngineSettings(engine, *access, on_switch, drain_s, bool(out), host_copy)
+            external.named(engine)  # an unknown one is refused before the node starts
+            access, slots = (engine_url, engine_key, engine_api_key), max_batch if work else 0
+            settings = EngineSettings(
+                engine, *access, on_switch, drain_s, bool(out), host_copy, slots
+            )
         root = out or engine_dir or options.home / "engine"
         outputs = Outputs(root, settings, on_update, on_withdraw, min_interval_s, allow_code)
     role = None
-    if outputs and settings and work:
+    if outputs and work:
         from pulse_p2p.engines.generating import EngineBackend
         from pulse_p2p.rollouts.volunteer import Volunteer
 
-        backend = EngineBackend(options.home, settings, lambda: outputs.engine)
+        backend = EngineBackend(options.home, lambda: outputs.engine)
         role = Volunteer(lambda: backend, max_batch)
     with running(options, role=role) as handle:
         if outputs:

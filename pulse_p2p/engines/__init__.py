@@ -1,11 +1,14 @@
-"""Four ways to serve the newest version. A node only fills the home; these read from it.
+"""Whatever runs a version. A node only fills the home, and these read from it.
 
-follow                  the loop that keeps a target at the newest version, or withdraws it
-folders, hook           a Hugging Face folder for each version, and the volunteer's commands
-host_copy               one version in host memory, and the verified changes to the next
-engine, vllm, sglang    updating an inference engine over HTTP
-outputs                 the above, put together for `node --out` and `node --engine`
-placement, binding      writing the changes into a live torch model
-subscriber              the same, for a program that owns the model
-server                  the built-in OpenAI server
+folders, hook   a Hugging Face folder for each version, and the volunteer's commands
+engine          what every external engine shares: the steps of an update, and one small interface
+external/       one file for each such engine, which both updates it and generates with it
+fit             whether an engine runs the same model as the run
+sparse_disk     vLLM's patch files
+drawing         one request to an engine, and the chunks of its answer
+stints          what the thread that updates an engine tells the jobs that run on it
+generating, job an external engine as a volunteer's backend, and one job on it
+outputs         folders, an engine and hooks, put together for `node --out` and `node --engine`
+builtin/        the built-in server
+choices         what the command line offers
 """

@@ -3,11 +3,6 @@
 from enum import StrEnum
 
 
-class EngineName(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
-
-
 class OnSwitch(StrEnum):
     """What becomes of the requests in flight when a new version arrives."""
 

@@ -7,19 +7,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from pulse_p2p.common.units import show_bytes, show_duration
-from pulse_p2p.engines.choices import EngineName
+from pulse_p2p.engines import external
 from pulse_p2p.engines.engine import Engine, EngineSettings
 from pulse_p2p.engines.folders import Folders, claimed
 from pulse_p2p.engines.hook import Hooks
-from pulse_p2p.engines.sglang import Sglang
-from pulse_p2p.engines.vllm import Vllm
 from pulse_p2p.model.follow import Follower
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 
 log = logging.getLogger(__name__)
 
-_ENGINES = {EngineName.VLLM: Vllm, EngineName.SGLANG: Sglang}
 _USUAL_STEP_S = 60
 _7B_BYTES = 14 * 10**9
 
@@ -41,7 +38,7 @@ class Outputs:
             home = Home(path)
             folders = Folders(home, self.root, allow_code=self.allow_code)
             if settings := self.engine_settings:
-                self.engine = _ENGINES[settings.name](home, folders, settings)
+                self.engine = external.named(settings.name)(home, folders, settings)
             hooks = Hooks(home, folders, self.on_update, self.on_withdraw)
             self._warn_of_writes(home.ledger.head)
             self._follower = Follower(
@@ -62,11 +59,15 @@ class Outputs:
         interval_s = max(self.min_interval_s, _USUAL_STEP_S)
         size_bytes = head.model_bytes if head else _7B_BYTES
         engine = self.engine_settings
-        may_patch = engine and engine.name is EngineName.VLLM and not engine.every_folder
+        unless = (
+            self.engine.TAKES_PATCHES_IF
+            if self.engine and engine and not engine.every_folder
+            else ""
+        )
         log.warning(
             "%seach switch writes the whole model to %s: %s a day for %s, at one switch in %s. "
             "That wears a disk; --min-interval makes it less.",
-            "unless vLLM has sparse_disk on, " if may_patch else "",
+            f"unless {unless}, " if unless else "",
             self.root.resolve(),
             show_bytes(size_bytes * 86400 / interval_s),
             "this model" if head else "a 7B model",

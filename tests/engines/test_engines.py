@@ -6,11 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from pulse_p2p.engines import sparse_disk, vllm
-from pulse_p2p.engines.choices import EngineName, OnSwitch
+from pulse_p2p.engines import external, sparse_disk
+from pulse_p2p.engines.choices import OnSwitch
 from pulse_p2p.engines.engine import EngineSettings
+from pulse_p2p.engines.external import vllm
 from pulse_p2p.engines.folders import Folders
-from pulse_p2p.engines.sglang import Sglang
 from pulse_p2p.errors import BadInput
 from pulse_p2p.model.host_copy import Change
 from pulse_p2p.owner.publish import publish
@@ -44,13 +44,11 @@ class Rig:
         self.start_node()
 
     def start_node(self, **settings):
-        home, driver = Home(self.run.path), Sglang if self.kind == "sglang" else vllm.Vllm
+        home, name = Home(self.run.path), "sglang" if self.kind == "sglang" else "vllm"
         self.folders = Folders(home, self.root / "engine")
         keys = {"key": "admin", "api_key": "client"} if self.kind == "sglang" else {}
-        settings = EngineSettings(
-            EngineName(driver.NAME.lower()), self.engine.url, **keys | settings
-        )
-        self.node = Stepped(home, driver(home, self.folders, settings))
+        settings = EngineSettings(name, self.engine.url, **keys | settings)
+        self.node = Stepped(home, external.named(name)(home, self.folders, settings))
 
     def weights(self, version):
         return read_weights(self.run.folders[version])
@@ -342,7 +340,7 @@ def test_replaced_weights_are_reloaded_and_patches_then_go_on(rig):
     steps = training(weights=20_000, seed=2)
     for version in (2, 3):
         tensors = next(steps)
-        tensors["norm"] = ("BF16", [7], bytes([0xC0 + version, 0x7F]) * 7)  # NaNs
+        tensors["norm"] = ("BF16", [7], bytes([version, 0x80]) * 7)  # subnormals
         rig.run.folders[version] = write_folder(rig.root / f"new-{version}", tensors)
         publish_folder(rig.run.path, rig.run.folders[version])
         rig.assert_serves(version)
@@ -425,7 +423,7 @@ def test_sglang_needs_both_its_keys_and_a_missing_one_is_named(rig, its_keys, ou
 @pytest.mark.parametrize("which", ["key", "api_key"])
 def test_a_key_that_no_header_can_carry_is_refused(which):
     with pytest.raises(BadInput, match="ASCII"):
-        EngineSettings(EngineName.SGLANG, **{which: "secret\n"})
+        EngineSettings("sglang", **{which: "secret\n"})
 
 
 @sglang_only
@@ -451,6 +449,7 @@ def test_sglang_options_that_an_update_would_spoil_are_refused(rig, options, rem
 def test_vllm_without_its_rl_routes_is_named(rig):
     rig.engine.broken_routes = {"/weight_info"}
     assert rig.node.step() is None and "VLLM_SERVER_DEV_MODE=1" in rig.node.error
+    assert "0.27 or later" in rig.node.error
 
 
 @pytest.mark.parametrize(
@@ -458,7 +457,7 @@ def test_vllm_without_its_rl_routes_is_named(rig):
 )
 def test_a_bad_engine_url_is_refused(url):
     with pytest.raises(BadInput, match="not an engine's URL"):
-        EngineSettings(EngineName.VLLM, url)
+        EngineSettings("vllm", url)
 
 
 @sglang_only
@@ -478,3 +477,5 @@ def test_the_node_command_drives_an_engine_without_torch(rig, start_process):
 def test_engine_flags_without_an_engine_are_refused(tmp_path):
     assert "--engine vllm" in refusal("node", "--home", tmp_path, "--engine-dir", tmp_path)
     assert "--on-withdraw needs" in refusal("node", "--home", tmp_path, "--on-withdraw", "true")
+    assert "--work needs --engine" in refusal("node", "--work", "--home", tmp_path)
+    assert "choose from sglang, vllm" in refusal("node", "--engine", "tgi", "--home", tmp_path)
