@@ -78,6 +78,7 @@ def running(
 ) -> Iterator[Running]:
     """Ctrl-C and SIGTERM end the body quietly, and the node with it."""
     start_logging()
+    has_started = False
     with suppress(KeyboardInterrupt, _Stop), ExitStack() as stack:
         if options.metrics:
             from pulse_p2p.observe.metrics import serving_metrics
@@ -87,7 +88,10 @@ def running(
         stack.callback(node.close)
         if Home.has_run(options.home):
             threading.Thread(target=narrate, args=[options.home], daemon=True).start()
+        has_started = True
         yield node
+    if not has_started:  # it was interrupted while starting, so the body must not run
+        raise SystemExit(0)
 
 
 def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
