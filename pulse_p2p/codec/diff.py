@@ -10,7 +10,6 @@ from pulse_p2p.codec.patch import FileEntry, Footer, PatchWriter
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.weights.finite import FiniteCheck
 from pulse_p2p.weights.parallel import map_blocks
-from pulse_p2p.weights.parts import format_for
 from pulse_p2p.weights.snapshot import Snapshot
 from pulse_p2p.weights.table import BlockRef, Table
 
@@ -46,7 +45,7 @@ def write_patch(
     def old_digest(block: BlockRef) -> bytes:
         return old_digests.get(block) or digest_of(old.read(block).data)
 
-    writer, digests = PatchWriter(path, format_for(new.files)), bytearray()
+    writer, digests = PatchWriter(path), bytearray()
     blocks = new.layout.blocks
     for block, (digest, hunk) in zip(blocks, map_blocks(encode, blocks, "encoding"), strict=True):
         digests += digest

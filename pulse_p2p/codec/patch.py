@@ -42,16 +42,16 @@ class Footer(msgspec.Struct, frozen=True, omit_defaults=True):
     is_file: bool = False  # the new checkpoint is one safetensors file, not a folder
 
 
-PATCH = Format("patch", b"PULSEPAT", Footer, version=2)
+PATCH = Format("patch", b"PULSEPAT", Footer, alias=2)
 
 
 class PatchWriter:
-    def __init__(self, path: Path, version: int) -> None:
+    def __init__(self, path: Path) -> None:
         self._file = Handle(path, write=True)
         self._checksum = blake3()
         self._end = 0
         self._sizes: list[int] = []
-        self._append(PATCH.header_of(version))
+        self._append(PATCH.header)
 
     def add(self, hunk: bytes) -> None:
         self._sizes.append(len(hunk))

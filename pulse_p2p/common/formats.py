@@ -37,26 +37,24 @@ class Format(Generic[T]):
     what: str
     magic: bytes
     kind: type[T]
-    version: int = 1  # the newest that can be read
+    version: int = 1
+    alias: int = 0  # a higher number that some stored files have, for the very same layout
 
     @property
     def header(self) -> bytes:
-        return self.header_of(self.version)
-
-    def header_of(self, version: int) -> bytes:
-        return self.magic + bytes([version])
+        return self.magic + bytes([self.version])
 
     def check(self, data: bytes, source: str = "the data") -> None:
         """Refuse `data` unless it starts with this format's header."""
         if len(data) <= len(self.magic) or not data.startswith(self.magic):
             raise BadInput(f"{source} is not a pulse-p2p {self.what}")
-        if (version := data[len(self.magic)]) > self.version:
+        if (version := data[len(self.magic)]) > max(self.version, self.alias):
             raise NewerFormat(f"the {self.what}", version)
         if version == 0:
             raise Damaged(f"{source} is damaged: there is no {self.what} format {version}")
 
-    def dump(self, value: T, version: int | None = None) -> bytes:
-        return self.header_of(version or self.version) + msgspec.msgpack.encode(value)
+    def dump(self, value: T) -> bytes:
+        return self.header + msgspec.msgpack.encode(value)
 
     def load(self, data: bytes) -> T:
         self.check(data)

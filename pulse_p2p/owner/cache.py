@@ -33,7 +33,6 @@ T = TypeVar("T")
 CACHE = "cache"
 MAX_PATCHES = 5  # between the copy and the head: each costs a scan of the model, however small
 MAX_PATCH_SHARE = 1 / 64  # of the model's size: decoding this much costs about as much as copying
-# Release 0.1.0 does not record this, because its copy is always the head.
 _WEIGHTS_ID = state.Key[bytes | None]("cached_weights_id", bytes | None, None)
 
 
@@ -48,8 +47,8 @@ class Cache:
         """Call `read` on the head's weights. It must raise `Damaged` unless they have their id."""
         at_hand = None
         with suppress(BadInput, FileNotFoundError):
-            weights_id = self._home.index.get(_WEIGHTS_ID) or head.weights_id
-            at_hand = Checkpoint(self._path, whole=True), weights_id
+            if weights_id := self._home.index.get(_WEIGHTS_ID):
+                at_hand = Checkpoint(self._path, whole=True), weights_id
 
         def read_noting_lag(chain: Chain) -> T:
             is_cached = at_hand and chain.start is at_hand[0]
@@ -63,8 +62,6 @@ class Cache:
         try:
             if not self._may_lag(signed):
                 self._replace(signed, weights, tmp / CACHE)
-            elif not self._home.index.get(_WEIGHTS_ID):
-                self._home.index.set(_WEIGHTS_ID(signed.old_weights_id))
         except (PulseError, OSError) as error:
             cause = describe(error)
             log.warning("version %d is published, but not cached: %s", signed.version, cause)

@@ -93,10 +93,9 @@ def _start_epoch(
     epoch = sign(epoch, owner)
     # The key first: after a crash in between, nobody has seen the epoch, so this can rerun.
     write_key(home.path / PUBLISHING_KEY, bytes(key))
-    signs = state.SIGNS_END if ends_run else state.SIGNS
     grant = [] if mirrors is None else grants.carried_over(home, epoch, key)
     with guestlist.carried_over(home, epoch, key) as guests:
-        home.index.add([epoch], (), signs(epoch.digest.hex()), *guests, *grant)
+        home.index.add([epoch], (), state.SIGNS(epoch.digest.hex()), *guests, *grant)
     home.index.remove(lost, ())
     home.refresh()
     return epoch

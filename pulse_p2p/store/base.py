@@ -13,12 +13,11 @@ from pulse_p2p.errors import Damaged, NewerFormat
 from pulse_p2p.store.items import Blocks, PackFile
 from pulse_p2p.weights.files import MAX_FILES, Files, check_files
 from pulse_p2p.weights.parallel import map_blocks
-from pulse_p2p.weights.parts import format_for
 from pulse_p2p.weights.snapshot import Snapshot
 from pulse_p2p.weights.table import Block, BlockRef, Table
 
 _Files = Annotated[dict[str, bytes], msgspec.Meta(max_length=MAX_FILES)]
-_BASE_INFO = Format("base info", b"PULSEBAS", tuple[bytes, _Files], version=2)
+_BASE_INFO = Format("base info", b"PULSEBAS", tuple[bytes, _Files], alias=2)
 
 
 class BaseInfo(NamedTuple):
@@ -29,7 +28,7 @@ class BaseInfo(NamedTuple):
 
     def encode(self) -> bytes:
         files = dict(sorted(self.files.items()))
-        return _BASE_INFO.dump((self.table.encode(), files), format_for(files))
+        return _BASE_INFO.dump((self.table.encode(), files))
 
     @classmethod
     def decode(cls, encoded: bytes) -> "BaseInfo":

@@ -245,8 +245,7 @@ class Home(Inventory):
         Any other home might not know all that the key has signed, and could fork the run.
         """
         path, epoch = self.path / PUBLISHING_KEY, self.ledger.epoch
-        signs = state.SIGNS_END if self.ledger.has_ended else state.SIGNS
-        if not epoch or self.index.get(signs) != epoch.digest.hex() or not path.exists():
+        if not epoch or self.index.get(state.SIGNS) != epoch.digest.hex() or not path.exists():
             return None
         key = SigningKey(read_key(path))
         return key if bytes(key.verify_key) == epoch.publishing_key else None

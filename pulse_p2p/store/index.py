@@ -19,20 +19,19 @@ from pulse_p2p.store.state import Change, Key
 
 T = TypeVar("T")
 
-_VERSION = 1
+_VERSION = 2
+# This makes a new index, and brings one of format 1 up to date. Running it twice does no harm.
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS records (
         position INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB UNIQUE NOT NULL, raw BLOB NOT NULL);
+    -- Spans are kept apart, since a damaged record stops all signing and a damaged span must not.
+    CREATE TABLE IF NOT EXISTS spans (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB UNIQUE NOT NULL, raw BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS items (item BLOB PRIMARY KEY, intact INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-    PRAGMA user_version = {_VERSION};
-    COMMIT;
-"""
-# The last changes, so that a reader need not load every row again. Triggers write them, so they
-# include a 0.1.0 process's. A NULL item stands for a deletion.
-_CHANGE_LOG = """
-    BEGIN IMMEDIATE;
+
+    -- The last changes, so that a reader need not load every row again. NULL stands for a deletion.
     CREATE TABLE IF NOT EXISTS changes (position INTEGER PRIMARY KEY, item BLOB);
     CREATE TRIGGER IF NOT EXISTS item_added AFTER INSERT ON items
         BEGIN INSERT INTO changes (item) VALUES (new.item); END;
@@ -42,20 +41,28 @@ _CHANGE_LOG = """
         BEGIN INSERT INTO changes (item) VALUES (NULL); END;
     CREATE TRIGGER IF NOT EXISTS record_deleted AFTER DELETE ON records
         BEGIN INSERT INTO changes (item) VALUES (NULL); END;
+    CREATE TRIGGER IF NOT EXISTS span_deleted AFTER DELETE ON spans
+        BEGIN INSERT INTO changes (item) VALUES (NULL); END;
     CREATE TRIGGER IF NOT EXISTS change_logged AFTER INSERT ON changes
         BEGIN DELETE FROM changes WHERE position <= new.position - 128; END;
+
+    -- Format 1 had a second setting for an epoch that ends the run. The later epoch is what counts.
+    INSERT OR REPLACE INTO settings
+        SELECT 'signs', json FROM settings JOIN records ON json = '"' || lower(hex(digest)) || '"'
+        WHERE name IN ('signs', 'signs_end') ORDER BY position DESC LIMIT 1;
+    DELETE FROM settings WHERE name = 'signs_end';
+    PRAGMA user_version = {_VERSION};
     COMMIT;
 """
-# Earlier releases refuse a kind of record that they do not know, so spans have their own table.
-_SPANS = """CREATE TABLE IF NOT EXISTS spans (
-    position INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB UNIQUE NOT NULL, raw BLOB NOT NULL)"""
 _ROWS = """SELECT position, CAST(digest AS BLOB), CAST(raw AS BLOB) FROM {}
     WHERE position > ? ORDER BY position"""
 _BUSY_TIMEOUT_S = 60
-_NO_SUPPORT = {
-    sqlite3.SQLITE_IOERR_SHMMAP: "shared mappings",
-    sqlite3.SQLITE_IOERR_LOCK: "locks",
-    sqlite3.SQLITE_IOERR_RDLOCK: "locks",
+_LACKS = "; its disk lacks {}, so name a --home on a local disk"
+_HINTS = {
+    sqlite3.SQLITE_IOERR_SHMMAP: _LACKS.format("shared mappings"),
+    sqlite3.SQLITE_IOERR_LOCK: _LACKS.format("locks"),
+    sqlite3.SQLITE_IOERR_RDLOCK: _LACKS.format("locks"),
+    sqlite3.SQLITE_READONLY: "; copy the home to a disk that can be written to",
 }
 
 
@@ -74,7 +81,7 @@ class Index:
                 self._query("PRAGMA journal_mode = DELETE")
             elif version == 0:
                 self._query("PRAGMA journal_mode = WAL")
-            if version == 0:
+            if version < _VERSION:
                 self._reader.executescript(_SCHEMA)
 
     def __del__(self) -> None:
@@ -92,7 +99,7 @@ class Index:
 
     def spans(self, after: int = 0) -> list[tuple[int, bytes, bytes]]:
         """Rows like those of `records`."""
-        return self._query(_ROWS.format("spans"), after) if self._has_table("spans") else []
+        return self._query(_ROWS.format("spans"), after)
 
     def record_digests(self) -> set[bytes]:
         """Those of the spans too."""
@@ -103,14 +110,12 @@ class Index:
         """The finished items: True if intact, and False if damage has been found since."""
         return {item: bool(intact) for item, intact in self._query("SELECT * FROM items")}
 
-    def changes(self, after: int | None) -> tuple[int | None, dict[bytes, bool | None] | None]:
+    def changes(self, after: int | None) -> tuple[int, dict[bytes, bool | None] | None]:
         """The last change's position, and the items that changed after the position `after`.
 
         The items are None if the caller must load everything again: something was deleted, or
         the log does not reach back that far.
         """
-        if not self._has_table("changes"):
-            return None, None
         rows = self._query(
             "SELECT position, item, intact FROM changes LEFT JOIN items USING (item) "
             "WHERE position > ? ORDER BY position",
@@ -142,9 +147,7 @@ class Index:
 
     def remove(self, records: Collection[bytes], items: Iterable[bytes]) -> None:
         with self._transaction() as db:
-            if records and self._has_table("spans"):
-                db.executemany("DELETE FROM spans WHERE digest = ?", zip(records))
-                db.execute("INSERT INTO changes (item) VALUES (NULL)")
+            db.executemany("DELETE FROM spans WHERE digest = ?", zip(records))
             db.executemany("DELETE FROM records WHERE digest = ?", zip(records))
             db.executemany("DELETE FROM items WHERE item = ?", zip(items))
 
@@ -161,9 +164,6 @@ class Index:
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
 
-    def _has_table(self, name: str) -> bool:
-        return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
-
     def _query(self, sql: str, *arguments: object) -> list[Any]:
         with self._explained():
             return self._reader.execute(sql, arguments).fetchall()
@@ -177,10 +177,6 @@ class Index:
             skips = not durable and db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
             db.execute(f"PRAGMA synchronous = {'NORMAL' if skips else 'EXTRA'}")
             with db:
-                if not self._has_table(
-                    "changes"
-                ):  # made on a write, so that reading never needs room
-                    db.executescript(_CHANGE_LOG)
                 yield db
 
     @contextmanager
@@ -190,8 +186,7 @@ class Index:
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_IOERR_SHMSIZE:  # even reading takes room
                 raise Unavailable(f"cannot use {self._path}: its disk is full; free 1 MB") from None
-            cause = _NO_SUPPORT.get(error.sqlite_errorcode)
-            hint = f"; its disk lacks {cause}, so name a --home on a local disk" if cause else ""
+            hint = _HINTS.get(error.sqlite_errorcode, "")
             raise Unavailable(f"cannot use {self._path}: {error}{hint}") from None
         except sqlite3.DatabaseError as error:
             raise Damaged(f"{self._path} is damaged: {error}") from None
@@ -200,7 +195,6 @@ class Index:
 def _insert(db: sqlite3.Connection, records: Iterable[Record]) -> None:
     for record in records:
         if isinstance(record, Span):
-            db.execute(_SPANS)
             sql = "INSERT OR REPLACE INTO spans (digest, raw) VALUES (:digest, :raw)"
         else:  # a repaired record keeps its place
             sql = (

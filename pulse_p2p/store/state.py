@@ -47,8 +47,6 @@ BOOTSTRAP = Key[list[str]]("bootstrap", list[str], [])
 INVITED_MIRRORS = Key[tuple[str, ...]]("invited_mirrors", tuple[str, ...], ())
 STARTING = Key("starting", bool, False)  # `init` has begun, so it may be run again
 SIGNS = Key[str | None]("signs", str | None, None)  # the hash of the epoch that this home started
-# The same, if that epoch ends the run. Release 0.1.0 does not read this, so it cannot publish on.
-SIGNS_END = Key[str | None]("signs_end", str | None, None)
 GUEST_LIST = Key[bytes | None]("guest_list", bytes | None, None)  # the signed record
 TICKET = Key[bytes | None]("ticket", bytes | None, None)  # the seed from a named invite
 COMMON_TICKET = Key[bytes | None]("common_ticket", bytes | None, None)  # and from a plain one

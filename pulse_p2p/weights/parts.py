@@ -84,13 +84,6 @@ def layout_name(path: str, name: str, names: Container[str]) -> str:
     return prefixed if (prefixed := f"{part_of(path)}/{name}") in names else name
 
 
-def format_for(files: Files) -> int:
-    """The format version of a patch or base with these files: the lowest that can describe them."""
-    has_nested_map = any("/" in path and path.lower().endswith(".index.json") for path in files)
-    has_prefixes = extra_shards(files) and _prefixed_shards(files, _headers(files))
-    return 2 if has_nested_map or has_prefixes else 1
-
-
 def _headers(files: Files) -> dict[str, dict[Tensor, int]]:
     headers, count = {}, 0
     for path in filter(is_shard, files):

@@ -45,10 +45,11 @@ def test_the_copy_is_rewritten_after_each_large_patch(tmp_path, without_base):
     assert publish_and_look(Run(tmp_path, lr=1e-3), 3) == [0, 1, 2]
 
 
-def test_a_copy_that_an_earlier_release_left_is_taken_as_the_head(run, without_base):
+def test_a_copy_that_an_earlier_release_left_without_its_id_is_replaced(run):
     with closing(sqlite3.connect(run.path / "index.sqlite")) as db, db:
         assert db.execute("DELETE FROM settings WHERE name = 'cached_weights_id'").rowcount
-    assert publish_and_look(run, 3) == [0, 0, 0]
+    assert publish_and_look(run, 3) == [1, 1, 1]
+    assert_sound(Home(run.path), run.folders)
 
 
 def test_a_copy_that_is_behind_and_damaged_is_replaced(run):

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from pulse_p2p.codec import diff, patch
+from pulse_p2p.codec import patch
 from pulse_p2p.engines.folders import Folders, claimed
 from pulse_p2p.errors import BadInput
 from pulse_p2p.owner import publish
@@ -69,8 +69,6 @@ def sign_version(tmp_path, monkeypatch):
     """Publishes files unchecked, as a base or as a patch on a sound version."""
     home = Home.create(tmp_path / "home", [])
     monkeypatch.setattr(publish, "check_files", lambda files: None)
-    for module in (base, diff):
-        monkeypatch.setattr(module, "format_for", lambda files: 1)
     monkeypatch.chdir(tmp_path)
 
     def sign_version(files, as_patch=False, arrays=ARRAYS):

@@ -194,7 +194,7 @@ def test_a_damaged_manifest_stops_mattering_once_its_version_is_pruned(run):
 
 def test_a_home_that_is_ruined_or_newer_says_so(run):
     with closing(sqlite3.connect(run.path / "index.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 99")
     with pytest.raises(NewerFormat, match="upgrade"):
         Home(run.path)
     (run.path / "index.sqlite").write_bytes(b"ruined" * 1000)

@@ -7,7 +7,7 @@ import pytest
 from pulse_p2p.errors import BadInput
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.checkpoint import Checkpoint
-from pulse_p2p.weights.parts import extra_tensors, format_for
+from pulse_p2p.weights.parts import extra_tensors
 from tests.checkpoints import CONFIG, contents, training, write_folder, write_parts, write_shard
 from tests.commands import cli, refusal
 
@@ -67,7 +67,6 @@ def test_copies_and_a_trainers_leavings_stay_out(tmp_path):
     checkpoint = Checkpoint(folder)
     assert set(checkpoint.files) == {*CONFIG, "model.safetensors", "value_head.safetensors"}
     assert set(checkpoint.skipped) == {p.name for p in folder.iterdir()} - set(checkpoint.files)
-    assert format_for(checkpoint.files) == 1
 
 
 def test_include_overrules_the_choice_either_way(tmp_path):
