@@ -1,14 +1,21 @@
-"""The command line, run as users run it."""
+"""The command line, run as users run it, for tests, long checks and benchmarks."""
 
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "pulse_p2p"]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE_S = 90
+LONG_PATIENCE_S = 600  # a real model is slow to load on a busy machine
+_SLOW_TO_IMPORT = "pulse_p2p.", "transformers.", "tests.", "httpx"
 
 
 def cli(*arguments, **options):
@@ -43,29 +50,39 @@ def eventually(condition, patience_s=PATIENCE_S):
 class NodeProcess:
     """A long-running command on loopback, with its JSON events."""
 
+    patience_s = PATIENCE_S
+
     def __init__(self, home, *arguments, command="node", listen=LOOPBACK, **options):
         self.home, self.events = home, []
         self.log = home.with_name(f"{home.name}.log")
         flags = [command, "--home", home, "--listen", listen, "--json", *arguments]
+        lines = self._start(list(map(str, flags)), **options)
+        threading.Thread(target=self._read, args=[lines], daemon=True).start()
+
+    def _start(self, flags, **options):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, *map(str, flags)], stdout=subprocess.PIPE, stderr=log, **options
+                [*COMMAND, *flags], stdout=subprocess.PIPE, stderr=log, **options
             )
-        threading.Thread(target=self._read, daemon=True).start()
+        return self.process.stdout
 
-    def _read(self):
-        with self.process.stdout as lines:
+    def _read(self, lines):
+        with lines:
             for line in lines:
                 self.events.append(json.loads(line))
 
-    def wait_for(self, event, patience_s=PATIENCE_S, **facts):
-        def found():
-            wanted = {"event": event, **facts}.items()
-            match = next((e for e in self.events if wanted <= e.items()), None)
-            assert match or self.process.poll() is None, self.log.read_text()
-            return match
+    def is_alive(self):
+        return self.process.poll() is None
 
-        return eventually(found, patience_s)
+    def find(self, event, **facts):
+        """The first such event so far. Without one, the command must still be running."""
+        wanted = {"event": event, **facts}.items()
+        match = next((each for each in self.events if wanted <= each.items()), None)
+        assert match or self.is_alive(), self.log.read_text()
+        return match
+
+    def wait_for(self, event, patience_s=None, **facts):
+        return eventually(lambda: self.find(event, **facts), patience_s or self.patience_s)
 
     @property
     def invite(self):
@@ -80,3 +97,47 @@ class NodeProcess:
         self.process.wait()
 
     close = kill
+
+
+class Forked(NodeProcess):
+    """A command that starts in a second, as it is forked from a process that has imported torch."""
+
+    patience_s = LONG_PATIENCE_S
+
+    def _start(self, flags):
+        context = multiprocessing.get_context("forkserver")
+        loaded = [name for name in sys.modules if name.startswith(_SLOW_TO_IMPORT)]
+        context.set_forkserver_preload([*loaded, "tests.preloaded"])
+        reader, writer = context.Pipe(duplex=False)
+        with reader, writer:
+            self.process = context.Process(target=_execute, args=(flags, writer, self.log))
+            self.process.start()
+            return os.fdopen(os.dup(reader.fileno()))
+
+    def is_alive(self):
+        return self.process.is_alive()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+
+    close = kill
+
+
+def _execute(flags, output, log):
+    from pulse_p2p.cli import execute
+
+    sys.stdout, sys.stderr = os.fdopen(output.fileno(), "w", 1), log.open("a", buffering=1)
+    sys.exit(execute(flags))
+
+
+@contextmanager
+def serving(checkpoint, *arguments):
+    """`serve`, ready to answer, on the home of a new run whose version 0 is `checkpoint`."""
+    with tempfile.TemporaryDirectory() as root:
+        cli("init", "--home", home := Path(root, "home"))
+        cli("publish", checkpoint, "--home", home)
+        with closing(NodeProcess(home, "--port", 0, *arguments, command="serve")) as server:
+            server.wait_for("serving", LONG_PATIENCE_S)
+            yield server

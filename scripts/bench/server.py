@@ -31,8 +31,7 @@ from pulse_p2p.node import status
 from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.checkpoint import Checkpoint
-from scripts.check.processes import PATIENCE_S, serving
-from tests.processes import NodeProcess, eventually
+from tests.processes import LONG_PATIENCE_S, NodeProcess, eventually, serving
 
 SEEDED: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -104,7 +103,7 @@ def overtakes(server: NodeProcess) -> bool:
         began = time.monotonic()
         ask(question(1), 5)
         print(f"5 tokens, sent during 500, took {time.monotonic() - began:.2f} s")
-        return bool(eventually(lambda: counted() == 1, PATIENCE_S))
+        return bool(eventually(lambda: counted() == 1, LONG_PATIENCE_S))
 
 
 def figure(server: NodeProcess, name: str) -> float:
@@ -173,7 +172,7 @@ def switching(options: argparse.Namespace) -> bool:
                 break
             publish(home, Checkpoint(options.checkpoints[number % len(options.checkpoints)]))
         took_s = time.monotonic() - began
-        eventually(lambda: not figure(server, "batch_size"), PATIENCE_S)
+        eventually(lambda: not figure(server, "batch_size"), LONG_PATIENCE_S)
         paused_s = figure(server, "paused_seconds_total")
         switches = sum(event["event"] == "serving" for event in server.events) - 1
     whole = [each.result().choices[0] for each in requests if not each.exception()]

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from scripts.check.processes import serving
 from tests.model.models import byte_tokenizer, tiny
+from tests.processes import serving
 
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Japan": "Tokyo", "Côte d'Ivoire": "Yamoussoukro"}
 TASKS = {

@@ -29,8 +29,8 @@ import torch
 import transformers
 
 from pulse_p2p.node import status
-from scripts.check.processes import Forked
 from tests.model.models import Training, byte_tokenizer, load, tiny
+from tests.processes import Forked
 
 VOLUNTEERS, AT_ONCE, TOKENS, MAX_LAG, STEP_S = 4, 24, 32, 1, 5.0
 LEAST_REPLIES = 40
@@ -45,7 +45,7 @@ class Churn:
     def _start(self) -> Forked:
         home = self._root / f"volunteer-{next(self._names)}"
         flags = "--join", self._invite, "--work", "--port", 0, "--dtype", "float32"
-        volunteer = Forked(home, "serve", *flags, "--max-batch", 8, listen="none")
+        volunteer = Forked(home, *flags, "--max-batch", 8, command="serve", listen="none")
         return self._stack.enter_context(closing(volunteer))
 
     def strike(self) -> None:
@@ -134,7 +134,7 @@ def main() -> None:
         publish()
         publish()
         flags = "--port", 0, "--max-lag", MAX_LAG, "--check", options.check
-        gateway = stack.enter_context(closing(Forked(training.home, "gateway", *flags)))
+        gateway = stack.enter_context(closing(Forked(training.home, *flags, command="gateway")))
         stack.callback(lambda: print(gateway.log.read_text(), end="", file=sys.stderr))
         churn = Churn(Path(folder), gateway.wait_for("ready")["invite"], stack)
         client = httpx.Client(base_url=gateway.wait_for("api")["url"], timeout=600, trust_env=False)

@@ -27,8 +27,7 @@ import openai
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from scripts.check.processes import PATIENCE_S
-from tests.processes import NodeProcess, cli, eventually
+from tests.processes import LONG_PATIENCE_S, NodeProcess, cli, eventually
 
 TOKENS = 8
 PROMPT = "The capital of France is"
@@ -103,7 +102,7 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
             closing(NodeProcess(root / "volunteer", *flags, command="serve")) as server,
             ThreadPoolExecutor(2) as clients,
         ):
-            server.wait_for("serving", PATIENCE_S, version=0)
+            server.wait_for("serving", LONG_PATIENCE_S, version=0)
             for is_chat in (False, True):
                 clients.submit(keep_asking, server.url, is_chat)
             try:
@@ -111,11 +110,11 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
                     if version:
                         cli("publish", folder, "--home", home)
                         held, serving = (
-                            server.wait_for(e, PATIENCE_S, version=version)
+                            server.wait_for(e, LONG_PATIENCE_S, version=version)
                             for e in ("held", "serving")
                         )
                         delays_s.append(serving["time"] - held["time"])
-                    eventually(partial(both_answered, version), PATIENCE_S)
+                    eventually(partial(both_answered, version), LONG_PATIENCE_S)
             finally:
                 done.set()
     return answers, failures, delays_s

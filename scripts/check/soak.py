@@ -37,9 +37,8 @@ from pulse_p2p.rollouts import volunteer
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
 from scripts.check.gateway import ask, judge
-from scripts.check.processes import PATIENCE_S, Forked
 from tests.model.models import byte_tokenizer, load, tiny
-from tests.processes import LOOPBACK, cli, eventually
+from tests.processes import LONG_PATIENCE_S, LOOPBACK, Forked, cli, eventually
 
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
 TOKENS, MAX_LAG, AHEAD = 16, 2, 8  # the trainer runs this far ahead of the replies
@@ -126,7 +125,16 @@ class Swarm:
         stack.callback(lambda: [node.close() for node in self.nodes.values()])
         self.home = root / "gateway"
         Home.create(self.home, self._start("bootstrap", "bootstrap").wait_for("ready")["addresses"])
-        flags = "--port", 0, "--check", 0.05, "--max-lag", MAX_LAG, "--max-wait", f"{PATIENCE_S}s"
+        flags = (
+            "--port",
+            0,
+            "--check",
+            0.05,
+            "--max-lag",
+            MAX_LAG,
+            "--max-wait",
+            f"{LONG_PATIENCE_S}s",
+        )
         self.url = self._start("gateway", "gateway", *flags).wait_for("api")["url"]
         for number in range(volunteer_count):
             self._volunteer(number, "--join", Home(self.home).invite([]).encode())
@@ -149,8 +157,8 @@ class Swarm:
         flags = "--work", "--port", 0, "--dtype", "float32", "--max-batch", 2, *joining
         self._start(f"volunteer-{number}", "serve", *flags, "--on-switch", on_switch, listen=listen)
 
-    def _start(self, name: str, *arguments: object, **options: str) -> Forked:
-        self.nodes[name] = Forked(self._root / name, *arguments, **options)
+    def _start(self, name: str, command: str, *arguments: object, **options: str) -> Forked:
+        self.nodes[name] = Forked(self._root / name, *arguments, command=command, **options)
         return self.nodes[name]
 
 
@@ -226,7 +234,7 @@ def growth(samples: dict[str, list[list[float]]]) -> list[str]:
 
 def is_exact(node: Forked, trainer: Trainer, folder: Path) -> bool:
     home = Home(node.home)
-    head = eventually(lambda: (home.refresh(), home.held().get(trainer.head))[1], PATIENCE_S)
+    head = eventually(lambda: (home.refresh(), home.held().get(trainer.head))[1], LONG_PATIENCE_S)
     checkout(home, head, folder)
     ours, theirs = trainer.model.state_dict(), load(folder, dtype="auto").state_dict()
     return all(torch.equal(ours[name], theirs[name]) for name in ours)

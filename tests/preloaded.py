@@ -6,7 +6,7 @@ import torch
 
 from pulse_p2p.tools.demo.warm import warm_codec
 
-for name in ("cli.running", "serving.server.model", "serving.work.volunteer", "gateway.service"):
+for name in ("cli.running", "engines.builtin.server", "rollouts.gateway.service"):
     import_module(f"pulse_p2p.{name}")
 for name in ("llama.modeling_llama", "auto.modeling_auto", "auto.tokenization_auto"):
     import_module(f"transformers.models.{name}")
