@@ -34,21 +34,25 @@ def pick(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
 
 
 def margins(
-    scores: torch.Tensor, rivals: torch.Tensor, ids: torch.Tensor, draws: Sequence[Draw]
+    members: torch.Tensor,
+    rival_members: torch.Tensor,
+    rival_groups: torch.Tensor,
+    ids: torch.Tensor,
+    draws: Sequence[Draw],
 ) -> torch.Tensor:
     """By how much each row's token in `ids` lost its draw, or 0 if `pick` would give it.
 
-    The token and its group are valued by `scores`, and all others by `rivals`. The two differ
-    where we cannot be sure which tokens the volunteer's truncation kept.
+    `members` are the scores in the token's group. Its rivals are valued by `rival_members` within
+    that group, and by `rival_groups`, the log of each group's total, between groups. Those leave
+    out the tokens of which we cannot be sure that the volunteer's truncation kept them.
     """
-    rows, group = torch.arange(len(ids), device=ids.device), ids // GROUP_SIZE
-    others = _grouped(rivals)
-    noise = _gumbel(draws, GROUP_SIZE + others.shape[1]).to(scores.device)
+    noise = _gumbel(draws, GROUP_SIZE + rival_groups.shape[1]).to(members.device)
     of_members, of_groups = noise[:, :GROUP_SIZE], noise[:, GROUP_SIZE:]
-    own_group = _grouped(scores)[rows, group].logsumexp(1) + of_groups[rows, group]
-    own = scores[rows, ids] + of_members[rows, ids % GROUP_SIZE]
-    between = (others.logsumexp(2) + of_groups).amax(1) - own_group
-    within = (others[rows, group] + of_members).amax(1) - own
+    rows = torch.arange(len(ids), device=ids.device)
+    own_group = members.logsumexp(1) + of_groups[rows, ids // GROUP_SIZE]
+    own = (members + of_members)[rows, ids % GROUP_SIZE]
+    between = (rival_groups + of_groups).amax(1) - own_group
+    within = (rival_members + of_members).amax(1) - own
     return torch.maximum(between, within).clamp(min=0)
 
 

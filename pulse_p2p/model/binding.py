@@ -148,9 +148,9 @@ class Binding:
             if where is None:
                 return None
             values = torch.from_numpy(new.view(np.uint8)).view(TORCH_DTYPES[source.dtype])
+            indices = torch.from_numpy(where).long()
             return [
-                _Scatter(name, torch.from_numpy(where), values.to(self._live(name).dtype))
-                for name in feed.results
+                _Scatter(name, indices, values.to(self._live(name).dtype)) for name in feed.results
             ]
         # A converter is a black box, so both versions go through it, and the results are compared.
         scatters, olds = [], dict(self._results([feed], changes.old.__getitem__))

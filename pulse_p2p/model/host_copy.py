@@ -74,7 +74,11 @@ class Changes:
         undone = {}
         for tensor, (where, _) in self.changed.items():
             old = elements(self.old[tensor], tensor)
-            undone[tensor] = Change(where, old.copy() if where is None else old[where])
+            if where is None:
+                undone[tensor] = Change(None, old.copy())
+            else:  # many of these are kept, so the indices are as narrow as they can be
+                narrow: Any = where.astype(np.int32 if old.size < 2**31 else np.int64)
+                undone[tensor] = Change(narrow, old[where])
         return undone
 
     def new(self, tensor: Tensor) -> Block:

@@ -24,7 +24,7 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.weights.files import Files
 
 # Further ways back are kept while they all take less than this share of the model's size. With a
-# hundredth of the weights changed in each version, that is a dozen versions or more.
+# hundredth of the weights changed in each version, that is sixteen versions in BF16.
 _HISTORY_SHARE = 0.5
 
 

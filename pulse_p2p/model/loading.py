@@ -5,6 +5,7 @@ A `Subscriber` of a plain module needs no transformers, so it is imported only w
 
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ from pulse_p2p.model.tensors import as_torch
 from pulse_p2p.weights.files import Files, json_object
 
 log = logging.getLogger(__name__)
+
+_BUILDING = threading.Lock()  # transformers changes torch's default dtype while it builds a model
 
 
 class Recipe(NamedTuple):
@@ -56,7 +59,7 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
     state = {t.name: as_torch(changes.new(t), t) for t in changes.table.layout.tensors}
     if recipe.device.type == "cpu":  # or the model would share its memory with the host copy
         state = {name: tensor.clone() for name, tensor in state.items()}
-    with explained():
+    with _BUILDING, explained():
         kind = _model_class(config)
         if kind.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()

@@ -1,9 +1,14 @@
-"""Spot checks: is a volunteer's reply what this version would have made of this request?
+"""Spot checks: is a volunteer's reply what the run's versions would have made of this request?
 
-These need torch and transformers. docs/checks.md has the method.
+These need torch and transformers. protocols/checks.md has the method.
 
+verifier    takes replies through the steps below, and leaves the verdict to core/verdicts.py
 claims      what can be checked exactly: the prompt, the text and the ending
-passes      our model's logits for a reply, and how far BF16 arithmetic moves them
+tracks      which version read each token of a choice
+passes      our model's logits for those tracks, version by version, through a cache
+forward     one pass over a slice of tokens, for any architecture
 readings    how far each claimed token is from those logits
-verifier    puts them together, and leaves the verdict to rollouts/core/verdicts.py
+truncation  which tokens an honest top-k, top-p or min-p surely kept, and may have kept
+noise       how far rounding moves the logits between two honest machines
+devices     where there is room for all that
 """

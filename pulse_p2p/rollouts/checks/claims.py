@@ -4,102 +4,83 @@ Every volunteer gets these from the built-in server's code, even if an engine dr
 """
 
 import math
-import re
-from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Sequence
 
 from pulse_p2p.api.backend import Event, Piece, Start, Token
-from pulse_p2p.api.requests import Chat, Generation
+from pulse_p2p.api.requests import Generation
 from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.protocols.records.signed import Manifest
-from pulse_p2p.rollouts.checks.readings import Span
-
-_DATE = re.compile(r"""strftime_now\(\s*["']([^"']+)""")
+from pulse_p2p.rollouts.checks.tracks import Track, rope_boundary, scored_prompt, tracks_of
 
 
 class Untrue(Exception):
     """A reply is not what we make of its request and its tokens."""
 
 
-def spans_of(
-    job: Generation,
-    events: Sequence[Event],
-    manifests: Sequence[Manifest],
-    is_seeded: bool,
-    texts: Texts,
-) -> list[tuple[Manifest, Span]]:
-    """The tokens to score, oldest version first. The gateway has checked the reply's shape."""
-    start = events[0]
+def check_claims(request: Generation, events: Sequence[Event], texts: Texts) -> list[Track]:
+    """Returns what is left for the model to check. The gateway has validated the reply's shape."""
+    start, boundary = events[0], rope_boundary(texts.config)
     assert isinstance(start, Start)
-    if start.prompts not in _honest_prompts(job, texts):
+    if start.prompts != texts.prompts(request):
         raise Untrue("it answered another prompt")
-    spans: list[tuple[Manifest, Span]] = []
-    for number, parts in _by_choice(events, manifests).items():
-        given = (job.resume[number] if job.resume else None) or []
-        span = Span(job, number, start.prompts[number // job.n], given, [], texts.ends, is_seeded)
-        _check_text(span, [p for part in parts.values() for p in part if not p.is_prompt], texts)
-        for manifest, part in parts.items():
-            for scored in (_scored_prompt(span, p, texts) for p in part if p.is_prompt):
-                spans += [] if (manifest, scored) in spans else [(manifest, scored)]
-            tokens = [token for piece in part if not piece.is_prompt for token in piece.tokens]
-            spans.append((manifest, span._replace(tokens=tokens)))
-            span = span._replace(before=span.before + [token.id for token in tokens])
-    claimed = (each for _, span in spans for token in span.tokens for each in (token, *token.top))
-    if not all(_is_possible(token, texts) for token in claimed):
-        raise Untrue("its reply has a token or a logprob that is impossible")
-    return sorted((each for each in spans if each[1].tokens), key=lambda each: each[0].version)
+    tracks: list[Track] = []
+    scored: dict[int, tuple[int, list[Token]]] = {}  # for each prompt, its version and its scores
+    for number, pieces in _by_choice(events).items():
+        prompt_number = number // request.n
+        prompt = start.prompts[prompt_number]
+        given = (request.resume[number] if request.resume else None) or []
+        for version, piece in (each for each in pieces if each[1].is_prompt):
+            if ([t.id for t in piece.tokens], piece.text) != (prompt, texts.echo(request, prompt)):
+                raise Untrue("it echoed another prompt")
+            is_scored = request.prompt_top_count is not None and len(prompt) > 1
+            if is_scored and scored.get(prompt_number) != (version, piece.tokens):
+                scored[prompt_number] = version, piece.tokens
+                _check_possible(piece.tokens[1:], texts, has_logprobs=True)
+                tracks.append(scored_prompt(version, piece.tokens, boundary))
+        said = [(version, piece) for version, piece in pieces if not piece.is_prompt]
+        tokens = [token for _, piece in said for token in piece.tokens]
+        _check_possible(tokens, texts, has_logprobs=request.top_count is not None)
+        _check_text(request, number, prompt, given, [piece for _, piece in said], texts)
+        tracks += tracks_of(prompt, given, said, boundary)
+    return tracks
 
 
-def _by_choice(
-    events: Sequence[Event], manifests: Sequence[Manifest]
-) -> dict[int, dict[Manifest, list[Piece]]]:
-    if (versions := [manifest.version for manifest in manifests]) != sorted(versions):
-        raise Untrue("it went back to an older version within one reply")
-    choices: dict[int, dict[Manifest, list[Piece]]] = {}
-    unused = iter(manifests)
+def _by_choice(events: Sequence[Event]) -> dict[int, list[tuple[int, Piece]]]:
+    """Each choice's pieces, with the version that made them."""
+    choices: dict[int, list[tuple[int, Piece]]] = {}
+    version = 0
     for event in events:
-        if isinstance(event, Start):
-            manifest = next(unused)
-            continue
-        for piece in event:
-            choices.setdefault(piece.choice, {}).setdefault(manifest, []).append(piece)
+        if not isinstance(event, Start):
+            for piece in event:
+                choices.setdefault(piece.choice, []).append((version, piece))
+        elif event.version < version:
+            raise Untrue("it went back to an older version within one reply")
+        else:
+            version = event.version
     return choices
 
 
-def _honest_prompts(job: Generation, texts: Texts) -> Iterator[list[list[int]]]:
-    """Some chat templates write the date, which may be another where the volunteer lives."""
-    yield (prompts := texts.prompts(job))
-    if isinstance(job, Chat) and (found := _DATE.search(str(texts.tokenizer.chat_template))):
-        days = (datetime.now() + timedelta(offset) for offset in (0, -1, 1))
-        today, *others = (day.strftime(found[1]) for day in days)
-        for other in others:
-            text = texts.tokenizer.decode(prompts[0]).replace(today, other, 1)
-            yield [texts.tokenizer.encode(text, add_special_tokens=False)]
+def _check_possible(tokens: list[Token], texts: Texts, *, has_logprobs: bool) -> None:
+    for each in (each for token in tokens for each in (token, *token.top)):
+        is_number = each.logprob is not None and math.isfinite(each.logprob)
+        if not 0 <= each.id < texts.vocab_size or (has_logprobs and not is_number):
+            raise Untrue("its reply has a token or a logprob that is impossible")
 
 
-def _scored_prompt(span: Span, piece: Piece, texts: Texts) -> Span:
-    ids = [token.id for token in piece.tokens]
-    if (ids, piece.text) != (span.prompt, texts.echo(span.job, span.prompt)):
-        raise Untrue("it echoed another prompt")
-    return span._replace(choice=None, prompt=ids[:1], before=[], tokens=piece.tokens[1:])
-
-
-def _is_possible(token: Token, texts: Texts) -> bool:
-    has_logprob = token.logprob is not None and math.isfinite(token.logprob)
-    return has_logprob and 0 <= token.id < texts.vocab_size
-
-
-def _check_text(span: Span, said: list[Piece], texts: Texts) -> None:
-    job, given, ids = span.job, span.before, [t.id for piece in said for t in piece.tokens]
-    if not all(0 <= id_ < texts.vocab_size for id_ in ids):
-        raise Untrue("its reply has a token that the model lacks")
-    assert span.choice is not None
-    choice, limit = texts.choice(job, span.choice, span.prompt), texts.limit(job, span.prompt)
-    ours = [choice.add(Token(id_), is_last=at == limit) for at, id_ in enumerate(given + ids, 1)]
+def _check_text(
+    request: Generation,
+    number: int,
+    prompt: list[int],
+    given: list[int],
+    said: list[Piece],
+    texts: Texts,
+) -> None:
+    ids = given + [token.id for piece in said for token in piece.tokens]
+    choice, limit = texts.choice(request, number, prompt), texts.limit(request, prompt)
+    ours = [choice.add(Token(id_), is_last=at == limit) for at, id_ in enumerate(ids, 1)]
     if any(piece.finish for piece in ours[: len(given)]):
         raise Unavailable("the choice had ended before this volunteer was given it")
-    ours = ours[len(given) :] if limit else [Piece(span.choice, "", [], "length")][: len(said)]
+    ours = ours[len(given) :] if limit else [Piece(number, "", [], "length")][: len(said)]
     if any(piece.finish for piece in ours[:-1]):
         raise Untrue("its reply goes on after its end")
     if _ending(said) != _ending(ours):

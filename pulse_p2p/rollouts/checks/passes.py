@@ -1,64 +1,162 @@
-"""Our model's logits for a reply, and how far BF16 arithmetic moves them."""
+"""Our model's logits for tracks, read as their volunteers read them.
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+The model goes through the versions in rising order, and each version reads its stretch of every
+track. It reads a slice at a time through a cache, so memory is linear in a track's length.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-_ROWS_AT_ONCE = 128  # each is as long as the vocabulary
-_MEASURED_LOGITS = 8  # the highest of each row, since the others are seldom picked
+from pulse_p2p.errors import PulseError
+from pulse_p2p.model.live import LiveModel
+from pulse_p2p.model.loading import Recipe, explained
+from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.rollouts.checks.devices import free_bytes
+from pulse_p2p.rollouts.checks.forward import SLICE_TOKENS, Cursor, Forward
+from pulse_p2p.rollouts.checks.noise import dithered
+from pulse_p2p.rollouts.checks.tracks import Track
+from pulse_p2p.store.home import Home
+
+_BATCH_TOKENS = 1 << 14  # in the cache of a batch of short choices, which each copy the prompt's
+_CACHE_SHARE = 0.5  # of a device's free memory, for the caches that wait for a later version
+
+# Takes a track, the position of one of its tokens, and the logits for that token and the next ones.
+See = Callable[[Track, int, torch.Tensor], None]
+Failures = dict[Track, PulseError]
 
 
-def logits_of(
-    model: Any, ids: Sequence[int], count: int, *, as_bf16: bool = False
-) -> Iterator[torch.Tensor]:
-    """The logits that the last `count` of `ids` were drawn from, a slice at a time.
+class Reader:
+    """Our copy of the model on one device, in its own precision. For one thread at a time."""
 
-    The layers run once. Later slices run only the model's head, whose last steps differ from one
-    architecture to another, so we call the whole model and have its body repeat its answer.
-    """
-    inputs, body = torch.tensor([ids[:-1]], device=model.device), model.base_model
-    answers: list[Any] = []
+    def __init__(self, home: Home, device: torch.device, kept: int) -> None:
+        self._live, self._device = LiveModel(home, Recipe(device), kept=kept), device
+        self._forward: Forward | None = None
 
-    def run_once(*args: Any, **kwargs: Any) -> Any:
-        if not answers:
-            answers.append(type(body).forward(body, *args, **kwargs))
-        return answers[0]
+    @property
+    def is_routed(self) -> bool:
+        """Whether the model is a mixture of experts."""
+        return bool(self._forward and self._forward.is_routed)
 
-    positions = torch.arange(len(ids) - 1, device=model.device)[-count:]
-    for rows in torch.split(positions, _ROWS_AT_ONCE):
-        with ExitStack() as stack:
-            body.forward = run_once
-            stack.callback(delattr, body, "forward")
-            if as_bf16:
-                stack.enter_context(_rounding(model))
-            logits = model(input_ids=inputs, use_cache=False, logits_to_keep=rows).logits[0]
-        yield logits if len(logits) == len(rows) else logits[rows]  # a few models give them all
+    @torch.no_grad()
+    def move_to(self, manifest: Manifest) -> Forward:
+        with explained():
+            self._live.move_to(manifest)
+            if not self._forward or self._forward.model is not self._live.model:
+                self._forward = Forward(self._live.model)
+        return self._forward
+
+    @torch.no_grad()
+    def read(
+        self,
+        tracks: Sequence[Track],
+        manifests: Mapping[int, Manifest],
+        see: See,
+        dither: torch.Generator | None = None,
+    ) -> Failures:
+        """Show `see` the logits of each track's tokens, in order. Returns the tracks that fail."""
+        failed: Failures = {}
+        unread = list(tracks)
+        while unread:
+            count = self._how_many_fit(unread)
+            wave, unread = unread[:count], unread[count:]
+            families = _families(wave)
+            for version in sorted({version for track in wave for version in track.versions}):
+                if due := [t for t in wave if version in t.versions and t not in failed]:
+                    with _failing(due, failed):
+                        forward = self.move_to(manifests[version])
+                        with dithered(forward.model, dither) if dither else nullcontext():
+                            for family in families:
+                                family.read(forward, version, see, failed)
+        return failed
+
+    def _how_many_fit(self, tracks: Sequence[Track]) -> int:
+        """A track of one version is read in one go. The others all keep their caches at once."""
+        room = 0.0  # in tokens, which we cannot tell before there is a model
+        if self._forward:
+            room = _CACHE_SHARE * free_bytes(self._device) / self._forward.cache_bytes_per_token
+        for count, track in enumerate(tracks):
+            room -= len(track.ids) if track.stretches[1:] else 0
+            if room < 0 and count:
+                return count
+        return len(tracks)
 
 
-def noise_between(exact: torch.Tensor, rounded: torch.Tensor) -> list[float]:
-    """For each row, the spread of the error in its highest logits."""
-    top = exact.topk(min(_MEASURED_LOGITS, exact.shape[1]))
-    return (rounded.gather(1, top.indices) - top.values).std(1).tolist()
+class _Family:
+    """Tracks whose prompts were read alike. That stem is read once, and its cache is copied."""
+
+    def __init__(self, tracks: list[Track]) -> None:
+        self._unforked, self._stem, self._stem_length = tracks, Cursor(), _stem_length(tracks[0])
+        self._forked: dict[Track, Cursor] = {}
+
+    def read(self, forward: Forward, version: int, see: See, failed: Failures) -> None:
+        for track in [track for track in self._forked if version in track.versions]:
+            with _failing([track], failed):
+                if track not in failed:
+                    _read(forward, self._forked[track], [track], track.read_after(version), see)
+            if track in failed or version == track.versions[-1]:
+                del self._forked[track]
+        if waiting := [track for track in self._unforked if track not in failed]:
+            with _failing(waiting, failed):
+                end = min(waiting[0].read_after(version), self._stem_length)
+                _read(forward, self._stem, waiting[:1], end, see)
+        due = [t for t in waiting if t not in failed and t.read_after(version) > self._stem_length]
+        self._unforked = [t for t in waiting if t.read_after(version) <= self._stem_length]
+        for batch in self._batches(due, version):
+            with _failing(batch, failed):
+                cursor = forward.fork(self._stem, len(batch))
+                _read(forward, cursor, batch, max(t.read_after(version) for t in batch), see)
+                if version < batch[0].versions[-1]:
+                    self._forked[batch[0]] = cursor
+        if not self._unforked:
+            self._stem = Cursor()
+
+    def _batches(self, tracks: list[Track], version: int) -> Iterator[list[Track]]:
+        """Short tracks that end with this version share a pass. The others each have their own."""
+        yield from ([track] for track in tracks if version < track.versions[-1])
+        ending = sorted((t for t in tracks if version == t.versions[-1]), key=lambda t: len(t.ids))
+        while ending:
+            length = len(ending[-1].ids) - 1
+            count = min(SLICE_TOKENS // (length - self._stem_length), _BATCH_TOKENS // length) or 1
+            yield ending[-count:]
+            del ending[-count:]
+
+
+def _stem_length(track: Track) -> int:
+    return track.prompt_length - 1  # the last token gives the first logits, so each track reads it
+
+
+def _families(tracks: Sequence[Track]) -> list[_Family]:
+    alike: dict[object, list[Track]] = {}
+    for track in tracks:
+        length = _stem_length(track)
+        starts = [0, *(stretch.end for stretch in track.stretches)]
+        history = tuple(
+            (v, at) for v, at in zip(track.versions, starts, strict=False) if at < length
+        )
+        alike.setdefault((tuple(track.ids[:length]), history, track.is_long), []).append(track)
+    return [_Family(each) for each in alike.values()]
+
+
+def _read(forward: Forward, cursor: Cursor, tracks: list[Track], end: int, see: See) -> None:
+    """The logits at one position are those of the token at the next."""
+    rows, earliest = [track.ids for track in tracks], min(track.first for track in tracks)
+    for start, stop in forward.slices(cursor.read, end):
+        count = stop - max(start, earliest - 1)
+        found = forward.read(cursor, rows, stop, count, is_long=tracks[0].is_long)
+        for track, logits in zip(tracks, found, strict=True):
+            first, last = max(start + 1, track.first), min(stop, len(track.ids) - 1)
+            if first <= last:
+                see(track, first, logits[first - 1 - stop :][: last + 1 - first])
 
 
 @contextmanager
-def _rounding(model: torch.nn.Module) -> Iterator[None]:
-    """Round what passes between an FP32 model's modules to BF16.
-
-    That needs no second copy of the weights, and on a CPU without BF16 it is 8 times faster.
-    """
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(lambda _, __, out: _rounded(out)))
-            if isinstance(module, torch.nn.Linear):
-                hooks.enter_context(module.register_forward_pre_hook(lambda _, x: _rounded(x)))
-        yield
-
-
-def _rounded(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_rounded, value))
-    is_fp32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
-    return value.bfloat16().float() if is_fp32 else value
+def _failing(tracks: Sequence[Track], failed: Failures) -> Iterator[None]:
+    """An error, such as a lack of memory, fails these tracks. The others go on."""
+    try:
+        with explained():
+            yield
+    except PulseError as error:
+        error.__context__ = None  # tracebacks would keep the tensors of the failed pass alive
+        failed |= dict.fromkeys(tracks, error.with_traceback(None))

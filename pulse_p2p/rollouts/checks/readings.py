@@ -1,9 +1,15 @@
-"""How far each token that a worker claims is from our own logits."""
+"""How far each token that a volunteer claims is from our own logits.
 
+A row of logits is as long as the vocabulary, so the cost lies in how often we go over one. Each
+quantity here is a sum over a row, taken for a few rows at a time, and nothing is sorted.
+"""
+
+import dataclasses
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from functools import cached_property
+from itertools import accumulate, repeat
+from typing import NamedTuple, Self
 
 import torch
 from msgspec.structs import replace
@@ -11,146 +17,225 @@ from msgspec.structs import replace
 from pulse_p2p.api import seeded
 from pulse_p2p.api.backend import Token
 from pulse_p2p.api.requests import Generation
-from pulse_p2p.api.sampling import process
-from pulse_p2p.errors import Unavailable
-from pulse_p2p.rollouts.checks.passes import logits_of, noise_between
+from pulse_p2p.api.sampling import check_finite, process
+from pulse_p2p.rollouts.checks.noise import noise_between, peaks_of
+from pulse_p2p.rollouts.checks.tracks import Track
+from pulse_p2p.rollouts.checks.truncation import Cutoffs, cutoffs
 from pulse_p2p.rollouts.core.verdicts import Reading, Sample
 
 _LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
-_EDGE = 10.0  # noise units around the edge of a truncation, in which a token may be in or out
+_EDGE = 7.0  # noise units around the edge of a truncation, in which a token may be in or out
 _OTHER_TEMPERATURE = 1.2  # the likelihood tests suspect this factor, either way
 _CUT_CHANCE = 0.01  # and that an end token is forced this often
+_VALUES_AT_ONCE = {"cpu": 1 << 21}  # these stay in its cache
+_VALUES_AT_ONCE_ELSEWHERE = 1 << 24
+_LOG2_E = math.log2(math.e)
 
 
-class Span(NamedTuple):
-    """Tokens that one worker made for one choice with one version, or a prompt that it scored."""
+class _Scores:
+    """Rows of FP32 scores whose best is 0, filled up with minus infinity to whole groups."""
 
-    job: Generation
-    choice: int | None  # None for a scored prompt
-    prompt: list[int]
-    before: list[int]  # the choice's earlier tokens
-    tokens: list[Token]
-    ends: Collection[int]  # the model's end tokens
-    is_seeded: bool
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values = values
+
+    @classmethod
+    def of(cls, logits: torch.Tensor, temperature: float = 1.0) -> Self:
+        rows, count = logits.shape
+        values = logits.new_empty(rows, count + -count % seeded.GROUP_SIZE, dtype=torch.float32)
+        values[:, :count], values[:, count:] = logits, -math.inf
+        check_finite(best := values.amax(1, keepdim=True))
+        values -= best
+        return cls(values if temperature == 1 else values.div_(temperature))
+
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        return self.powers(1.0)
+
+    @cached_property
+    def groups(self) -> torch.Tensor:
+        return torch.unflatten(self.weights, 1, (-1, seeded.GROUP_SIZE)).sum(2)
 
     @property
-    def ids(self) -> list[int]:
-        return [*self.prompt, *self.before, *(token.id for token in self.tokens)]
+    def total(self) -> torch.Tensor:
+        return self.groups.sum(1, keepdim=True)
+
+    def powers(self, factor: float) -> torch.Tensor:
+        return (self.values * (factor * _LOG2_E)).exp2_()  # exp is slow on minus infinity
+
+    def at_least(self, least: torch.Tensor) -> "_Scores":
+        return _Scores(self.values.masked_fill(self.values < least, -math.inf))
+
+    def members(self, ids: torch.Tensor) -> torch.Tensor:
+        """The scores in the group of each row's token."""
+        groups = torch.unflatten(self.values, 1, (-1, seeded.GROUP_SIZE))
+        return groups[torch.arange(len(ids), device=ids.device), ids // seeded.GROUP_SIZE]
 
 
-class Slice(NamedTuple):
-    """Our logits for some of a span's tokens, and their noise if it was measured."""
+class _Drawn(NamedTuple):
+    """What a volunteer's sampler drew from."""
 
-    logits: torch.Tensor
-    noises: Sequence[float | None]
-
-
-def slices(model: Any, span: Span, *, measures: bool) -> Iterator[Slice]:
-    rounded = logits_of(model, span.ids, len(span.tokens), as_bf16=True)
-    for logits in logits_of(model, span.ids, len(span.tokens)):
-        if not logits.logsumexp(1).isfinite().all():
-            raise Unavailable("the gateway's own model overflows on this reply")
-        noises = noise_between(logits, next(rounded)) if measures else [None] * len(logits)
-        yield Slice(logits, noises)
+    scores: _Scores  # before any truncation
+    kept: _Scores  # those that it surely kept
+    cutoffs: Cutoffs | None
+    unit: float  # how far a score moves when a logit moves by 1
 
 
-def read(span: Span, own: Iterable[Slice], noise: float) -> Sample:
-    """`noise` is the run's."""
-    job, first = span.job, len(span.prompt) + len(span.before)
-    contexts = list(accumulate(span.ids, lambda context, id_: hash((context, id_))))[first:]
-    readings: list[Reading] = []
-    for logits, noises in own:
-        at = len(readings)
-        tokens = span.tokens[at : at + len(logits)]
-        gaps, levers = _gaps(logits, tokens)
-        of_sampler = []
-        if span.choice is not None:
-            made = span.before + [token.id for token in span.tokens]
-            earlier = [made[: len(span.before) + at + row] for row in range(len(logits))]
-            whole = replace(job, top_k=0, top_p=1.0, min_p=0.0)
-            scores = process(logits, whole, span.prompt, earlier, span.ends)
-            edges = logits.new_tensor([[_EDGE * max(noise, each or 0)] for each in noises])
-            of_sampler = _sampler_columns(span, scores, tokens, first + at, edges)
-        columns = [contexts[at:], gaps.tolist(), levers.tolist(), noises]
-        readings += map(Reading, *columns, *(column.tolist() for column in of_sampler))
-    return Sample(None if span.choice is None else hash((job.seed, span.choice)), readings)
+class Findings:
+    """What our logits have shown of one track."""
+
+    def __init__(
+        self, track: Track, request: Generation, ends: Collection[int], *, is_seeded: bool
+    ) -> None:
+        self.track = track
+        self.noise = 0.0  # the run's, which the verifier keeps current
+        self._request, self._ends, self._is_seeded = request, ends, is_seeded
+        self._ids = torch.tensor(track.ids)
+        self._peaks: dict[int, torch.Tensor] = {}  # by the position that a slice starts at
+        self._columns: dict[int, torch.Tensor] = {}
+        self._noises: torch.Tensor | None = None  # of each token, once it has been measured
+
+    @property
+    def depends_on_noise(self) -> bool:
+        """Whether `read` must see the track again once its own noise is known."""
+        return self.track.choice is not None and self._request.truncates
+
+    def with_other_rope(self) -> "Findings":
+        track = dataclasses.replace(self.track, is_long=not self.track.is_long)
+        return Findings(track, self._request, self._ends, is_seeded=self._is_seeded)
+
+    def read(self, position: int, logits: torch.Tensor) -> None:
+        """Take the logits of the tokens from `position` on. The track's first starts afresh."""
+        if position == self.track.first:
+            self._peaks, self._columns = {}, {}
+        most = _VALUES_AT_ONCE.get(logits.device.type, _VALUES_AT_ONCE_ELSEWHERE)
+        for rows in torch.split(logits, max(most // logits.shape[1], 1)):
+            self._peaks[position] = peaks_of(rows).cpu()
+            self._columns[position] = torch.stack(self._compare(position, rows)).cpu()
+            position += len(rows)
+
+    def measure(self, position: int, nudged: torch.Tensor) -> None:
+        """Take the logits of a dithered pass. Each token keeps the highest noise found for it."""
+        check_finite(nudged)
+        if self._noises is None:
+            self._noises = torch.zeros(len(self.track.tokens))
+        if len(self._peaks) > 1:
+            self._peaks = {self.track.first: torch.cat(list(self._peaks.values()))}
+        rows = self._rows(position, len(nudged))
+        found = noise_between(self._peaks[self.track.first][rows], peaks_of(nudged).cpu())
+        self._noises[rows] = self._noises[rows].maximum(found)
+
+    def sample(self, *, is_routed: bool) -> Sample:
+        track = self.track
+        contexts = list(accumulate(track.ids, lambda context, id_: hash((context, id_))))
+        gaps, levers, *of_sampler = torch.cat(list(self._columns.values()), 1).tolist()
+        noises = repeat(None) if self._noises is None else self._noises.tolist()
+        readings = list(map(Reading, contexts[track.first :], gaps, levers, noises, *of_sampler))
+        seed = None if track.choice is None else hash((self._request.seed, track.choice))
+        return Sample(seed, readings, is_routed)
+
+    def _rows(self, position: int, count: int) -> slice:
+        return slice(position - self.track.first, position - self.track.first + count)
+
+    def _compare(self, position: int, logits: torch.Tensor) -> list[torch.Tensor]:
+        """The fields of a `Reading` from `gap` on, without its noise."""
+        request, raw = self._request, _Scores.of(logits)
+        tokens = self.track.tokens[self._rows(position, len(logits))]
+        model = _Drawn(raw, raw, None, 1.0)
+        if self.track.choice is None:
+            return _gaps(model, tokens)
+        drawn = self._drawn_from(position, logits, raw)
+        ids = self._ids[position : position + len(logits)].to(logits.device)
+        if request.top_count is None:
+            of_logprobs = [raw.values.new_zeros(len(ids)), raw.values.new_ones(len(ids))]
+        else:
+            of_logprobs = _gaps(drawn if request.wants_processed_logprobs else model, tokens)
+        return [*of_logprobs, *self._of_sampler(drawn, ids, position)]
+
+    def _drawn_from(self, position: int, logits: torch.Tensor, raw: _Scores) -> _Drawn:
+        request, scores = self._request, raw
+        temperature = 1.0 if request.is_greedy else request.temperature
+        unit = max(request.repetition_penalty, 1 / request.repetition_penalty) / temperature
+        if request.shifts_logits:
+            ids, length = self._ids.to(logits.device), self.track.prompt_length
+            made = [ids[length : position + row] for row in range(len(logits))]
+            only_shifts = replace(request, temperature=0.0)
+            shifted = process(logits.float(), only_shifts, ids[:length], made, self._ends)
+            scores = _Scores.of(shifted, temperature)
+        elif temperature != 1:
+            scores = _Scores(raw.values / temperature)
+        if not request.truncates:
+            return _Drawn(scores, scores, None, unit)
+        noises = torch.full((len(logits),), self.noise)
+        if self._noises is not None:
+            usual = max(self.noise, float(self._noises.square().mean().sqrt()))
+            noises = self._noises[self._rows(position, len(logits))].clamp(min=usual)
+        edges = (_EDGE * unit * noises[:, None]).to(logits.device)
+        found = cutoffs(scores.values, scores.weights, request, edges)
+        return _Drawn(scores, scores.at_least(found.surely), found, unit)
+
+    def _of_sampler(self, drawn: _Drawn, ids: torch.Tensor, position: int) -> list[torch.Tensor]:
+        """The fields of a `Reading` from `margin` on."""
+        request, choice = self._request, self.track.choice
+        own = drawn.scores.values.gather(1, ids[:, None])
+        if request.is_greedy:
+            return [-own[:, 0] / drawn.unit]
+        maybe = drawn.cutoffs.maybe if drawn.cutoffs else torch.full_like(own, -math.inf)
+        margins = (maybe - own)[:, 0].clamp(min=0)
+        if self._is_seeded:
+            assert request.seed is not None and choice is not None
+            draws = [seeded.Draw(request.seed, choice, position + row) for row in range(len(ids))]
+            members = drawn.scores.members(ids)
+            members = members.masked_fill(members < maybe.minimum(own), -math.inf)
+            rivals = drawn.kept.members(ids), drawn.kept.groups.log()
+            margins = margins.maximum(seeded.margins(members, *rivals, ids, draws))
+        margins = margins.where(own[:, 0].isfinite(), math.inf) / drawn.unit
+        ends = {*request.stop_token_ids, *(() if request.ignore_eos else self._ends)}
+        ratios = _likelihood_ratios(drawn.kept, ids, ends)
+        return [margins, torch.full_like(margins, request.temperature), *ratios]
 
 
-def _gaps(logits: torch.Tensor, tokens: list[Token]) -> tuple[torch.Tensor, torch.Tensor]:
+def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     """Each logprob's gap and lever, or the mean of its alternatives' if those are further off."""
-    width = max(len(token.top) for token in tokens)
+    scores, width = drawn.scores, max(len(token.top) for token in tokens)
     rows = [[token, *token.top, *[token] * (width - len(token.top))] for token in tokens]
-    ids = torch.tensor([[token.id for token in row] for row in rows], device=logits.device)
-    claimed = logits.new_tensor([[token.logprob for token in row] for row in rows])
-    logprobs = logits.log_softmax(1)
-    ours = logprobs.gather(1, ids).clamp(min=_LEAST_LOGPROB)
-    gaps = (claimed.clamp(min=_LEAST_LOGPROB) - ours).abs()
+    ids = torch.tensor([[token.id for token in row] for row in rows], device=scores.values.device)
+    claimed = scores.values.new_tensor([[token.logprob for token in row] for row in rows])
+    own, claimed = scores.values.gather(1, ids), claimed.clamp(min=_LEAST_LOGPROB)
+    # After a truncation, the total lies between that of what was surely kept and what may be.
+    possible = scores.at_least(drawn.cutoffs.maybe) if drawn.cutoffs else scores
+    least = (own - possible.total.log()).clamp(min=_LEAST_LOGPROB)
+    most = (own - drawn.kept.total.log()).nan_to_num(_LEAST_LOGPROB).clamp(_LEAST_LOGPROB, 0)
+    gaps = (least - claimed).maximum(claimed - most).clamp(min=0)
+    if drawn.cutoffs:
+        if_in = gaps.maximum((drawn.cutoffs.maybe - own).nan_to_num(0.0))
+        if_out = gaps.minimum((own - drawn.cutoffs.surely).nan_to_num(0.0).clamp(min=0))
+        is_out = claimed == _LEAST_LOGPROB
+        is_out[:, 0] = False  # the token that was drawn was kept
+        gaps = if_out.where(is_out, if_in)
     # A logprob's error is its own logit's, less the average of all, weighted by probability.
-    levers = (1 - 2 * ours.exp() + (2 * logprobs).exp().sum(1, keepdim=True)).clamp(min=0).sqrt()
+    spread = torch.linalg.vector_norm(possible.weights, dim=1, keepdim=True) / possible.total
+    levers = (1 - 2 * least.exp() + spread.square()).clamp(min=0).sqrt()
+    gaps = gaps / drawn.unit
     if not width:
-        return gaps[:, 0], levers[:, 0]
+        return [gaps[:, 0], levers[:, 0]]
     gap, lever = gaps[:, 1:].mean(1), levers[:, 1:].mean(1)
     is_worse = gap * levers[:, 0] > gaps[:, 0] * lever
-    return gap.where(is_worse, gaps[:, 0]), lever.where(is_worse, levers[:, 0])
+    return [gap.where(is_worse, gaps[:, 0]), lever.where(is_worse, levers[:, 0])]
 
 
-def _sampler_columns(
-    span: Span, scores: torch.Tensor, tokens: list[Token], position: int, edges: torch.Tensor
-) -> list[torch.Tensor]:
-    """The fields of a `Reading` from `margin` on. `scores` are not truncated."""
-    job, ids = span.job, torch.tensor([token.id for token in tokens], device=scores.device)
-    own = scores.gather(1, ids[:, None])[:, 0]
-    stretch = max(job.repetition_penalty, 1 / job.repetition_penalty)  # of the noise in a logit
-    if job.is_greedy:
-        return [(scores.amax(1) - own) / stretch]
-    surely, maybe = _cutoffs(scores, job, edges * stretch / job.temperature)
-    kept = scores.masked_fill(scores < surely, -math.inf)
-    margins = (maybe[:, 0] - own).clamp(min=0)
-    if span.is_seeded:
-        assert job.seed is not None and span.choice is not None
-        draws = [seeded.Draw(job.seed, span.choice, position + row) for row in range(len(ids))]
-        possible = scores.masked_fill(scores < torch.minimum(maybe, own[:, None]), -math.inf)
-        margins = torch.maximum(margins, seeded.margins(possible, kept, ids, draws))
-    margins = margins.where(own.isfinite(), math.inf) * job.temperature / stretch
-    # Among the tokens that were surely kept, the chances are the same wherever the edge fell.
-    is_kept = own.isfinite() & (own >= surely[:, 0])
-    ends = [*job.stop_token_ids, *(() if job.ignore_eos else span.ends)]
-    ratios = [ratio.where(is_kept, 0.0) for ratio in _likelihood_ratios(kept, ids, ends)]
-    return [margins, torch.full_like(margins, job.temperature), *ratios]
+def _likelihood_ratios(kept: _Scores, ids: torch.Tensor, ends: set[int]) -> list[torch.Tensor]:
+    """`colder`, `hotter` and `cut` of a `Reading`.
 
-
-def _cutoffs(
-    scores: torch.Tensor, job: Generation, edges: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The least scores that an honest worker's truncation surely keeps, and that it may keep."""
-    surely = maybe = torch.full_like(edges, -math.inf)
-    if job.min_p:
-        surely = maybe = scores.amax(1, keepdim=True) + math.log(job.min_p)
-    if 0 < job.top_k < scores.shape[1]:
-        best = scores.topk(job.top_k + 1).values
-        surely, maybe = surely.maximum(best[:, -1:]), maybe.maximum(best[:, -2:-1])
-    if job.top_p < 1:
-        ranked = scores.sort(descending=True).values
-        odds = math.log(job.top_p / (1 - job.top_p))
-        # Some engines take top_p of what the other truncations leave, and some of the whole.
-        left = ranked.masked_fill(ranked < surely + edges, -math.inf).softmax(1).nan_to_num(1.0)
-        fewest = (left.cumsum(1) < (odds - edges).sigmoid()).sum(1, keepdim=True)
-        most = (ranked.softmax(1).cumsum(1) < (odds + edges).sigmoid()).sum(1, keepdim=True)
-        last = scores.shape[1] - 1
-        surely = surely.maximum(ranked.gather(1, (fewest + 1).clamp(max=last)))
-        maybe = maybe.maximum(ranked.gather(1, most.clamp(max=last)))
-    return surely + edges, maybe - edges
-
-
-def _likelihood_ratios(
-    scores: torch.Tensor, ids: torch.Tensor, ends: list[int]
-) -> list[torch.Tensor]:
-    """`colder`, `hotter` and `cut` of a `Reading`."""
-    fair = scores.log_softmax(1)
-    own = fair.gather(1, ids[:, None])[:, 0]
-    factors = _OTHER_TEMPERATURE, 1 / _OTHER_TEMPERATURE
-    colder, hotter = (own * (factor - 1) - (fair * factor).logsumexp(1) for factor in factors)
-    end_ids = ids.new_tensor(sorted({end for end in ends if end < scores.shape[1]}))
-    forced = math.log(_CUT_CHANCE) - fair[:, end_ids].logsumexp(1)
+    Among the tokens that were surely kept, the chances are the same wherever the edge fell. Any
+    other token says nothing.
+    """
+    own, total = kept.values.gather(1, ids[:, None])[:, 0], kept.total[:, 0].log()
+    colder, hotter = (
+        own * (factor - 1) + total - kept.powers(factor).sum(1).log()
+        for factor in (_OTHER_TEMPERATURE, 1 / _OTHER_TEMPERATURE)
+    )
+    end_ids = ids.new_tensor(sorted(end for end in ends if end < kept.values.shape[1]))
+    forced = math.log(_CUT_CHANCE) + total - kept.values[:, end_ids].logsumexp(1)
     forced = forced.where(torch.isin(ids, end_ids), -math.inf)
-    return [colder, hotter, forced.logaddexp(own.new_tensor(math.log1p(-_CUT_CHANCE)))]
+    cut = forced.logaddexp(own.new_tensor(math.log1p(-_CUT_CHANCE)))
+    return [ratio.where(own.isfinite(), 0.0) for ratio in (colder, hotter, cut)]

@@ -1,67 +1,207 @@
-"""Checks a volunteer's reply on our own copy of the version that it names."""
+"""Checks volunteers' replies on our own copy of the versions that they name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from pulse_p2p.api.backend import Event
-from pulse_p2p.api.requests import Chat, Generation
-from pulse_p2p.api.tokenizer import Texts
-from pulse_p2p.model.differences import changed_file
-from pulse_p2p.model.live import LiveModel
-from pulse_p2p.model.loading import Recipe
+from pulse_p2p.api.backend import Start
+from pulse_p2p.api.files import SmallFiles
+from pulse_p2p.api.requests import Chat
+from pulse_p2p.errors import PulseError, Unavailable
+from pulse_p2p.model.loading import explained, usable_device
 from pulse_p2p.protocols.records.signed import Manifest
-from pulse_p2p.rollouts.checks.claims import Untrue, spans_of
-from pulse_p2p.rollouts.checks.readings import read, slices
-from pulse_p2p.rollouts.core.verdicts import Judge, Sample, Verdict
+from pulse_p2p.rollouts.checks.claims import Untrue, check_claims
+from pulse_p2p.rollouts.checks.devices import choose
+from pulse_p2p.rollouts.checks.passes import Reader
+from pulse_p2p.rollouts.checks.readings import Findings
+from pulse_p2p.rollouts.checks.tracks import TooCostly, Track, long_ropes
+from pulse_p2p.rollouts.core.verdicts import Judge, Reply, Sample, Verdict
 from pulse_p2p.store.home import Home
+
+_MOST_MEASUREMENTS = 2  # one can miss a rounding that the volunteer's machine happened to make
+
+
+@dataclass(eq=False)
+class _Case:
+    """One reply on its way to a verdict."""
+
+    reply: Reply
+    outcome: Verdict | PulseError | None = None
+    manifests: dict[int, Manifest] = field(default_factory=dict)
+    findings: list[Findings] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    has_long_rope: bool = False
+
+    @property
+    def distance(self) -> float:
+        return sum(r.gap + r.margin for sample in self.samples for r in sample.readings)
 
 
 class Verifier:
-    """For one thread at a time. It opens the home and loads the model at its first check."""
+    """Its methods block, and are for one thread at a time. The home need not exist until they run.
 
-    def __init__(self, home: Path, device: torch.device, max_lag: int) -> None:
-        # A version may be published while a reply is being made, so we keep one more.
-        self._open = lambda: LiveModel(Home(home), Recipe(device, "float32"), kept=max_lag + 1)
-        self._live: LiveModel | None = None
-        self._texts: Texts | None = None
+    Each of `devices` gets a copy of the model and a share of the work. Without any, it takes a GPU
+    that has room to spare, or else the CPU.
+    """
+
+    def __init__(self, home: Path, devices: Sequence[str], max_lag: int) -> None:
         self.judge = Judge()
+        self.devices: list[torch.device] = []  # once `fit` has chosen them
+        self._path, self._named = home, [usable_device(name) for name in devices]
+        self._kept = max_lag + 1  # a version may be published while a reply is being made
+        self._small_files, self._readers = SmallFiles(home), list[Reader]()
+        self._measurements = 0
 
-    def check(
-        self,
-        worker: str,
-        job: Generation,
-        events: Sequence[Event],
-        manifests: Sequence[Manifest],
-        is_seeded: bool,
-    ) -> Verdict:
-        """Raises `PulseError` if we cannot tell, such as when the version is no longer held."""
-        judge, (_, texts) = self.judge, self._at(manifests[0])
+    def fit(self, model_bytes: int) -> None:
+        """Choose the devices, or refuse for lack of memory. The other methods call it too."""
+        self.devices = self.devices or choose(self._named, model_bytes)
+
+    def follow(self) -> None:
+        """Move to the newest held version, if there is one. Raises if it cannot be loaded.
+
+        Checks work without this. With it, they can go back to versions that the home has pruned.
+        """
+        self._home.refresh()
+        if newest := self._home.newest_held():
+            for reader in self._readers_for(newest):
+                reader.move_to(newest)
+
+    def check(self, replies: Sequence[Reply]) -> list[Verdict | PulseError]:
+        """A verdict on each reply, or else why we cannot tell, which is no fault of its volunteer.
+
+        The replies go through their versions together, so many at once cost less than one by one.
+        """
+        cases = [self._open(reply) for reply in replies]
+        self._read(cases, Findings.read)
+        self._try_other_ropes(self._alarming([case for case in cases if case.has_long_rope]))
+        routine = _unsettled(cases)[:1] if self.judge.is_due else []
+        for _ in range(_MOST_MEASUREMENTS):
+            self._measure([*dict.fromkeys([*routine, *self._alarming(cases)])])
+            routine = []
+        at_fault: set[str] = set()
+        return [self._close(case, at_fault) for case in cases]
+
+    @cached_property
+    def _home(self) -> Home:
+        return Home(self._path)
+
+    def _readers_for(self, manifest: Manifest) -> list[Reader]:
+        if not self._readers:
+            self.fit(manifest.model_bytes)
+            self._readers = [Reader(Home(self._path), each, self._kept) for each in self.devices]
+        return self._readers
+
+    def _open(self, reply: Reply) -> _Case:
+        """Check all that needs no model, and find what the model must read."""
+        case, request = _Case(reply), reply.request
         try:
-            spans = spans_of(job, events, manifests, is_seeded, texts)
-        except Untrue as error:
-            if isinstance(job, Chat) and job.tools:  # its transformers may parse calls otherwise
-                return judge.evidence(worker).doubt(str(error))
-            return Verdict(fault=str(error))
-
-        @torch.no_grad()
-        def samples(measures: bool) -> list[Sample]:
-            return [
-                read(span, slices(self._at(manifest)[0], span, measures=measures), judge.noise)
-                for manifest, span in spans
+            self._home.refresh()
+            starts = [event for event in reply.events if isinstance(event, Start)]
+            first, *_ = (self._manifest(start.version, start.weights_id) for start in starts)
+            self._readers_for(first)
+            with explained():
+                texts = self._small_files.texts(first)
+            tracks = check_claims(request, reply.events, texts)
+            case.has_long_rope = bool(long_ropes(texts.config))
+            case.manifests = {v: self._manifest(v) for track in tracks for v in track.versions}
+            case.findings = [
+                Findings(track, request, texts.ends, is_seeded=reply.is_seeded) for track in tracks
             ]
+        except (Untrue, TooCostly) as error:
+            # Another release of transformers may parse tool calls differently.
+            if isinstance(error, TooCostly) or (isinstance(request, Chat) and request.tools):
+                case.outcome = self.judge.suspicion(reply.worker).doubt(str(error))
+            else:
+                case.outcome = Verdict(fault=str(error))
+        except PulseError as error:
+            case.outcome = error
+        return case
 
-        found = samples(judge.is_due)
-        if not judge.is_due and judge.evidence(worker).is_alarmed_by(found, judge.noise):
-            found = samples(True)
-        return judge.weigh(worker, found)
+    def _manifest(self, version: int, weights_id: bytes | None = None) -> Manifest:
+        manifest = self._home.ledger.line.get(version)
+        if not manifest or weights_id not in (None, manifest.weights_id):
+            raise Unavailable(f"version {version} of this reply has been pruned or revoked")
+        return manifest
 
-    def _at(self, manifest: Manifest) -> tuple[Any, Texts]:
-        live = self._live = self._live or self._open()
-        files = live.files
-        live.move_to(manifest)
-        if not self._texts or changed_file(files, live.files):
-            self._texts = Texts(live.files)
-        return live.model, self._texts
+    def _alarming(self, cases: Sequence[_Case]) -> list[_Case]:
+        """The cases of each volunteer whose replies would, together, count against it."""
+        by_volunteer: dict[str, list[_Case]] = {}
+        for case in _unsettled(cases):
+            by_volunteer.setdefault(case.reply.worker, []).append(case)
+        alarming: list[_Case] = []
+        for worker, own in by_volunteer.items():
+            samples = [sample for case in own for sample in case.samples]
+            if self.judge.suspicion(worker).is_alarmed_by(samples, self.judge.noise):
+                alarming += own
+        return alarming
+
+    def _try_other_ropes(self, cases: Sequence[_Case]) -> None:
+        """Engines differ on where LongRoPE's long factors begin: vLLM may use them for all."""
+        others = [replace(c, findings=[f.with_other_rope() for f in c.findings]) for c in cases]
+        self._read(others, Findings.read)
+        for case, other in zip(cases, others, strict=True):
+            if other.outcome is not None or other.distance < case.distance:
+                case.outcome, case.findings = other.outcome, other.findings
+                case.samples = other.samples
+
+    def _measure(self, cases: Sequence[_Case]) -> None:
+        """Find the noise of these replies themselves, by which they are then judged."""
+        self._measurements += bool(cases)
+        self._read(cases, Findings.measure, seed=self._measurements)
+        again = [case for case in cases if any(each.depends_on_noise for each in case.findings)]
+        self._read(again, Findings.read)
+
+    def _read(
+        self,
+        cases: Sequence[_Case],
+        see: Callable[[Findings, int, torch.Tensor], None],
+        seed: int | None = None,
+    ) -> None:
+        """One pass over these cases, shared among the devices. With a `seed`, it is dithered."""
+        if not (cases := _unsettled(cases)):
+            return
+        manifests = {v: manifest for case in cases for v, manifest in case.manifests.items()}
+        findings = {each.track: each for case in cases for each in case.findings}
+        for each in findings.values():
+            each.noise = self.judge.noise
+
+        def read(reader: Reader, tracks: list[Track]) -> dict[Track, PulseError]:
+            dither = None if seed is None else torch.Generator().manual_seed(seed)
+            return reader.read(tracks, manifests, lambda t, *rest: see(findings[t], *rest), dither)
+
+        with ThreadPoolExecutor(len(self._readers), "pulse-p2p checker") as threads:
+            found = threads.map(read, self._readers, _shares(list(findings), len(self._readers)))
+            failed = {track: error for errors in found for track, error in errors.items()}
+        is_routed = any(reader.is_routed for reader in self._readers)
+        for case in cases:
+            case.outcome = next((failed[f.track] for f in case.findings if f.track in failed), None)
+            if case.outcome is None:
+                case.samples = [each.sample(is_routed=is_routed) for each in case.findings]
+
+    def _close(self, case: _Case, at_fault: set[str]) -> Verdict | PulseError:
+        worker, outcome = case.reply.worker, case.outcome
+        if outcome is None and worker in at_fault:
+            return Verdict(doubt="an earlier reply of its volunteer has just failed")
+        if outcome is None:
+            outcome = self.judge.weigh(worker, case.samples)
+        if isinstance(outcome, Verdict) and outcome.fault:
+            at_fault.add(worker)
+        return outcome
+
+
+def _unsettled(cases: Sequence[_Case]) -> list[_Case]:
+    return [case for case in cases if case.outcome is None]
+
+
+def _shares(tracks: list[Track], count: int) -> list[list[Track]]:
+    """Parts with about as many tokens each. Neighbours stay together, as they share a prompt."""
+    ends = list(accumulate(len(track.ids) for track in tracks))
+    shares: list[list[Track]] = [[] for _ in range(count)]
+    for track, end in zip(tracks, ends, strict=True):
+        shares[(end - 1) * count // ends[-1]].append(track)
+    return shares

@@ -1,12 +1,12 @@
-"""When the evidence against a worker is enough to call it a cheat.
+"""When what the checks have shown of a volunteer is enough to call it a cheat.
 
 Arithmetic differs between machines, so no test is an equality. The verifier turns each token into
-a `Reading`, and each test gives the reading a score that is negative on average if the worker is
-honest. A test adds up its scores over all of a worker's replies, but never goes below zero (Page's
-CUSUM), so honest work earns no credit that a worker could cheat on later.
+a `Reading`, and each test gives the reading a score that is negative on average if the volunteer is
+honest. A test adds up its scores over all of a volunteer's replies, but never goes below zero
+(Page's CUSUM), so honest work earns no credit that a volunteer could cheat on later.
 
-Distances are in units of noise: how far BF16 arithmetic moves this model's logits. The verifier
-measures that on some replies, and the `Judge` keeps the run's recent average.
+Distances are in units of noise: how far two honest machines' logits are apart for this model. The
+verifier measures that on some replies, and the `Judge` keeps the run's recent average.
 """
 
 import math
@@ -14,7 +14,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-RECORD_TOKENS = 1000  # a worker has a record after this many; a cheat is caught well before
+from cachetools import LRUCache
+
+from pulse_p2p.api.backend import Event
+from pulse_p2p.api.requests import Generation
+
+RECORD_TOKENS = 1000  # a volunteer has a record after this many; a cheat is caught well before
 
 # A distance scores what it exceeds the allowance by, less a leak. Errors of any shape exceed 4 by
 # at most a 16th of their mean square on average, so the leak forgives twice our own mean square.
@@ -24,23 +29,36 @@ _LEAST_LEVER = 0.05  # the logprob of a nearly certain token is still rounded
 _LIKELIHOOD_LIMIT = 20.0  # a fair sampler gets there at most once in e^20 tokens
 _COLDEST = 4.0  # at a temperature of fewer noise units, noise passes for a higher one
 
+# In a mixture of experts, rounding sends some tokens to another expert, which can move their logits
+# by any amount. With each score capped at this, errors of any shape rarely add up to the limit.
+_MOST_IF_ROUTED = 5.0
+
 # These three are shares of a test's limit.
-_ALARM = 0.1  # from here, the noise of the reply itself is measured before it is judged
-_DOUBT = 0.6  # from here, a reply that adds to the evidence is not returned
-_MOST_PER_TOKEN = 0.7  # one token never convicts: rounding can send it to another expert
+_ALARM = 0.1  # a reply that would leave a sum above this has its own noise measured first
+_DOUBT = 0.6  # a reply that takes a sum this high is not returned
+_MOST_PER_TOKEN = 0.7  # one token never convicts
 
 _LEAST_NOISE = 1e-4
-_FIRST_MEASURED_TOKENS = 256
+_MEASURED_AT_ONCE = 256  # tokens that the first average needs, and that one reply counts for
 _MEASURED_TOKENS = 2048  # the average forgets older ones, as training changes the model
 _MEASURE_EVERY = 32  # checks
-_REMEMBERED = 256  # contexts for each test, and seeds for each worker
-_REMEMBERED_WORKERS = 10_000
+_REMEMBERED = 256  # contexts for each test, and seeds for each volunteer
+_REMEMBERED_VOLUNTEERS = 10_000
+
+
+class Reply(NamedTuple):
+    """What is checked: a volunteer's answer to one job, whole or cut off."""
+
+    worker: str
+    request: Generation  # as it was sent
+    events: Sequence[Event]  # as the transcript accepted them
+    is_seeded: bool  # whether the volunteer draws with our sampler
 
 
 class Verdict(NamedTuple):
     """A reply may be returned only if it has neither a `fault` nor a `doubt`."""
 
-    fault: str | None = None  # why its worker is to be dropped
+    fault: str | None = None  # why its volunteer is to be dropped
     doubt: str | None = None
     has_record: bool = False
 
@@ -54,7 +72,7 @@ class Reading(NamedTuple):
     noise: float | None  # at this position, if it was measured
     margin: float = 0.0  # how far our logits must move for the sampler to give this token
     temperature: float = 0.0
-    # The log of how much likelier the token is than from a fair sampler, if the worker...
+    # The log of how much likelier the token is than from a fair sampler, if the volunteer...
     colder: float = 0.0  # ...lowers the temperature
     hotter: float = 0.0  # ...raises it
     cut: float = 0.0  # ...now and then forces an end token
@@ -65,13 +83,16 @@ class Sample(NamedTuple):
 
     seed: int | None  # None for a prompt that was only scored
     readings: Sequence[Reading]
+    is_routed: bool = False  # whether the model is a mixture of experts
 
 
 class _Test(NamedTuple):
     fault: str
     limit: float
     score: Callable[[Reading, float], float]
-    is_of_chance: bool = False  # an honest worker's scores come from its draws, not from rounding
+    is_of_chance: bool = (
+        False  # an honest volunteer's scores come from its draws, not from rounding
+    )
 
 
 def _distance_test(fault: str, distance: Callable[[Reading], float]) -> _Test:
@@ -103,22 +124,29 @@ TESTS = (
 
 
 class _Sum:
-    """One test's evidence, as a share of its limit."""
+    """What one test has found, as a share of its limit."""
 
     def __init__(self, test: _Test, total: float = 0.0) -> None:
         self.test, self.total = test, total
-        self._counted: dict[int, float] = {}
+        self._counted = LRUCache[int, float](_REMEMBERED)
 
-    def add(self, readings: Sequence[Reading], noise: float) -> float:
-        """Returns the highest total that these readings brought about."""
-        peak = 0.0
-        for reading in readings:
-            score = self.test.score(reading, max(noise, reading.noise or 0.0)) / self.test.limit
+    def add(self, samples: Sequence[Sample], noise: float) -> float:
+        """Returns the highest total that these samples brought about."""
+        return max((self._add(sample, noise) for sample in samples), default=0.0)
+
+    def _add(self, sample: Sample, noise: float) -> float:
+        test, peak, noise = self.test, 0.0, max(noise, _root_mean_square(_measured([sample])))
+        for reading in sample.readings:
+            score = test.score(reading, max(noise, reading.noise or 0.0))
+            if sample.is_routed and not test.is_of_chance and score < math.inf:
+                score = min(score, _MOST_IF_ROUTED)
             if score > 0:
-                self.total += self._unseen(min(score, _MOST_PER_TOKEN), reading.context)
+                self.total += self._unseen(
+                    min(score / test.limit, _MOST_PER_TOKEN), reading.context
+                )
                 peak = max(peak, self.total)
             elif self.total:
-                self.total = max(self.total + score, 0.0)
+                self.total = max(self.total + score / test.limit, 0.0)
                 if not self.total:
                     self._counted.clear()
         return peak
@@ -127,15 +155,13 @@ class _Sum:
         """Rounding errors repeat when a prompt does, so a token in one context counts only once."""
         if self.test.is_of_chance:
             return score
-        before = self._counted.pop(context, 0.0)
+        before = self._counted.get(context, 0.0)
         self._counted[context] = max(score, before)
-        if len(self._counted) > _REMEMBERED:
-            del self._counted[next(iter(self._counted))]
         return max(score - before, 0.0)
 
 
-class Evidence:
-    """What the checks of one worker have shown."""
+class Suspicion:
+    """What the checks of one volunteer have shown."""
 
     def __init__(self) -> None:
         self.tokens = 0  # since it was last in doubt
@@ -144,14 +170,11 @@ class Evidence:
         self._seeds = deque[int](maxlen=_REMEMBERED)
 
     def add(self, samples: Sequence[Sample], noise: float) -> Verdict:
-        every = [reading for sample in samples for reading in sample.readings]
-        fresh: list[Reading] = []
-        for seed, readings in samples:
-            self.tokens += len(readings) if seed is not None else 0
-            if seed is not None and seed not in self._seeds:  # or one lucky draw would count twice
-                self._seeds.append(seed)
-                fresh += readings
-        self.peaks = [s.add(fresh if s.test.is_of_chance else every, noise) for s in self._sums]
+        drawn = [sample for sample in samples if sample.seed is not None]
+        self.tokens += sum(len(sample.readings) for sample in drawn)
+        fresh = [s for s in drawn if s.seed not in self._seeds]  # or a lucky draw would count twice
+        self._seeds += {sample.seed for sample in fresh if sample.seed is not None}
+        self.peaks = [s.add(fresh if s.test.is_of_chance else samples, noise) for s in self._sums]
         peak, reason = max(zip(self.peaks, (test.fault for test in TESTS), strict=True))
         if peak >= 1:
             return Verdict(fault=reason)
@@ -160,50 +183,54 @@ class Evidence:
         return Verdict(has_record=self.tokens >= RECORD_TOKENS)
 
     def doubt(self, reason: str) -> Verdict:
-        """The worker must earn its record again."""
+        """The volunteer must earn its record again."""
         self.tokens = 0
         return Verdict(doubt=reason)
 
     def is_alarmed_by(self, samples: Sequence[Sample], noise: float) -> bool:
-        readings = [reading for sample in samples for reading in sample.readings]
-        trials = (_Sum(s.test, s.total) for s in self._sums if not s.test.is_of_chance)
-        return any(trial.add(readings, noise) >= _ALARM for trial in trials)
+        """Whether these would count against the volunteer, now or later. Nothing is recorded."""
+        for trial in (_Sum(s.test, s.total) for s in self._sums if not s.test.is_of_chance):
+            peak = trial.add(samples, noise)
+            if peak >= _DOUBT or (peak and trial.total >= _ALARM):
+                return True
+        return False
 
 
 class Judge:
-    """The run's noise, and the evidence against each of its workers."""
+    """The run's noise, and the suspicion of each of its volunteers."""
 
     def __init__(self) -> None:
         self.noise = _LEAST_NOISE
         self._measured = deque[float](maxlen=_MEASURED_TOKENS)
         self._unmeasured_checks = 0
-        self._workers: dict[str, Evidence] = {}
+        self._suspicions = LRUCache[str, Suspicion](_REMEMBERED_VOLUNTEERS)
 
     @property
     def is_due(self) -> bool:
         """Whether to measure the noise of the next reply."""
-        is_new = len(self._measured) < _FIRST_MEASURED_TOKENS
+        is_new = len(self._measured) < _MEASURED_AT_ONCE
         return is_new or self._unmeasured_checks >= _MEASURE_EVERY
 
-    def evidence(self, worker: str) -> Evidence:
-        self._workers[worker] = self._workers.pop(worker, Evidence())
-        if len(self._workers) > _REMEMBERED_WORKERS:
-            del self._workers[next(iter(self._workers))]
-        return self._workers[worker]
+    def suspicion(self, worker: str) -> Suspicion:
+        return self._suspicions.setdefault(worker, Suspicion())
 
     def weigh(self, worker: str, samples: Sequence[Sample]) -> Verdict:
-        measured = [r.noise for sample in samples for r in sample.readings if r.noise is not None]
-        noise = self.noise
-        if len(self._measured) < _FIRST_MEASURED_TOKENS:
-            noise = _average([*self._measured, *measured])
-        verdict = self.evidence(worker).add(samples, noise)
+        """After a fault the volunteer is forgotten, so that it starts afresh if it is pardoned."""
+        verdict = self.suspicion(worker).add(samples, self.noise)
+        if verdict.fault:
+            del self._suspicions[worker]
         # Only routine measurements of replies that pass, so that a cheat cannot loosen the limits.
-        if measured and self.is_due and not (verdict.fault or verdict.doubt):
-            self._measured += measured
-            self.noise, self._unmeasured_checks = _average(self._measured), 0
+        if self.is_due and not (verdict.fault or verdict.doubt) and (found := _measured(samples)):
+            self._measured += [_root_mean_square(found)] * min(len(found), _MEASURED_AT_ONCE)
+            self.noise = max(_root_mean_square(self._measured), _LEAST_NOISE)
+            self._unmeasured_checks = 0
         self._unmeasured_checks += 1
         return verdict
 
 
-def _average(noises: Sequence[float]) -> float:
-    return max(math.hypot(*noises) / math.sqrt(len(noises) or 1), _LEAST_NOISE)
+def _measured(samples: Sequence[Sample]) -> list[float]:
+    return [r.noise for sample in samples for r in sample.readings if r.noise is not None]
+
+
+def _root_mean_square(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values) or 1)

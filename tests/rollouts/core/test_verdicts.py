@@ -26,7 +26,7 @@ def checks_until_fault(judge, worker, make):
     return next(count for count in range(1, 100) if judge.weigh(worker, make()).fault)
 
 
-def test_a_worker_twice_as_noisy_as_we_are_earns_a_record_and_keeps_it():
+def test_a_volunteer_twice_as_noisy_as_we_are_earns_a_record_and_keeps_it():
     judge = calibrated()
     verdicts = [judge.weigh("noisy", reply(size=2)) for _ in range(200)]
     new = RECORD_TOKENS // 50 - 1
@@ -59,8 +59,8 @@ def test_the_same_rounding_error_or_the_same_lucky_draw_counts_once():
 
 def test_a_reply_on_which_the_model_is_noisy_is_judged_by_its_own_noise():
     judge = calibrated()
-    assert not judge.evidence("w").is_alarmed_by(reply(), judge.noise)
-    assert judge.evidence("w").is_alarmed_by(reply(size=10), judge.noise)
+    assert not judge.suspicion("w").is_alarmed_by(reply(), judge.noise)
+    assert judge.suspicion("w").is_alarmed_by(reply(size=10), judge.noise)
     assert judge.weigh("w", reply(size=10, noise=10 * NOISE)) == Verdict()
     assert judge.weigh("w", reply(size=10, noise=NOISE)).fault
 
@@ -74,3 +74,26 @@ def test_the_noise_follows_the_model_but_not_a_cheat():
     for _ in range(400):
         judge.weigh("w", reply(200, 0, NOISE / 2) if judge.is_due else reply(1, 0))
     assert math.isclose(judge.noise, NOISE / 2)
+
+
+def test_in_a_mixture_rare_wild_tokens_pass_and_frequent_ones_convict():
+    def with_wild(every):
+        (sample,) = reply(4000)
+        wild = (r._replace(gap=5.0) if r.context % every == 0 else r for r in sample.readings)
+        return [Sample(sample.seed, list(wild), is_routed=True)]
+
+    judge = calibrated()
+    assert judge.weigh("honest", with_wild(100)) == Verdict(has_record=True)
+    assert judge.weigh("cheat", with_wild(10)).fault
+
+
+def test_a_long_reply_is_not_measured_again_for_an_excursion_that_has_died_away():
+    judge, wild = calibrated(), reply(1, margin=30 * NOISE)
+    assert judge.suspicion("w").is_alarmed_by(reply(1000) + wild, judge.noise)
+    assert not judge.suspicion("w").is_alarmed_by(wild + reply(1000), judge.noise)
+
+
+def test_a_volunteer_starts_afresh_after_a_fault():
+    judge = calibrated()
+    assert judge.weigh("w", reply(size=100)).fault
+    assert judge.weigh("w", reply()) == Verdict()

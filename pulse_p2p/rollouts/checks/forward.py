@@ -1,0 +1,114 @@
+"""One pass of a transformers model over a slice of tokens, whatever its architecture."""
+
+import copy
+import inspect
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import transformers
+
+from pulse_p2p.engines.builtin.widening import widened
+from pulse_p2p.rollouts.checks.tracks import long_ropes, rope_boundary
+
+SLICE_TOKENS = 512  # each has a row of logits, which is as long as the vocabulary
+_OF_A_MIXTURE = re.compile("expert|router|moe")
+
+
+@dataclass
+class Cursor:
+    """How far some rows of tokens have been read."""
+
+    read: int = 0
+    cache: Any = None  # stays None for a model that must read everything again
+
+
+class Forward:
+    def __init__(self, model: Any) -> None:
+        self.model, self._takes = model, inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
+        self._boundary = rope_boundary(model.config)
+        self._takes_slices = self._continues_with_slices()
+        self.is_routed = any(_OF_A_MIXTURE.search(name) for name, _ in model.named_parameters())
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """It is too high for sliding windows and recurrent layers, which errs on the safe side."""
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+        return int(2 * config.num_hidden_layers * width * self.model.dtype.itemsize)
+
+    def slices(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Where to cut these positions. LongRoPE changes its factors only between two passes."""
+        cuts = {*range(start, end, SLICE_TOKENS), end}
+        if not self._takes_slices:  # but the first, which finds the cache empty, is read correctly
+            cuts.update(range(start or SLICE_TOKENS, end))
+        if start < self._boundary < end:
+            cuts.add(int(self._boundary))
+        return pairwise(sorted(cuts))
+
+    def fork(self, cursor: Cursor, rows: int) -> Cursor:
+        """Copies of a cursor's one row."""
+        copied = copy.deepcopy(cursor)
+        if rows > 1 and copied.cache is not None:
+            copied.cache.reorder_cache(torch.tensor([0] * rows, device=self.model.device))
+        return copied
+
+    def read(
+        self, cursor: Cursor, rows: list[list[int]], end: int, count: int, *, is_long: bool = False
+    ) -> Any:
+        """Read on to `end`, and return the logits of at least the last `count` positions.
+
+        Shorter rows are padded on the right, which no earlier token can see.
+        """
+        start, device = 0 if cursor.cache is None else cursor.read, self.model.device
+        parts = (row[start:end] for row in rows)
+        ids = torch.tensor([p + [0] * (end - start - len(p)) for p in parts], device=device)
+        positions = torch.arange(start, end, device=device).expand_as(ids)
+        optional = {"logits_to_keep": max(count, 1), "position_ids": positions}
+        options = {name: value for name, value in optional.items() if name in self._takes}
+        if cursor.cache is not None:
+            options[self._cache_name] = cursor.cache
+        with widened(self.model, ids.numel()), self._rope(is_long):
+            output = self.model(input_ids=ids, use_cache=True, return_dict=True, **options)
+        cache = output.get(self._cache_name)
+        cursor.read, cursor.cache = end, cache if hasattr(cache, "reorder_cache") else None
+        return output.logits
+
+    @contextmanager
+    def _rope(self, is_long: bool) -> Iterator[None]:
+        """LongRoPE reads a long prompt with its long factors throughout, so all our slices must."""
+        ropes = long_ropes(self.model.config) if is_long else []
+        boundaries = [rope["original_max_position_embeddings"] for rope in ropes]
+        try:
+            for rope in ropes:
+                rope["original_max_position_embeddings"] = 1
+            yield
+        finally:
+            for rope, boundary in zip(ropes, boundaries, strict=True):
+                rope["original_max_position_embeddings"] = boundary
+
+    def _continues_with_slices(self) -> bool:
+        """Some recurrent layers, such as Mamba's, ignore their state if given several tokens.
+
+        To find out, we fill that state with NaN, and see whether it reaches the logits.
+        """
+        rows, cursor = [[0] * 8], Cursor()
+        self.read(cursor, rows, 4, 1)
+        if not isinstance(cursor.cache, transformers.Cache):
+            return cursor.cache is None
+        for name in "conv_states", "recurrent_states":
+            poisoned = self.fork(cursor, 1)
+            found = (getattr(layer, name, None) for layer in poisoned.cache.layers)
+            each = (s for f in found for s in (f.values() if isinstance(f, dict) else [f]))
+            states = [state.fill_(math.nan) for state in each if state is not None]
+            if states and not self.read(poisoned, rows, 8, 4).isnan().any():
+                return False
+        return True

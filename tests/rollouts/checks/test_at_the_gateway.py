@@ -1,0 +1,61 @@
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import httpx
+import pytest
+from blake3 import blake3
+from msgspec.structs import replace
+
+from pulse_p2p import Publisher, PulseError
+from pulse_p2p.engines.builtin.server import ServedModel
+from pulse_p2p.node.background import BackgroundNode
+from pulse_p2p.node.settings import Settings
+from pulse_p2p.protocols.records.addresses import key_of_peer
+from pulse_p2p.protocols.records.invite import Invite
+from pulse_p2p.protocols.records.signed import check_signature, parse
+from pulse_p2p.rollouts.volunteer import Volunteer
+from pulse_p2p.store.home import Home
+from tests.model.models import byte_tokenizer, tiny
+from tests.processes import LOOPBACK, eventually
+
+
+class Colder(ServedModel):
+    async def run(self, request, send):
+        await super().run(replace(request, temperature=0.3), send)
+
+
+def volunteer(stack, path, invite, kind):
+    models = [None]
+    settings = Settings(listen=(), role=Volunteer(lambda: models[-1], 4))
+    stack.enter_context(closing(BackgroundNode(path, settings, Invite.decode(invite))))
+    model = stack.enter_context(closing(kind(home := Home(path))))
+    model.switch(eventually(lambda: home.refresh() and home.newest_held()))
+    models.append(model)
+
+
+def test_a_cheats_reply_is_kept_as_evidence_and_another_volunteer_answers(tmp_path):
+    options = {"tokenizer": byte_tokenizer(), "listen": LOOPBACK, "gateway": {"check": 0.01}}
+    ask = {"prompt": "Once", "n": 4, "max_tokens": 16, "ignore_eos": True, "seed": 1}
+    with Publisher(tmp_path / "run", **options) as trainer, ExitStack() as stack:
+        trainer.publish(tiny())
+        volunteer(stack, tmp_path / "eve", trainer.invite, Colder)
+        url, client = (
+            f"{trainer.gateway_url}/completions",
+            stack.enter_context(ThreadPoolExecutor()),
+        )
+        asked = client.submit(httpx.post, url, json=ask, timeout=120, trust_env=False)
+        (path,) = eventually(lambda: list((tmp_path / "run" / "evidence").glob("[!.]*.json")))
+        assert not asked.done()
+        volunteer(stack, tmp_path / "ann", trainer.invite, ServedModel)
+        reply, case = asked.result().json(), json.loads(path.read_text())
+    assert reply["checked"] and reply["worker"] != case["worker"]
+    assert reply["usage"]["completion_tokens"] == 64 and "sampler" in case["reason"]
+    check_signature(receipt := parse(base64.b64decode(case["receipt"])), key_of_peer(path.stem))
+    assert receipt.reply == blake3(base64.b64decode(case["reply"])).digest()
+
+
+def test_a_device_that_cannot_check_is_refused_at_once(tmp_path):
+    with pytest.raises(PulseError, match="cannot use the device 'abacus'"):
+        Publisher(tmp_path, listen=LOOPBACK, gateway={"check": 0.1, "device": "abacus"})
