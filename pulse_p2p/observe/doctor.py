@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_rate
-from pulse_p2p.node.status import Live
+from pulse_p2p.node.status import Live, Section
 from pulse_p2p.observe import health
 from pulse_p2p.observe.summary import Summary
 from pulse_p2p.protocols.records.addresses import Scope, scope_of
@@ -43,6 +43,15 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
     if home and (head := home.ledger.head):
         yield _disk(home, summary, head)
         yield _memory(head)
+    for name, section in summary.sections.items():
+        yield Finding(name, _tone(summary, name, section), section.text)
+
+
+def _tone(summary: Summary, name: str, section: Section) -> health.Tone:
+    """Of a job beside the node. A volunteer can work only while its server does."""
+    if section.trouble or (name != "gateway" and summary.running and summary.serving_error):
+        return "problem"
+    return "note" if section.is_waiting or (name == "serving" and summary.served is None) else "ok"
 
 
 def reached_from(live: Live) -> str | None:

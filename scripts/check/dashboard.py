@@ -24,6 +24,7 @@ from pathlib import Path
 from unittest import mock
 
 import httpx
+import transformers
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
 from pulse_p2p.node import status
@@ -91,10 +92,10 @@ class Viewer:
         for text in texts:
             expect(self.page.locator(selector)).to_contain_text(text)
 
-    def shoot(self, name: str, size: dict = DESKTOP, scheme: str = "light") -> None:
+    def shoot(self, name: str, size: dict = DESKTOP, scheme: str = "light", **options) -> None:
         self.page.set_viewport_size(size)
         self.page.emulate_media(color_scheme=scheme)
-        self.page.screenshot(path=self._folder / f"{name}.png", full_page=True)
+        self.page.screenshot(path=self._folder / f"{name}.png", full_page=True, **options)
         assert self.page.evaluate("document.documentElement.scrollWidth") <= size["width"], name
         assert not self.errors, self.errors
         print(f"ok: {name}", flush=True)
@@ -150,7 +151,7 @@ def row(name: str, table: str = "#fleet") -> str:
 def troubled_fleet(viewer: Viewer, swarm: Swarm) -> None:
     with closing(swarm.node("dsl")):
         eventually(lambda: Home(swarm.root / "dsl").newest_held())
-    swarm.node("dsl", max_down_bytes_per_s=8000, every=1)
+    swarm.node("dsl", max_down_bytes_per_s=12_500, every=1)
     swarm.node("metered", monthly_bytes=10**8, remember=[state.USAGE(NEARLY_SPENT)])
     with viewer.at(swarm.home) as page:
         swarm.train(8)
@@ -180,6 +181,8 @@ def troubled_fleet(viewer: Viewer, swarm: Swarm) -> None:
         print(listed := cli("peers", "--home", swarm.home))
         assert all(word in listed for word in ("disconnected", "dropped", "failing", "--max-down"))
         viewer.shoot("owner")
+        top = page.locator("#volunteers").bounding_box()["y"]
+        viewer.shoot("for-the-docs", clip=DESKTOP | {"x": 0, "y": 0, "height": top - 2})
         viewer.shoot("owner-phone-dark", PHONE, "dark")
         is_cut = "cells => cells.some((cell) => cell.scrollWidth > cell.clientWidth)"
         assert not page.locator("td.name bdi").evaluate_all(is_cut)
@@ -231,7 +234,7 @@ def thousand_nodes(viewer: Viewer, home: Path, head: int) -> None:
     ]
     for entry in fleet[::50]:
         entry.held, entry.reason = rng.randrange(head), "rate_cap"
-    fleet[1].name = fleet[1].reason = MARKUP
+    fleet[1].name = fleet[1].reason = fleet[1].software = MARKUP
     volunteers = [
         status.VolunteerEntry(e.peer_id, "away", n, 99 * n, n // 9) for n, e in enumerate(fleet)
     ]
@@ -239,8 +242,12 @@ def thousand_nodes(viewer: Viewer, home: Path, head: int) -> None:
         status.STALE_S = 600  # the stand-in for a node reports only once
         status.write(home / status.FLEET, fleet)
         status.write(home / status.VOLUNTEERS, volunteers)
-        viewer.sees("#fleet", "1 to 15 of 1,000", "<img src=x onerror=alert(1)>\\u202e")
+        viewer.sees("#fleet", "1 to 15 of 1,000")
+        page.locator("#fleet input").fill("onerror")
+        viewer.sees("#fleet tbody", "<img src=x onerror=alert(1)>\\u202e")
         assert not page.locator("main img").count()
+        viewer.shoot("markup-phone", PHONE)
+        page.locator("#fleet input").clear()
         expect(page.locator("#fleet th:has-text('Invite')")).to_be_hidden()
         viewer.shoot("thousand")
         viewer.shoot("thousand-phone", PHONE)
@@ -256,8 +263,8 @@ def thousand_nodes(viewer: Viewer, home: Path, head: int) -> None:
         page.locator("#fleet input").clear()
         page.locator("#fleet").get_by_role("button", name="Next").press("Enter")
         viewer.sees("#fleet", "16 to 30 of 1,000")
-        page.locator("#fleet select").select_option(index=1)
-        viewer.sees("#fleet", "1 to 1 of 1")
+        page.locator("#fleet select").select_option(label="up to date: 979")
+        viewer.sees("#fleet", "1 to 15 of 979")
         page.locator("#fleet select").select_option(index=0)
 
         times_ms = page.evaluate(TIME_SEARCH_AND_SORT)
@@ -287,6 +294,7 @@ def main() -> None:
     if not (chromium := shutil.which("chromium")):
         parser.error("chromium is not on PATH")
     expect.set_options(timeout=60_000)
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as root, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
         viewer = Viewer(browser, arguments.folder)

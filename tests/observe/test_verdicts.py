@@ -133,6 +133,7 @@ def test_a_volunteers_own_page_says_that_it_waits_or_was_dropped(run):
     with running(path := follower(run, 7)):
         assert verdict(path)["tone"] == "ok"
         with status.reporting(path, "work", lambda: waiting):
+            assert findings(path)["work"] == ("note", waiting.text)
             assert ("note", waiting.text) in [
                 (notice["tone"], notice["detail"]) for notice in overview(path)["notices"]
             ]
@@ -198,7 +199,7 @@ def test_the_spread_says_how_many_nodes_lack_the_newest_version(run):
     spreads[Home(run.path).ledger.head.digest.hex()] = Spread(1, None, None, None, 2, 3)
     status.write(run.path / status.SPREAD, spreads)
     tiles = overview(run.path)["tiles"]
-    assert figures(tiles)["Spread of version 6"] == "2 of 3 lack it"
+    assert figures(tiles)["Spread"] == "2 of 3 lack it"
     assert "148 ms" not in json.dumps(tiles)
 
 

@@ -30,7 +30,12 @@ _REMEDIES = {  # for troubles whose own sentence has none: the words, and then a
         "",
     ),
     "damage": ("Keep the node running. To check the whole home:", "verify"),
-    "serving": ("The node's log says more. If the cause is not here, tell the run's owner.", ""),
+    "serving": ("The node's log says more. If you cannot fix it, tell the run's owner.", ""),
+}
+_WAITING = {
+    "gateway": "No volunteer can take work",
+    "work": "Not taking work now",
+    "serving": "No version is served yet",
 }
 
 
@@ -65,10 +70,6 @@ def overview(observer: Observer) -> Overview:
         for finding in examine(home, summary)
         if finding.check != "node" and not (is_owner and finding.check in ("link", "memory"))
     ]
-    checks += [
-        Notice(_tone(summary, name, section), name, printable(section.text))
-        for name, section in summary.sections.items()
-    ]
     if not home:
         role, figures = "Bootstrap node", of_bootstrap(summary)
     elif is_owner:
@@ -88,23 +89,16 @@ def overview(observer: Observer) -> Overview:
     )
 
 
-def _tone(summary: Summary, name: str, section: status.Section) -> Tone:
-    if section.trouble or (name in ("serving", "work") and summary.serving_error):
-        return "problem"
-    return "note" if section.is_waiting or (name == "serving" and summary.served is None) else "ok"
-
-
 def _notices(path: Path, summary: Summary, checks: list[Notice]) -> Iterator[Notice]:
     kinds: list[str] = [trouble.kind for trouble in summary.troubles]
     for kind, (tone, headline, detail) in zip(kinds or [""], verdicts(summary), strict=True):
         words, verb = _next_step(summary, kind)
         command = verb and printable(f"pulse-p2p {verb} --home {shlex.quote(str(path))}")
         yield Notice(tone, headline, printable(detail), words, command)
-    for check in checks:
-        if check.headline in summary.sections:
-            if check.tone == "note" and not summary.ended:
-                yield Notice("note", f"{check.headline.capitalize()}: waiting", check.detail)
-        elif check.tone == "problem" and not summary.ended:
+    for check in () if summary.ended else checks:
+        if check.tone == "note" and check.headline in summary.sections:
+            yield Notice("note", _WAITING.get(check.headline, "Waiting"), check.detail)
+        elif check.tone == "problem" and check.headline not in summary.sections:
             yield Notice("note", f"Check the {check.headline}", check.detail)
 
 

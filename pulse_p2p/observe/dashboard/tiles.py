@@ -37,7 +37,7 @@ def of_owner(
         value = f"{keeping_up:,} of {total:,}" if total else _NONE
         yield Tile("Keeping up", value, f"{summary.peers:,} connected here", is_claim=bool(total))
     else:
-        yield Tile("Keeping up", "Unknown", "only a running node hears reports")
+        yield Tile("Keeping up", "Unknown", "start the node to see this")
     recent = home.ledger.ancestry(home.ledger.head, RECENT_VERSIONS)
     yield _spread(home, recent)
     if (last := next((m for m in recent if m.patch), None)) and last.patch:
@@ -59,18 +59,18 @@ def of_volunteer(home: Home, summary: Summary) -> Iterator[Tile]:
     if summary.held is None:
         yield Tile("You hold", _NONE, left)
     else:
-        lag = f"{summary.lag:,} behind" if summary.lag else "the newest known"
+        lag = f"{summary.lag:,} behind" if summary.lag else "no newer one is known"
         lag += f", {left}" if summary.lag and left else ""
         yield Tile("You hold", f"Version {summary.held}", lag + serves)
     yield _head(home, summary, "Newest")
     totals = summary.node or home.index.get(state.USAGE)
-    taken = f"to other nodes; {show_bytes(totals.taken_bytes)} taken"
+    taken = f"to other nodes; {show_bytes(totals.taken_bytes)} received"
     yield Tile("You have given", show_bytes(totals.given_bytes), taken)
     replies, tokens = summary.contributed.replies, summary.contributed.tokens
     if replies or "work" in summary.sections:
         yield Tile("You have generated", f"{tokens:,} tokens", f"replies: {replies:,}")
     else:
-        yield Tile("You have generated", "Nothing", "`serve --work` takes the run's jobs")
+        yield Tile("You have generated", "Nothing", "run `serve --work` to make rollouts")
 
 
 def of_bootstrap(summary: Summary) -> Iterator[Tile]:
@@ -101,13 +101,14 @@ def _spread(home: Home, recent: list[Manifest]) -> Tile:
     version, latest = timed[0]
     if latest.p90_s is None:
         value = f"{latest.lacking:,} of {latest.expected:,} lack it"
-        return Tile(f"Spread of version {version}", value, is_claim=True)
+        return Tile("Spread", value, f"version {version} has not reached 90%", is_claim=True)
 
     def usual(times_s: Iterable[float | None]) -> str:
         usual_s = median(math.inf if each is None else each for each in times_s)
         return "Not reached" if usual_s == math.inf else show_duration(usual_s)
 
-    half, most = usual(s.median_s for _, s in timed), usual(s.p90_s for _, s in timed)
+    known = [spread for _, spread in timed if spread.nodes]
+    half, most = usual(s.median_s for s in known), usual(s.p90_s for s in known)
     note = f"to half of the nodes; to 90%: {most.replace('Not', 'not')}"
     note += f"; {latest.lacking:,} still lack version {version}" if latest.lacking else ""
     return Tile("Usual spread", half, note, is_claim=True)

@@ -15,8 +15,8 @@ export class Chart {
    * Each of `lines` has a `label`, and a `value` function of a point. That gives a number,
    * undefined if it is unknown, or null if it was never reached, which breaks the line.
    */
-  constructor(section, { lines, format, empty, remark = () => "" }) {
-    Object.assign(this, { lines, format, empty, remark });
+  constructor(section, { lines, format, empty, remark = () => "", rollbackNote = "" }) {
+    Object.assign(this, { lines, format, empty, remark, rollbackNote });
     this.readout = element("p", { className: "readout" });
     const ariaLabel = `${section.firstElementChild.textContent}. Arrow keys choose a version.`;
     this.box = element("div", { className: "plot", tabIndex: 0, role: "group", ariaLabel });
@@ -39,8 +39,10 @@ export class Chart {
     this.box.hidden = values[0].every((value) => typeof value !== "number");
     const rollback = points.findLast((point) => point.restores !== null);
     this.marks.hidden = this.box.hidden || !rollback;
-    if (rollback)
-      this.marks.textContent = `Version ${rollback.version} is a rollback to version ${rollback.restores}.`;
+    if (rollback) {
+      const what = `Version ${rollback.version} is a rollback to version ${rollback.restores}.`;
+      this.marks.textContent = what + this.rollbackNote;
+    }
     this.plot.setData([points.map((point) => point.version), ...values]);
     this.#readOut();
   }

@@ -6,6 +6,7 @@ import { bytes, count, duration, element, prose, share, show } from "./text.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 30000;
+const LARGE = " The next is large too if the trainer did not go back.";
 const TONES = {
   // A node's state or a volunteer's, in the order in which they need attention.
   dropped: "problem",
@@ -79,12 +80,18 @@ const volunteers = new Table($("#volunteers"), {
   ],
 });
 
+/** A share's time is missing if too many nodes lack the version, or if none has reported it. */
+function timeTo(key, share) {
+  return ({ spread }) =>
+    spread?.[key] ?? (spread && spread.lacking > (1 - share) * spread.expected ? null : undefined);
+}
+
 const charts = [
   new Chart($("#spread"), {
     lines: [
-      { label: "half", value: (point) => point.spread?.median_s },
-      { label: "90%", value: (point) => point.spread?.p90_s },
-      { label: "all", value: (point) => point.spread?.slowest_s },
+      { label: "half", value: timeTo("median_s", 0.5) },
+      { label: "90%", value: timeTo("p90_s", 0.9) },
+      { label: "all", value: timeTo("slowest_s", 1) },
     ],
     format: (seconds) => `${count(Number(seconds.toFixed(seconds < 10 ? 2 : 0)))} s`,
     remark: ({ spread }) => {
@@ -94,11 +101,13 @@ const charts = [
     empty: "This fills in as nodes report versions that were published after they joined.",
   }),
   new Chart($("#size"), {
+    rollbackNote: LARGE,
     lines: [{ label: "patch", value: (point) => point.patch_bytes ?? undefined }],
     format: bytes,
     empty: "No patch yet. The first comes with the second version.",
   }),
   new Chart($("#changed"), {
+    rollbackNote: LARGE,
     lines: [{ label: "changed", value: (point) => point.changed ?? undefined }],
     format: share,
     remark: ({ changed }) =>
