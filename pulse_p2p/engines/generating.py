@@ -90,7 +90,7 @@ class EngineBackend:
             if self._looked_at <= asked_at:
                 await trio.sleep_until(self._looked_at + _LOOK_S)
                 began_at = trio.current_time()
-                look = await trio.to_thread.run_sync(_look_at, engine, abandon_on_cancel=True)
+                look = await trio.to_thread.run_sync(_look_at, engine, abandon_on_cancel=True)  # type: ignore[call-arg]
                 self._looked_at, self._last_look = began_at, look
             return self._last_look
 

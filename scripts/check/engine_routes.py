@@ -19,6 +19,8 @@ from zipfile import ZipFile
 from tests.engines.stand_ins import FakeSglang, FakeVllm
 
 REQUIRED = inspect.Parameter.empty
+# Generating and metrics are defined in other ways. scripts/check/vllm.py runs vLLM's for real.
+_ELSEWHERE = {"get_metrics", "post_v1_completions", "post_generate"}
 Fields = dict[str, tuple[str, object]]  # by name: "query" or "body", and the default
 
 
@@ -93,6 +95,8 @@ def main() -> None:
     wrong = 0
     for stand_in, routes in real.items():
         for name in filter(lambda name: name.startswith(("get_", "post_")), dir(stand_in)):
+            if name in _ELSEWHERE:
+                continue
             method, _, path = name.replace("_", " /", 1).partition(" ")
             found = ["no such route"]
             if name in routes:
