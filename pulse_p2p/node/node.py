@@ -26,7 +26,6 @@ from pulse_p2p.node.mirror import Mirrors
 from pulse_p2p.node.reporting import Reporter
 from pulse_p2p.node.roles import NodeContext
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.node.spans import make_spans_for
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.traffic import Traffic
@@ -88,7 +87,6 @@ class Node:
             self.mirrors = Mirrors(settings.mirrors, driver, storage, self.traffic)
             tasks.append(self.mirrors.run)
         if home:
-            make_spans_for(driver, home)
             context = NodeContext(
                 self.host, home, self.traffic, lambda: self.addresses, self.keep_link
             )

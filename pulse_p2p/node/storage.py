@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from weakref import WeakSet
 
 import trio
@@ -11,6 +11,7 @@ import trio
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.errors import Damaged, PulseError, Unavailable, describe
 from pulse_p2p.node.driver import TrioDriver
+from pulse_p2p.node.home_thread import HomeThread, write_to
 from pulse_p2p.node.origin import find_origin
 from pulse_p2p.node.threads import in_thread
 from pulse_p2p.node.write_behind import WriteBehind
@@ -23,6 +24,7 @@ from pulse_p2p.store.items import Blob, Blocks, Item
 from pulse_p2p.store.origin import base_from
 from pulse_p2p.store.rebuild import open_base, open_patches, open_version
 from pulse_p2p.store.retention import prune
+from pulse_p2p.store.spans import make_spans, remake_span
 from pulse_p2p.store.verify import find_damage
 from pulse_p2p.weights.snapshot import Snapshot
 
@@ -45,19 +47,24 @@ class Storage:
         self._opened: WeakSet[Item] = WeakSet()
         self._behind: dict[bytes, WriteBehind] = {}
         self._is_failing = False  # the last write of a chunk failed
-        self._worker_lock = trio.Lock()
+        self._jobs = HomeThread(home)
         driver.performers |= {
             events.Scan: self._start_scan,
             events.Seal: self._start_seal,
             events.Close: self._close,
             events.Discard: self._discard,
         }
-        driver.on_job(events.Save, self._save)
-        driver.on_job(events.Bind, self._bind)
-        driver.on_job(events.MarkDamaged, self._mark_damaged)
-        driver.on_job(events.OpenOrigin, partial(find_origin, self._origins))
-        driver.on_job(events.Derive, self._derive)
-        driver.on_job(events.Prune, lambda job: self._with_worker(partial(_prune, job.in_demand)))
+        # Spans are slow to make, so they have a thread of their own.
+        jobs, spans, on_job = self._jobs, HomeThread(home), driver.on_job
+        mark_damaged = home.index.mark_damaged
+        on_job(events.Save, self._save)
+        on_job(events.MarkDamaged, lambda j: write_to(home, partial(mark_damaged, j.item)))
+        on_job(events.OpenOrigin, partial(find_origin, self._origins))
+        on_job(events.Derive, self._derive)
+        on_job(events.Bind, lambda j: jobs.run(partial(guestlist.bind, claims=j.claims)))
+        on_job(events.Prune, lambda j: jobs.run(partial(_prune, j.in_demand)))
+        on_job(events.MakeSpans, lambda j: spans.run(lambda h: make_spans(h, j.end, j.starts)))
+        on_job(events.RemakeSpan, lambda j: spans.run(partial(remake_span, span=j.span)))
         # glibc keeps freed memory in proportion to the largest buffer that it has seen freed.
         # Without this, each block is opened in fresh pages, which cost as much as the work.
         bytes(_REUSED_BYTES)
@@ -165,7 +172,7 @@ class Storage:
         try:
             item = self.items.get(job.item) or await in_thread(partial(self._open, job))
         except (Damaged, FileNotFoundError):  # in an item that holds the hashes of this one
-            await self._with_worker(lambda home: find_damage(home, [job.manifest]))
+            await self._jobs.run(lambda home: find_damage(home, [job.manifest]))
             raise
         chunks = range(0 if job.item in self.home.complete else item.chunk_count)
         missing = await in_thread(
@@ -195,17 +202,7 @@ class Storage:
             self.home.item_path(action.item).unlink()
 
     async def _save(self, job: events.Save) -> None:
-        """A new version's manifest is not synced by itself, so that fetching can start sooner.
-
-        The version can't be held until an item is sealed, and that syncs the manifest too.
-        """
-        home, head = self.home, self.home.ledger.head
-        items = {*head.patch_items, *head.base_items} if head else set()
-        is_new = not (items & home.complete or items & self.items.keys())
-        if head and job.records == [head] and is_new and not home.ledger.fork:
-            await self._update(partial(home.index.add_unsynced, head))
-        else:
-            await self._update(partial(guestlist.save, home, job.records))
+        await write_to(self.home, partial(guestlist.save, self.home, job.records, sync=job.sync))
 
     def _start_seal(self, job: events.Seal) -> None:
         item, behind = self.items[job.item], self._behind.get(job.item)
@@ -214,15 +211,9 @@ class Storage:
             await (behind.finish() if behind else in_thread(item.sync))
             if behind and self._behind.get(item.id) is behind and not behind.unwritten:
                 del self._behind[item.id]
-            await self._update(partial(self.home.index.add, (), [item.id]))
+            await write_to(self.home, partial(self.home.index.add, (), [item.id]))
 
         self._driver.start(job, seal)
-
-    async def _bind(self, job: events.Bind) -> None:
-        await self._with_worker(lambda home: guestlist.bind(home, job.claims))
-
-    async def _mark_damaged(self, job: events.MarkDamaged) -> None:
-        await self._update(partial(self.home.index.mark_damaged, job.item))
 
     async def _derive(self, job: events.Derive) -> None:
         """Make the blocks that the recipe gives, and then take any that the checkpoint has."""
@@ -238,28 +229,9 @@ class Storage:
             if checkpoint:
                 made.update(adopt(blocks, checkpoint, [i for i in job.blocks if i not in made]))
 
-        await self._with_worker(make)
+        await self._jobs.run(make)
         for index in sorted(made) if self.items.get(blocks.id) is blocks else ():
             self._driver.tell(events.ChunkStored(None, blocks.id, index))
-
-    @cached_property
-    def _worker_home(self) -> Home:
-        """A `Home` belongs to one thread at a time, so slow jobs share one of their own."""
-        return Home(self.home.path)
-
-    async def _with_worker(self, work: Callable[[Home], object]) -> None:
-        def run() -> None:
-            self._worker_home.refresh()
-            work(self._worker_home)
-
-        async with self._worker_lock:
-            await self._update(run)
-
-    async def _update(self, write: Callable[[], object]) -> None:
-        try:
-            await in_thread(write)
-        finally:
-            self.home.refresh()
 
 
 def _follow(

@@ -28,7 +28,7 @@ def bind(home: Home, claims: Iterable[Claim]) -> None:
     amend(home, lambda guests: guestlist.bound(guests, claims, now_ms()))
 
 
-def save(home: Home, records: Iterable[Record]) -> None:
+def save(home: Home, records: Iterable[Record], *, sync: bool = True) -> None:
     """Store records from peers. A list goes first, as versions after a revocation depend on it.
 
     It uses only the home's index, so any thread may call it.
@@ -41,7 +41,7 @@ def save(home: Home, records: Iterable[Record]) -> None:
         with locked(home.path / _LOCK):
             if guestlist.is_newer(record, home.stored_guests()):
                 home.index.set(state.GUEST_LIST(record.raw))
-    home.index.add(others)
+    home.index.add(others, sync=sync)
 
 
 @contextmanager

@@ -127,19 +127,21 @@ class Index:
         return last, changed if is_whole else None
 
     def add(
-        self, records: Iterable[Record] = (), complete: Iterable[bytes] = (), *changes: Change
+        self,
+        records: Iterable[Record] = (),
+        complete: Iterable[bytes] = (),
+        *changes: Change,
+        sync: bool = True,
     ) -> None:
-        """Store records, mark items complete and change settings, in one durable transaction."""
+        """Store records, mark items complete and change settings, in one transaction.
+
+        Without `sync` every process sees it at once, and the next write makes it durable.
+        """
         rows = [(name, msgspec.json.encode(value).decode()) for name, value in changes]
-        with self._transaction() as db:
+        with self._transaction(durable=sync) as db:
             _insert(db, records)
             db.executemany("INSERT OR REPLACE INTO items VALUES (?, 1)", zip(complete))
             db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
-
-    def add_unsynced(self, record: Record) -> None:
-        """Show a record to every process at once. The next write of any kind makes it durable."""
-        with self._transaction(durable=False) as db:
-            _insert(db, [record])
 
     def mark_damaged(self, item: bytes) -> None:
         with self._transaction() as db:

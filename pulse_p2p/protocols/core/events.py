@@ -50,7 +50,10 @@ class Reserve(Struct, frozen=True):
 
 
 class Save(Struct, frozen=True):
+    """Store records. Without `sync`, the next `Seal` is what makes them durable."""
+
     records: list[Record]
+    sync: bool = True
 
 
 class Scan(Struct, frozen=True):

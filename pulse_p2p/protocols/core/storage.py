@@ -81,9 +81,20 @@ class Storage:
         if self._context.now < self._paused_until:
             self._timer.at(self._paused_until)
         elif self._unsaved and not self._saving:
-            self._saving = Save(self._unsaved[:])
+            self._saving = Save(self._unsaved[:], sync=not self._may_skip_sync())
             self._context.out.append(self._saving)
         self._on_change()
+
+    def _may_skip_sync(self) -> bool:
+        """A new version's manifest is not synced by itself, so that fetching can start sooner.
+
+        That is safe only if the version cannot be held until one of its items is sealed.
+        """
+        ledger, complete = self._inventory.ledger, self._inventory.complete
+        if not (head := ledger.head) or ledger.fork or self._unsaved != [head]:
+            return False
+        items = *head.patch_items, *head.base_items
+        return not any(item in complete or self._transfers.is_open(item) for item in items)
 
     def _prune(self) -> None:
         """Prune when a base is added, and under a disk budget at every version."""

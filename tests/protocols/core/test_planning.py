@@ -35,6 +35,18 @@ def advance(run, node, count=1):
     return run.manifests[-1]
 
 
+@pytest.mark.parametrize(("count", "has_patch"), [(1, False), (1, True), (2, False)])
+def test_only_a_lone_manifest_whose_patch_is_still_to_be_sealed_skips_its_sync(count, has_patch):
+    node = following(run := PaperRun())
+    node.link(1)
+    run.publish(count)
+    if has_patch:
+        node.disk.seal(run.manifests[-1].patch.item)
+    node.slow.add(events.Save)
+    node.learn(*run.manifests[1:])
+    assert [save.sync for save in node.take(events.Save)] == [has_patch or count > 1]
+
+
 def test_nothing_is_fetched_until_its_manifest_is_saved():
     node = following(run := PaperRun())
     node.slow.add(events.Save)
