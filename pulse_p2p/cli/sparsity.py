@@ -12,7 +12,8 @@ from pulse_p2p.cli.publish import Cast
 from pulse_p2p.common.units import parse_duration, show_bytes, show_duration, show_rate
 
 if TYPE_CHECKING:
-    from pulse_p2p.tools.sparsity.report import SparsityReport, Update
+    from pulse_p2p.tools.sparsity.report import SparsityReport
+    from pulse_p2p.tools.sparsity.rows import Update
 
 _RARE = 0.001  # neighbouring magnitudes share a row until they hold this much of the weights
 

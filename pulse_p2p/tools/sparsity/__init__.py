@@ -2,6 +2,6 @@
 
 series   which checkpoints are meant, and their steps
 measure  `sparsity`, which really encodes each update, and counts what changes in it
-report   what it finds
+report   what it finds, in tables of `rows`
 plots    that, drawn
 """

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_p2p.errors import BadInput, Unavailable
-from pulse_p2p.tools.sparsity.report import SparsityReport
+from pulse_p2p.tools.sparsity.rows import Layer, Magnitude, Update
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,36 +24,43 @@ def check_target(path: Path) -> None:
         raise BadInput(f"there is no folder {path.parent} for the plot")
 
 
-def draw(report: SparsityReport, path: Path) -> None:
+def draw(
+    path: Path,
+    updates: list[Update],
+    spans: list[Update],
+    layers: list[Layer],
+    magnitudes: list[Magnitude],
+    weights: int,
+) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     figure = Figure(figsize=(9, 5.6), layout="constrained")
-    each, spans, layers, magnitudes = figure.subplots(2, 2).flat
-    for axes, updates, places in (
-        (each, report.updates, [update.new_step for update in report.updates]),
-        (spans, report.spans, [update.steps for update in report.spans]),
+    each, over_k, by_layer, by_size = figure.subplots(2, 2).flat
+    for axes, rows, places in (
+        (each, updates, [update.new_step for update in updates]),
+        (over_k, spans, [update.steps for update in spans]),
     ):
-        axes.plot(places, [update.share for update in updates], ".-", color=_BLUE)
-        axes.set_ylim(0, 1.15 * max(update.share for update in updates) or 0.01)
+        axes.plot(places, [row.share for row in rows], ".-", color=_BLUE)
+        axes.set_ylim(0, 1.15 * max(row.share for row in rows) or 0.01)
     each.set(title="Changed in each update", xlabel="step")
-    spans.set(title="Changed over k steps, up to the newest", xlabel="k")
-    shares = [layer.changed / layer.weights for layer in report.layers]
-    layers.bar(range(len(shares)), shares, color=_BLUE)
-    layers.set(title="Changed, by layer", xlabel="layer, in the order of the table")
-    _by_magnitude(magnitudes, report)
+    over_k.set(title="Changed over k steps, up to the newest", xlabel="k")
+    shares = [layer.changed / layer.weights for layer in layers]
+    by_layer.bar(range(len(shares)), shares, color=_BLUE)
+    by_layer.set(title="Changed, by layer", xlabel="layer, in the order of the table")
+    _by_magnitude(by_size, magnitudes, weights)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if axes is not magnitudes:
+        if axes is not by_size:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.savefig(path, dpi=100)
 
 
-def _by_magnitude(axes: "Axes", report: SparsityReport) -> None:
-    common = [each for each in report.magnitudes if each.weights >= _RARE * report.weights]
+def _by_magnitude(axes: "Axes", magnitudes: list[Magnitude], weights: int) -> None:
+    common = [each for each in magnitudes if each.weights >= _RARE * weights]
     exponents = [each.exponent for each in common]
-    shares = [each.weights / report.weights for each in common]
+    shares = [each.weights / weights for each in common]
     axes.bar(exponents, shares, color=_GREY, label="share of all weights")
     changed = [each.changed / each.weights for each in common]
     axes.plot(exponents, changed, ".-", color=_BLUE, label="of those, changed")

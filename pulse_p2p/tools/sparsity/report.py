@@ -5,36 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-
-class Update(Struct, frozen=True):
-    """What changes between two checkpoints, and the size of one patch that covers it."""
-
-    old_step: int
-    new_step: int
-    share: float  # of the weights, counting each whose bits differ
-    patch_bytes: int
-
-    @property
-    def steps(self) -> int:
-        return self.new_step - self.old_step
-
-
-class Layer(Struct, frozen=True):
-    name: str
-    weights: int
-    changed: int
-    patch_bytes: int
-
-
-class Magnitude(Struct, frozen=True):
-    """The weights whose old absolute value is below 2**exponent, but not below half of that.
-
-    The lowest exponent of a type also takes its zeros and subnormals.
-    """
-
-    exponent: int
-    weights: int
-    changed: int
+from pulse_p2p.tools.sparsity import plots
+from pulse_p2p.tools.sparsity.rows import Layer, Magnitude, Update
 
 
 class Bandwidth(Struct, frozen=True):
@@ -67,7 +39,5 @@ class SparsityReport(Struct, frozen=True, kw_only=True):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw four plots into one PNG, SVG or PDF file. Needs pulse-p2p[plots]."""
-        from pulse_p2p.tools.sparsity import plots
-
         plots.check_target(Path(path))
-        plots.draw(self, Path(path))
+        plots.draw(Path(path), self.updates, self.spans, self.layers, self.magnitudes, self.weights)
