@@ -45,11 +45,11 @@ def mirrors(
 ) -> None:
     """List or change the mirrors that the run names."""
     from pulse_p2p.owner import epochs
-    from pulse_p2p.store.home import OWNER_KEY, Home
+    from pulse_p2p.store.home import Home
 
     store = Home(home)
     if add or remove:
-        epochs.change_mirrors(store, owner_key or home / OWNER_KEY, add or (), remove or ())
+        epochs.change_mirrors(store, owner_key, add or (), remove or ())
     if add:
         note_joinable()
     for url in store.mirrors():

@@ -10,7 +10,7 @@ import typer
 from pulse_p2p.cli.checkpoints import note_skipped
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption, folder_option
 from pulse_p2p.cli.output import note, print_json, showing_progress
-from pulse_p2p.cli.runs import manifest_facts
+from pulse_p2p.cli.runs import manifest_facts, manifest_line
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput
 
@@ -108,9 +108,4 @@ def _report(manifest: "Manifest", json: bool, **event: str) -> None:
         return
     if origin := manifest.origin:
         note(f"joiners can start from {origin.files}, with {show_bytes(origin.patch.size_bytes)}")
-    kind = "patch" if manifest.patch else "base"
-    size = show_bytes(manifest.patch.size_bytes if manifest.patch else manifest.base_bytes)
-    label = f"  step {manifest.step}" if event else ""
-    print(
-        f"version {manifest.version}  {manifest.weights_id.hex()}  {kind} {size}{label}", flush=True
-    )
+    print(manifest_line(manifest) + (f"  step {manifest.step}" if event else ""), flush=True)

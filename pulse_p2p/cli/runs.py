@@ -158,11 +158,11 @@ def rotate_key(
 ) -> None:
     """Replace the publishing key. This starts a new epoch, and revokes the old key."""
     from pulse_p2p.owner import epochs
-    from pulse_p2p.store.home import OWNER_KEY, Home
+    from pulse_p2p.store.home import Home
 
     store = Home(home)
     had_ended = store.ledger.has_ended
-    epoch = epochs.rotate_key(store, owner_key or home / OWNER_KEY, after)
+    epoch = epochs.rotate_key(store, owner_key, after)
     if had_ended:
         note("The run had ended, and is now open again.")
     print(f"epoch {epoch.epoch} starts at version {epoch.first_version}")
@@ -178,6 +178,12 @@ def retention_settings(max_disk: str | None, keep_all: bool | None) -> list[stat
     if max_disk is not None:
         settings.append(state.MAX_DISK(parse_option("max-disk", max_disk, parse_bytes)))
     return settings
+
+
+def manifest_line(manifest: "Manifest") -> str:
+    kind = "patch" if manifest.patch else "base"
+    size = show_bytes(manifest.patch.size_bytes if manifest.patch else manifest.base_bytes)
+    return f"version {manifest.version}  {manifest.weights_id.hex()}  {kind} {size}"
 
 
 def manifest_facts(manifest: "Manifest", *, held: bool) -> dict[str, object]:

@@ -7,7 +7,7 @@ import typer
 
 from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
-from pulse_p2p.cli.runs import OwnerKeyOption, manifest_facts
+from pulse_p2p.cli.runs import OwnerKeyOption, manifest_facts, manifest_line
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput, printable
 
@@ -29,9 +29,7 @@ def rollback(
     if json:
         print_json(manifest_facts(made, held=True))
     else:
-        size = show_bytes(made.patch.size_bytes if made.patch else made.base_bytes)
-        kind = "patch" if made.patch else "base"
-        print(f"version {made.version}  {made.weights_id.hex()}  {kind} {size}")
+        print(manifest_line(made))
     note(f"Restart the trainer from version {version}, or its next step will undo this.")
 
 
@@ -68,10 +66,10 @@ def end(home: HomeOption = DEFAULT_HOME, owner_key: OwnerKeyOption = None) -> No
     """Sign the end of the run, at its newest version."""
     from pulse_p2p.node import status
     from pulse_p2p.owner import epochs
-    from pulse_p2p.store.home import OWNER_KEY, Home
+    from pulse_p2p.store.home import Home
 
     store = Home(home)
-    epochs.end_run(store, owner_key or home / OWNER_KEY)
+    epochs.end_run(store, owner_key)
     print(store.ledger.ending)
     if not status.is_running(home):
         note(f"To tell the volunteers, run `pulse-p2p node --exit-at-end --home {home}`.")

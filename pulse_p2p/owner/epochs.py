@@ -11,13 +11,13 @@ from pulse_p2p.owner import grants, signing
 from pulse_p2p.protocols.records.signed import Epoch, Manifest, sign
 from pulse_p2p.protocols.trust import mirror_urls
 from pulse_p2p.store import guestlist, state
-from pulse_p2p.store.home import PUBLISH_LOCK, PUBLISHING_KEY, Home, now_ms
+from pulse_p2p.store.home import OWNER_KEY, PUBLISH_LOCK, PUBLISHING_KEY, Home, now_ms
 from pulse_p2p.store.keys import new_key, read_key, write_key
 
 _HASH_DIGITS = 12  # as `log` shows them
 
 
-def rotate_key(home: Home, owner_key: Path, after: str | None = None) -> Epoch:
+def rotate_key(home: Home, owner_key: Path | None, after: str | None = None) -> Epoch:
     """`after` is the last manifest to keep: a version, the start of a hash, or "none"."""
     owner = _read_owner(home, owner_key)
     with locked(home.path / PUBLISH_LOCK):
@@ -28,7 +28,7 @@ def rotate_key(home: Home, owner_key: Path, after: str | None = None) -> Epoch:
         return _start_epoch(home, owner, cut, SigningKey(new_key()))
 
 
-def end_run(home: Home, owner_key: Path) -> None:
+def end_run(home: Home, owner_key: Path | None) -> None:
     """End the run at its head. Only the publisher's home is sure to know which version that is."""
     with locked(home.path / PUBLISH_LOCK):
         home.refresh()
@@ -40,7 +40,7 @@ def end_run(home: Home, owner_key: Path) -> None:
 
 
 def change_mirrors(
-    home: Home, owner_key: Path, add: Sequence[str] = (), remove: Sequence[str] = ()
+    home: Home, owner_key: Path | None, add: Sequence[str] = (), remove: Sequence[str] = ()
 ) -> None:
     """Sign a new list of mirrors. Every version, the publishing key and the gateway carry on."""
     with locked(home.path / PUBLISH_LOCK):
@@ -58,7 +58,8 @@ def change_mirrors(
             _start_epoch(home, owner, _head(home), key, ends_run=ends_run, mirrors=after)
 
 
-def _read_owner(home: Home, path: Path) -> SigningKey:
+def _read_owner(home: Home, path: Path | None) -> SigningKey:
+    path = path or home.path / OWNER_KEY
     if not path.exists():
         raise BadInput(f"{path} does not exist; name the run's owner key with --owner-key")
     owner = SigningKey(read_key(path))

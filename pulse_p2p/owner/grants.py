@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 from nacl.signing import SigningKey
 
-from pulse_p2p.errors import BadInput, PulseError
+from pulse_p2p.errors import PulseError
 from pulse_p2p.owner.signing import check_not_ended
 from pulse_p2p.protocols.records.signed import Epoch, Grant, parse, sign
 from pulse_p2p.store import state
@@ -24,9 +24,7 @@ def carried_over(home: Home, epoch: Epoch, key: SigningKey) -> list[state.Change
 def delegate(home: Home, gateway: bytes | None) -> Grant:
     """Name the gateway by its public key, in place of any other. The home's node spreads this."""
     check_not_ended(home)
-    key, epoch = home.publishing_key(), home.ledger.epoch
-    if not (key and epoch):
-        raise BadInput(f"{home.path} does not hold this run's current publishing key")
+    key, epoch = home.signer()
     time_ms = now_ms()
     for raw in stored_grants(home):  # the newest grant counts, even if our clock was set back
         with suppress(PulseError):

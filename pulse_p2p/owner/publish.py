@@ -139,8 +139,7 @@ class _NextVersion:
             if home.ledger.disowns(restores):
                 raise Unavailable(f"version {restores.version} was revoked")
             check_rebuilt(restores, table.weights_id)
-        epoch, key = home.ledger.epoch, home.publishing_key()
-        assert epoch and key
+        key, epoch = home.signer()
         version = head.version + 1 if head else epoch.first_version
         patch = self._store(tmp / "patch") if parent else None
         origin: Origin | None = None

@@ -46,11 +46,7 @@ def check_is_signer(home: Home) -> None:
             f"a record in {home.path} is damaged, so a version could be signed twice; "
             "run a node to fetch it again, or start a new epoch with `pulse-p2p rotate-key`"
         )
-    if not home.publishing_key():
-        raise BadInput(
-            f"{home.path} does not hold this run's current publishing key; "
-            "the run's owner can move publishing here with `pulse-p2p rotate-key`"
-        )
+    home.signer()
     if home.ledger.fork:
         raise Unavailable("the run has forked; start a new epoch with `pulse-p2p rotate-key`")
 

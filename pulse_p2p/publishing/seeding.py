@@ -30,8 +30,7 @@ class Seeder:
         if private and not home.secret():
             raise BadInput(f"the run in {path} is public; name another home for a private one")
         signing.check_not_ended(home)
-        if not home.publishing_key():
-            raise BadInput(f"{path} does not hold this run's current publishing key")
+        home.signer()
         if addresses:
             home.index.set(state.BOOTSTRAP(addresses))
 

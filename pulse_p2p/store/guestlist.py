@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from nacl.signing import SigningKey
 
 from pulse_p2p.common.disk import locked
-from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records.signed import (
     MAX_TIME_MS,
     Claim,
@@ -56,9 +55,7 @@ def amend(home: Home, change: Callable[[GuestList], GuestList]) -> None:
     """Sign and store the list that `change` returns, if it differs."""
     with locked(home.path / _LOCK):
         home.refresh()
-        key, epoch = home.publishing_key(), home.ledger.epoch
-        if not (key and epoch):
-            raise BadInput(f"{home.path} does not hold this run's current publishing key")
+        key, epoch = home.signer()
         empty = GuestList(run=home.run, epoch=epoch.epoch, time_ms=0, publisher=_node(home))
         before = home.stored_guests() or empty
         if (after := change(before)) != before:

@@ -250,6 +250,15 @@ class Home(Inventory):
         key = SigningKey(read_key(path))
         return key if bytes(key.verify_key) == epoch.publishing_key else None
 
+    def signer(self) -> tuple[SigningKey, Epoch]:
+        """The publishing key and its epoch. Refuses in a home that may not sign."""
+        if not ((key := self.publishing_key()) and self.ledger.epoch):
+            raise BadInput(
+                f"{self.path} does not hold this run's current publishing key; "
+                "the run's owner can move publishing here with `pulse-p2p rotate-key`"
+            )
+        return key, self.ledger.epoch
+
     def check_no_keys(self, files: Files) -> None:
         """Refuse files that would give away a key of this home, under whatever name."""
         names = OWNER_KEY, PUBLISHING_KEY, IDENTITY_KEY, SECRET_KEY

@@ -10,6 +10,8 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
+from cachetools import FIFOCache
+
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS, Cancel
 from pulse_p2p.protocols.scheduler import limits, masks
@@ -34,8 +36,11 @@ class _Source:
     rtt_s: float
     usual_s: float  # from an order to its chunk
     orders: dict[ChunkKey, _Order] = field(default_factory=dict)
-    excused: dict[ChunkKey, int] = field(default_factory=dict)  # bytes received of each
-    offered: dict[ItemId, tuple[Page, int]] = field(default_factory=dict)  # the last, by item
+    # The bytes received of each excused chunk, and the last offer of each item.
+    excused: FIFOCache[ChunkKey, int] = field(default_factory=lambda: FIFOCache(limits.MAX_EXCUSED))
+    offered: FIFOCache[ItemId, tuple[Page, int]] = field(
+        default_factory=lambda: FIFOCache(limits.MAX_WANTS)
+    )
     trust_bytes: float = limits.FIRST_ALLOWANCE_BYTES
     offered_at: float = 0
     heard_at: float = 0  # the last part, or the order that ended an idle spell
@@ -43,11 +48,6 @@ class _Source:
     stalled: bool = False
     shun_s: float = limits.STALL_S
     shunned_until: float = 0
-
-    def excuse(self, key: ChunkKey, received_bytes: int) -> None:
-        self.excused[key] = received_bytes
-        if len(self.excused) > limits.MAX_EXCUSED:
-            del self.excused[next(iter(self.excused))]
 
 
 class Downloads:
@@ -77,8 +77,6 @@ class Downloads:
         source = self._sources[peer]
         if page in self._interest:
             source.offered[page.item.id], source.offered_at = (page, offered), now
-            if len(source.offered) > limits.MAX_WANTS:
-                del source.offered[next(iter(source.offered))]
         candidates = offered & self._interest.wanted(page)
         for order in source.orders.values():
             if order.page is page:
@@ -98,7 +96,7 @@ class Downloads:
         """Let all of these chunks come, and rely on those that we would have taken."""
         source, (item, number) = self._sources[peer], key
         for position in masks.bits(chunks):
-            source.excuse((item, number * PAGE_CHUNKS + position), 0)
+            source.excused[(item, number * PAGE_CHUNKS + position)] = 0
         if page:
             chunks &= self._interest.wanted(page)
             self._expect(source, page, masks.first(chunks, self._room(source, page.item, now)), now)
@@ -249,6 +247,6 @@ class Downloads:
 
     def _cancel(self, source: _Source, key: ChunkKey) -> None:
         order = source.orders.pop(key)
-        source.excuse(key, order.received_bytes)
+        source.excused[key] = order.received_bytes
         if not order.received_bytes:
             self._out.append(Send(source.id, Cancel(*order.page.key, masks.pack(order.chunk))))
