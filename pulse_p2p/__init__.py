@@ -11,15 +11,22 @@ from pulse_p2p.errors import PulseError, Withdrawn
 if TYPE_CHECKING:
     from pulse_p2p.model.subscriber import Subscriber
     from pulse_p2p.publishing.publisher import Publication, Publisher
+    from pulse_p2p.rollouts.client import Group, Overlong, Rollout, Rollouts
     from pulse_p2p.tools.sparsity.measure import sparsity
     from pulse_p2p.trainers.callback import PublishCallback
-    from pulse_p2p.trainers.trl import rollout_func
+    from pulse_p2p.trainers.trl.asynchronous import AsyncGRPOTrainer
+    from pulse_p2p.trainers.trl.on_policy import rollout_func
 
 __all__ = [
+    "AsyncGRPOTrainer",
+    "Group",
+    "Overlong",
     "Publication",
     "PublishCallback",
     "Publisher",
     "PulseError",
+    "Rollout",
+    "Rollouts",
     "Subscriber",
     "Withdrawn",
     "rollout_func",
@@ -27,11 +34,16 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AsyncGRPOTrainer": "trainers.trl.asynchronous",
+    "Group": "rollouts.client",
+    "Overlong": "rollouts.client",
     "Publication": "publishing.publisher",
     "PublishCallback": "trainers.callback",
     "Publisher": "publishing.publisher",
+    "Rollout": "rollouts.client",
+    "Rollouts": "rollouts.client",
     "Subscriber": "model.subscriber",
-    "rollout_func": "trainers.trl",
+    "rollout_func": "trainers.trl.on_policy",
     "sparsity": "tools.sparsity.measure",
 }
 
@@ -43,9 +55,10 @@ if not TYPE_CHECKING:  # to a type checker, it would make every name seem to exi
         try:
             return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
         except ModuleNotFoundError as error:
-            if error.name not in ("torch", "transformers"):
+            if error.name not in ("torch", "transformers", "trl", "accelerate", "aiohttp"):
                 raise
-            raise ImportError(f"{name} needs {error.name}; install pulse-p2p[torch]") from None
+            extra = "trl" if _MODULES[name].startswith("trainers.trl.") else "torch"
+            raise ImportError(f"{name} needs {error.name}; install pulse-p2p[{extra}]") from None
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,10 +1,8 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import io
-import resource
 import signal
 import sys
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -27,6 +25,7 @@ from pulse_p2p.cli import (
 )
 from pulse_p2p.cli.options import Commands
 from pulse_p2p.cli.output import note
+from pulse_p2p.common.sockets import allow_many_sockets
 from pulse_p2p.errors import PulseError, describe
 
 app = typer.Typer(
@@ -94,9 +93,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a peer's name must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    with suppress(ValueError, OSError):  # a large swarm keeps many sockets open
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
+    allow_many_sockets()
     sys.exit(execute(sys.argv[1:]))
 
 

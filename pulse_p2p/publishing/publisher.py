@@ -79,7 +79,7 @@ class Publisher:
                 publisher.publish(model, step=step)
 
     Under torch.distributed, every rank makes the same calls, and only `rank` uses the home.
-    docs/trainers.md describes each option.
+    docs/api.md describes each option.
     """
 
     def __init__(
@@ -116,6 +116,7 @@ class Publisher:
         if options is not None and not seed:
             raise BadInput("a gateway needs a node, so it cannot go with seed=False")
         self.tokenizer = tokenizer
+        self.stored: Manifest | None = None  # of the last version whose encoding has finished
         self._when_busy, self._base_every = when_busy, base_every
         self._lock = threading.Lock()
         self._is_closed = False
@@ -138,6 +139,11 @@ class Publisher:
         _unclosed.add(self)
 
     @property
+    def is_publishing(self) -> bool:
+        """False on ranks that only help to gather."""
+        return self._seeder is not None
+
+    @property
     def invite(self) -> str | None:
         """What others need to join the run. None on ranks that only help to gather."""
         return self._seeder.invite() if self._seeder else None
@@ -146,6 +152,23 @@ class Publisher:
     def gateway_url(self) -> str | None:
         """An OpenAI client's `base_url`, if a gateway is running on the home."""
         return self._seeder.gateway_url() if self._seeder else None
+
+    @property
+    def gateway_key(self) -> str | None:
+        """The API key of the gateway that this Publisher started."""
+        return self._seeder.gateway_key if self._seeder else None
+
+    @property
+    def version(self) -> int | None:
+        """The version of the weights that were last given to `publish`.
+
+        While they are being encoded, it is the number that they will get. It waits only for a
+        Publisher's first version.
+        """
+        previous, job = self._version, self._job
+        if job and (previous is None or job.done()):
+            return job.result().version
+        return previous + 1 if job and previous is not None else previous
 
     def find_origin(self, model: torch.nn.Module) -> None:
         """Make the Hub's model that this one was loaded from the run's origin, if it has none."""
@@ -209,7 +232,7 @@ class Publisher:
         if self._job:
             futures.wait([self._job])  # Ctrl-C here must not forget a job that is still reading
             job, self._job = self._job, None
-            job.result()
+            self._version = job.result().version
         if self._seeder:
             self._seeder.check()
 
@@ -236,7 +259,7 @@ class Publisher:
                 parent.restores,
                 manifest.version,
             )
-        self._previous, self._version = (new, manifest.weights_id), manifest.version
+        self._previous, self.stored = (new, manifest.weights_id), manifest
         self._buffers.reverse()
         return manifest
 

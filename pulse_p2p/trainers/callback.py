@@ -1,7 +1,8 @@
 """Publishing from transformers' Trainer, and so from TRL."""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -27,8 +28,15 @@ class PublishCallback(TrainerCallback):
             raise BadInput(f"give {min(options)} to the Publisher itself")
         self.publisher = publisher
         self.newest: Publication | None = None
-        self._every = every
+        self.every = every
         self._has_last_step = False
+
+    @classmethod
+    def among(cls, callbacks: Iterable[Any] | None, needer: str) -> Self:
+        for callback in callbacks or ():
+            if isinstance(callback, cls):
+                return callback
+        raise BadInput(f"{needer} needs callbacks=[PublishCallback(home, gateway=True)]")
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -45,7 +53,7 @@ class PublishCallback(TrainerCallback):
     ) -> None:
         if control.should_training_stop:
             self._publish_last(kwargs["model"], state)
-        elif state.global_step % self._every == 0:
+        elif state.global_step % self.every == 0:
             self.newest = self.publisher.publish(kwargs["model"], step=state.global_step)
 
     def on_train_end(

@@ -21,7 +21,7 @@ from pulse_p2p import PublishCallback, PulseError, rollout_func
 from tests.processes import LOOPBACK
 from tests.publishing.models import steps
 from tests.rollouts.volunteers import volunteer
-from tests.trainers.test_trl import PROMPTS, new_trainer, on_policy
+from tests.trainers.test_trl_on_policy import PROMPTS, new_trainer, on_policy
 
 
 def train(root: Path, rank: int, port: int) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.publishing.publisher import Publication, Publisher
-from pulse_p2p.rollouts.client import Client
+from pulse_p2p.rollouts.client import Rollouts
 from pulse_p2p.tools.demo.grpo import Group, Trainer, cast, padded, settle, share_changed
 from pulse_p2p.tools.demo.models import TINY, load_model
 from pulse_p2p.tools.demo.processes import LOOPBACK
@@ -20,7 +20,7 @@ from pulse_p2p.tools.demo.warm import warm_codec
 
 _LEARNING_RATE = 3e-6
 _ANSWER_TOKENS = 16
-_TIMEOUT_S = 0.0  # beyond the gateway's own wait
+_TIMEOUT_S = 60.0  # beyond the gateway's own wait
 
 
 def main(home: str, model_name: str = TINY) -> None:
@@ -34,7 +34,7 @@ def main(home: str, model_name: str = TINY) -> None:
     gateway = {"check": CHECK_SHARE, "device": "cpu"}
     with Publisher(home, tokenizer=tokenizer, listen=[LOOPBACK], gateway=gateway) as publisher:
         assert publisher.gateway_url
-        client = Client(publisher.gateway_url, timeout_s=_TIMEOUT_S)
+        client = Rollouts(publisher, max_staleness=0, timeout_s=_TIMEOUT_S)
         _emit("ready", invite=publisher.invite, weights=sum(map(torch.numel, weights.values())))
         for order in sys.stdin:
             if order == "train\n" and published:
@@ -53,13 +53,17 @@ def main(home: str, model_name: str = TINY) -> None:
 
 
 def _roll_out(
-    client: Client, published: Publication, tokenizer: Any, questions: list[Question]
+    client: Rollouts, published: Publication, tokenizer: Any, questions: list[Question]
 ) -> tuple[list[Group], int]:
     """The volunteers' answers to each question, and how many of those were checked."""
     assert published.version is not None and published.weights_id
     prompts = [tokenizer.encode(as_prompt(question, tokenizer)) for question in questions]
-    requests = [{"prompt": each, "n": ANSWERS, "max_tokens": _ANSWER_TOKENS} for each in prompts]
-    replies = client.roll_out(requests, published.version, published.weights_id)
+    rows = [
+        {"prompt": each, "sampling": {"n": ANSWERS, "max_tokens": _ANSWER_TOKENS}}
+        for each in prompts
+    ]
+    batch = sorted(next(client.batches(rows, len(rows))), key=lambda group: rows.index(group.row))
+    replies = [group.rollouts for group in batch]
     groups = []
     for question, prompt, rollouts in zip(questions, prompts, replies, strict=True):
         answers = padded([each.tokens for each in rollouts], tokenizer.eos_token_id)

@@ -2,18 +2,20 @@
 
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from pulse_p2p import PublishCallback, PulseError, rollout_func
-from pulse_p2p.rollouts.client import Client
+from pulse_p2p import PublishCallback, Publisher, PulseError, Rollouts, rollout_func
 from pulse_p2p.store.home import Home
+from pulse_p2p.trainers.trl.on_policy import _tokenized
 from tests.model.models import END, byte_tokenizer, tiny
 from tests.processes import LOOPBACK
 from tests.publishing.models import steps
+from tests.rollouts.client.gateways import FakeGateway
 from tests.rollouts.volunteers import volunteer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,8 +112,13 @@ def test_chats_are_sampled_as_the_config_says_and_cut_into_requests_that_fit(tmp
         trainer.generation_kwargs["num_beams"] = 2
         with pytest.raises(PulseError, match="does not support the field `num_beams`"):
             rollout_func(chats[:1], trainer)
-        with pytest.raises(PulseError, match="another run's gateway"):
-            Client(callback.publisher.gateway_url).roll_out([{"prompt": [1]}], 0, "other")
+        with Publisher(tmp_path / "other", seed=False) as other:
+            other.publish(tiny(seed=1))
+            with (
+                Rollouts(other, url=callback.publisher.gateway_url) as rollouts,
+                pytest.raises(PulseError, match="another run's gateway"),
+            ):
+                rollouts.generate([1], max_tokens=1)
 
     job = ann.jobs[0]
     assert sorted(each.n for each in ann.jobs[:3]) == [1, 2, 128]
@@ -120,11 +127,63 @@ def test_chats_are_sampled_as_the_config_says_and_cut_into_requests_that_fit(tmp
     assert job.stop_token_ids == [END]
     assert trainer.processing_class.decode(made["prompt_ids"][-1]) == "user: 1 + 2 =\nassistant:"
     assert len(made["completion_ids"]) == 131
-    assert made["logprobs"] is None  # ours are before the temperature, and TRL's after it
+    assert job.logprobs_mode == "processed_logprobs"  # as TRL expects of vLLM
+    assert list(map(len, made["logprobs"])) == list(map(len, made["completion_ids"]))
+
+
+def test_a_prompt_that_is_too_long_is_not_learnt_from_and_training_goes_on(tmp_path, monkeypatch):
+    reported = []
+    monkeypatch.setattr(Rollouts, "report", lambda _, *both: reported.append(both))
+    with (
+        publishing(tmp_path, check=1.0) as callback,
+        volunteer(tmp_path / "ann", callback.publisher.invite),
+    ):
+        trainer = new_trainer(tmp_path, [callback], prompts=["x" * 5000, "1 + 2 ="], max_steps=2)
+        trainer.train()
+
+    second = trainer.state.log_history[1]
+    assert second["completions/min_length"] == 0 < second["completions/max_length"]
+    assert (second["pulse/overlong_prompts"], second["pulse/checked_share"]) == (1, 1)
+    assert (second["pulse/volunteers"], second["pulse/token_age_max"]) == (1, 0)
+    assert second["pulse/wait_s"] > 0 and second["pulse/patch_bytes"] > 0
+    assert len(reported) == 2
+    for group, rewards in reported:
+        assert rewards == [sum(map(str.isalnum, each.text)) for each in group.rollouts]
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_the_ranks_of_a_tensor_parallel_group_get_the_same_completions(tmp_path, monkeypatch, rank):
+    """This process plays one of four ranks. scripts/check/trl_ranks.py runs real ones."""
+    prompts = [[text] * 2 for text in ("a", "a", "b", "b")]
+    ids = [byte_tokenizer()(share).input_ids for share in prompts]
+    monkeypatch.setattr(
+        "pulse_p2p.trainers.trl.on_policy.gather_object",
+        lambda ours: ids if ours == [ids[rank]] else ours,
+    )
+    with (
+        FakeGateway() as gateway,
+        Publisher(tmp_path / "run", seed=False) as publisher,
+    ):
+        trainer = new_trainer(tmp_path, [PublishCallback(publisher)])
+        trainer.accelerator = SimpleNamespace(
+            process_index=rank, parallelism_config=SimpleNamespace(tp_size=2)
+        )
+        gateway.weights_id = lambda: publisher.stored.weights_id.hex()
+        made = rollout_func(prompts[rank], trainer, url=gateway.url)
+    assert [request["n"] for request in gateway.requests] == [2, 2]
+    assert made["completion_ids"] == [[ids[rank][0][0], choice] for choice in range(2)]
+
+
+def test_prompts_are_tokenized_as_trl_does(tmp_path):
+    trainer = new_trainer(tmp_path, [])
+    tokenizer = trainer.processing_class
+    tokenizer.bos_token, tokenizer.add_bos_token = "<end>", True
+    for prompt in ("1 + 2 =", "<end>1 + 2 =", [{"role": "user", "content": "1 + 2 ="}]):
+        assert [_tokenized(prompt, trainer)] == trainer._tokenize_prompts([prompt])[0]
 
 
 def test_without_a_volunteer_it_says_why_it_waits_and_then_gives_up(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.client._RETRY_S", 0)
+    monkeypatch.setattr("pulse_p2p.rollouts.client.connection._RETRY_S", 0)
     with publishing(tmp_path, max_wait_s=0.01) as callback:
         trainer = new_trainer(tmp_path, [callback], partial(rollout_func, timeout_s=1.5))
         with pytest.raises(PulseError, match=r"within 1.5 s: .* none is connected"):
@@ -142,7 +201,7 @@ def test_what_volunteers_cannot_do_is_refused_by_name(tmp_path):
         rollout_func(PROMPTS, trainer, url="localhost/v1")  # without http://, nothing is dialled
     for name, value, cause in [
         ("generation_kwargs", {"max_new_tokens": None}, "max_completion_length"),
-        ("tools", [print], "remove `tools`"),
+        ("tools", [print], "remove `tools`, or use pulse_p2p.AsyncGRPOTrainer"),
         ("use_vllm", True, "use_vllm=False"),
     ]:
         setattr(trainer, name, value)
