@@ -5,7 +5,8 @@ Raw logprobs are the model's own, and processed ones come after all of those.
 
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabula
 def process(
     logits: torch.Tensor,
     request: Generation,
-    prompt: Sequence[int],
-    made: Sequence[Sequence[int]],
+    prompt: Sequence[int] | torch.Tensor,
+    made: Sequence[Sequence[int] | torch.Tensor],
     ends: Collection[int],
 ) -> torch.Tensor:
     """The scores to sample from, with -inf for tokens that are ruled out.
@@ -38,18 +39,18 @@ def process(
     `made` has, for each row of FP32 `logits`, the tokens so far. `ends` are the model's end tokens.
     """
     scores: Any = logits.clone()
+    as_ids = partial(torch.as_tensor, dtype=torch.long, device=logits.device)
     if request.logit_bias:
         scores[:, list(request.logit_bias)] += scores.new_tensor(list(request.logit_bias.values()))
     for row, ids in zip(scores, made, strict=True):
         if len(ids) < request.min_tokens:
             row[[end for end in (*ends, *request.stop_token_ids) if end < len(row)]] = -math.inf
         if request.repetition_penalty != 1:
-            seen: Any = row.new_tensor([[*prompt, *ids]], dtype=torch.long)
-            row[:] = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)(seen, row[None])[
-                0
-            ]
+            seen: Any = torch.cat([as_ids(prompt), as_ids(ids)])[None]
+            penalise = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)
+            row[:] = penalise(seen, row[None])[0]
         if request.presence_penalty or request.frequency_penalty:
-            counts = row.new_tensor(ids, dtype=torch.long).bincount(minlength=len(row)).float()
+            counts = as_ids(ids).bincount(minlength=len(row)).float()
             row -= request.frequency_penalty * counts + request.presence_penalty * (counts > 0)
     if request.is_greedy:
         return scores  # type: ignore[no-any-return]
@@ -106,27 +107,23 @@ class Sampler:
         shown = scores if request.wants_processed_logprobs else logits
         return self._tokens(shown, picked, request.top_count)
 
-    def score(self, model: Any, prompt: list[int]) -> list[Token]:
-        """A prompt's tokens, each with its logprob given those before it if that is wanted."""
+    def score(self, prompt: list[int], logits: Iterable[torch.Tensor]) -> list[Token]:
+        """A prompt's tokens, each with its logprob given those before it if that is wanted.
+
+        `logits` has those after each token but the last, in slices of any size.
+        """
         request = self._request
-        counts = [
-            c
-            for c in (request.prompt_logprobs, request.top_count if request.echoes else None)
-            if c is not None
-        ]
-        if not counts:
+        if request.prompt_top_count is None:
             return [Token(each) for each in prompt]
-        ids = torch.tensor(prompt, device=model.device)
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        top_count = max(request.prompt_top_count, (request.echoes and request.top_count) or 0)
         tokens = [self._texts.token(prompt[0], None)]
-        for at in range(0, len(logits), _SCORED_AT_ONCE):
-            rows, own = (
-                logits[at : at + _SCORED_AT_ONCE].float(),
-                ids[1:][at : at + _SCORED_AT_ONCE],
-            )
+        for rows in (
+            rows.float() for each in logits for rows in torch.split(each, _SCORED_AT_ONCE)
+        ):
             check_finite(rows)
+            own = torch.tensor(prompt[len(tokens) : len(tokens) + len(rows)], device=rows.device)
             ranks = (rows >= rows.gather(1, own[:, None])).sum(1).tolist()
-            for token, rank in zip(self._tokens(rows, own, max(counts)), ranks, strict=True):
+            for token, rank in zip(self._tokens(rows, own, top_count), ranks, strict=True):
                 token.rank, token.offset = rank, tokens[-1].offset + len(tokens[-1].text)
                 tokens.append(token)
         return tokens

@@ -68,6 +68,12 @@ class Texts:
         self._spell = cache(partial(_spell, self.tokenizer))
         self.tokenizer.encode("")  # the first call changes its settings; later ones can overlap
 
+    def has_tokens_of(self, other: "Texts") -> bool:
+        """Whether every token id means the same in both."""
+        if (self.vocab_size, self.ends) != (other.vocab_size, other.ends):
+            return False
+        return self is other or self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
+
     def prompts(self, request: Generation, max_length: int | None = None) -> list[list[int]]:
         """The prompts as token ids. Text far past the context, or `max_length`, is refused."""
         assert isinstance(request, Completion | Chat)

@@ -26,7 +26,8 @@ from transformers import AutoModelForCausalLM
 from pulse_p2p import Publisher
 from pulse_p2p.api import seeded
 from pulse_p2p.common.units import show_bytes
-from pulse_p2p.engines.builtin.plain import Plain, Row
+from pulse_p2p.engines.builtin.plain import Plain
+from pulse_p2p.engines.builtin.runner import Read
 from pulse_p2p.store.home import Home
 from pulse_p2p.tools.demo.grpo import Group, Lesson, Trainer, cast, padded, share_changed
 from pulse_p2p.tools.demo.models import load_model
@@ -95,22 +96,23 @@ def with_full_copies(name: str, steps: int) -> tuple[History, Any]:
 def roll_out(model: Any, tokenizer: Any, seed: int) -> Group:
     question = ask(random.Random(seed))
     prompt, end = tokenizer.encode(as_prompt(question, tokenizer)), tokenizer.eos_token_id
-    rows = [Row(prompt[:]) for _ in range(closed_loop.ANSWERS)]
-    logprobs: dict[Row, list[float]] = {row: [] for row in rows}
-
-    def advance(running: list[Row], logits: torch.Tensor) -> None:
-        draws = [seeded.Draw(seed, rows.index(row), len(row.tokens)) for row in running]
+    runner, running = Plain(model), list(range(closed_loop.ANSWERS))
+    made: list[list[int]] = [[] for _ in running]
+    logprobs: list[list[float]] = [[] for _ in running]
+    logits = runner.read([Read(0, prompt, 1)]).float().expand(len(running), -1)
+    for row in running[1:]:
+        runner.fork(0, row, len(prompt))
+    for count in range(1, closed_loop.ANSWER_TOKENS + 1):
+        draws = [seeded.Draw(seed, row, len(prompt) + count - 1) for row in running]
         picked = seeded.pick(logits, draws).tolist()
         for row, token, scores in zip(running, picked, logits.log_softmax(-1), strict=True):
-            row.tokens.append(token)
+            made[row].append(token)
             logprobs[row].append(scores[token].item())
-            row.is_done = token == end or len(logprobs[row]) == closed_loop.ANSWER_TOKENS
-
-    generation = Plain(model, rows)
-    while generation.rows:
-        generation.step(advance)
-    answers = padded([row.tokens[len(prompt) :] for row in rows], end)
-    return Group(question, prompt, answers, padded(list(logprobs.values()), 0.0))
+        running = [row for row in running if made[row][-1] != end]
+        if not running or count == closed_loop.ANSWER_TOKENS:
+            break
+        logits = runner.read([Read(row, made[row][-1:], 1) for row in running]).float()
+    return Group(question, prompt, padded(made, end), padded(logprobs, 0.0))
 
 
 def main() -> None:

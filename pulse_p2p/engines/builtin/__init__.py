@@ -1,28 +1,19 @@
-"""The built-in server: transformers behind the OpenAI API, with its weights updated in place.
+"""The built-in server: a model in this process, whose weights are updated in place.
 
-These need neither torch nor transformers, and the gateway uses them too:
+A request travels through these in order:
 
-requests    what a client may ask
-backend     what the app asks of whatever generates, and the events that it gets back
-replies     those events in OpenAI's shapes, whole or streamed
-app         the routes, the key and the limits
-counts      the figures for `status` and the metrics
-text        a choice's tokens as text, up to its stop string
+server      answers the HTTP app and the volunteer, and takes each new version
+scheduler   the model's thread: which requests start, and when the weights may change
+task        one request on its way through the model: its rows, its draws and its events
+batch       which rows read how many tokens in a step, and which versions have read them
+runner      the small interface of a back end, which only turns tokens into logits
 
-These need transformers:
+The two back ends run a transformers model:
 
-tokenizer   a version's tokenizer and chat template: from a request to token ids, and back
-tools       tool calls, parsed from a choice's text
-
-These need torch as well:
-
-sampling    from logits to a token and its logprobs
-seeded      the sampler whose draws a gateway can check
+packed      any mix of rows in one pass, with one reserved cache
+attention   the attention of such a pass
+plain       the choices of one prompt in a pass, for the models that cannot be packed
 widening    speeds up half precision on a CPU without instructions for it
-plain       runs the model for one prompt, as transformers' `generate` does
-paged       runs the model for many, on transformers' continuous batching
-task        one job on its way through the model
-scheduler   the model's thread: who runs when, and when the weights may change
-loading     builds a model from a version
-model       the backend, which is also the follow loop's target
+
+`counts` holds the figures for `status` and the metrics.
 """

@@ -1,66 +1,77 @@
-"""Runs the model for the choices of one prompt. It suits every architecture.
+"""A back end that calls the model as transformers' `generate` does, so it suits every architecture.
 
-The prompt is read once, and its rows then advance together. For a repeatable request, the model
-gets the very calls that transformers' `generate` makes, so greedy output is the same bit for bit.
+Rows that were forked from one prompt share one of the model's own caches, and advance in one pass.
+Other rows take turns.
 """
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from pulse_p2p.engines.builtin.runner import Read
 from pulse_p2p.engines.builtin.widening import widened
 
 
 @dataclass(eq=False)
-class Row:
-    """One sequence at the model: its prompt, and then what has been made."""
+class _Group:
+    """Rows of one length in one cache."""
 
-    tokens: list[int]
-    is_done: bool = False
-
-
-# Given rows and their FP32 logits, it must add a token to each row, or mark it done, or both.
-Advance = Callable[[list[Row], torch.Tensor], None]
+    cache: Any
+    width: int
+    length: int
 
 
 class Plain:
-    """`rows` must start with the same tokens."""
+    room = free = sys.maxsize  # each cache grows as it needs to
+    slice_tokens: int | None = None  # not every kind of cache can take several tokens at once
 
-    def __init__(self, model: Any, rows: list[Row], *, is_repeatable: bool = False) -> None:
-        takes = inspect.signature(model.forward).parameters
-        self._model, self._is_repeatable = model, is_repeatable
-        self._options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # until renamed
-        self.cache: Any = None  # stays None for a model that must read everything again
-        self.slots = dict.fromkeys(rows, 0)  # each row's place in the cache
-        self._width = 0  # how many places the cache has
+    def __init__(self, model: Any) -> None:
+        self._model, self._takes = model, inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
+        self._places: dict[Hashable, tuple[_Group, int]] = {}
 
-    @property
-    def rows(self) -> list[Row]:
-        return [row for row in self.slots if not row.is_done]
+    def held(self, row: Hashable) -> int:
+        return self._places[row][0].length if row in self._places else 0
 
-    @property
-    def has_begun(self) -> bool:
-        return self._width > 0
+    def read(self, reads: Sequence[Read], *, is_exact: bool = False) -> torch.Tensor:
+        passes: dict[tuple[_Group | None, int], list[Read]] = defaultdict(list)
+        for read in reads:
+            group = self._places[read.row][0] if read.row in self._places else None
+            passes[group, len(read.tokens)].append(read)
+        logits: dict[Hashable, torch.Tensor] = {}
+        for (group, _), alike in passes.items():
+            for read, own in zip(alike, self._pass(group, alike, is_exact), strict=True):
+                logits[read.row] = own[len(own) - read.logit_count :]
+        return torch.cat([logits[read.row] for read in reads])
 
-    def step(self, advance: Advance) -> None:
-        rows, device = self.rows, self._model.device
-        read = rows if self.has_begun else rows[:1]
-        if self.cache is None:
-            ids, options = [row.tokens for row in read], self._options
-        else:
-            if (kept := [self.slots[row] for row in rows]) != list(range(self._width)):
-                self.cache.reorder_cache(torch.tensor(kept, device=device))
-            ids = [row.tokens[-1:] for row in read]
-            options = self._options | {self._cache_name: self.cache}
-        inputs = torch.tensor(ids, device=device)
-        with nullcontext() if self._is_repeatable else widened(self._model, inputs.numel()):
-            output = self._model(input_ids=inputs, use_cache=True, return_dict=True, **options)
-        cache = output.get(self._cache_name)
-        self.cache, self._width = cache if hasattr(cache, "reorder_cache") else None, len(read)
-        self.slots = {row: at % len(read) for at, row in enumerate(rows)}
-        advance(rows, output.logits[:, -1].float().expand(len(rows), -1))
+    def fork(self, source: Hashable, row: Hashable, length: int) -> None:
+        if length == self.held(source) > 0:  # a recurrent state cannot be cut back
+            self._places[row] = self._places[source]
+
+    def drop(self, row: Hashable) -> None:
+        self._places.pop(row, None)
+
+    def _pass(self, group: _Group | None, reads: list[Read], is_exact: bool) -> Any:
+        ids = torch.tensor([read.tokens for read in reads], device=self._model.device)
+        start, options = group.length if group else 0, dict[str, Any]()
+        if "position_ids" in self._takes:  # some models would count from 0 at every call
+            positions = torch.arange(start, start + ids.shape[1], device=ids.device)
+            options["position_ids"] = positions.expand_as(ids)
+        if "logits_to_keep" in self._takes:
+            options["logits_to_keep"] = max(1, *(read.logit_count for read in reads))
+        if group:
+            if (kept := [self._places[read.row][1] for read in reads]) != list(range(group.width)):
+                group.cache.reorder_cache(ids.new_tensor(kept))
+            options[self._cache_name] = group.cache
+        with nullcontext() if is_exact else widened(self._model, ids.numel()):
+            output = self._model(input_ids=ids, use_cache=True, return_dict=True, **options)
+        if hasattr(cache := output.get(self._cache_name), "reorder_cache"):
+            grown = _Group(cache, len(reads), start + ids.shape[1])
+            self._places |= {read.row: (grown, at) for at, read in enumerate(reads)}
+        return output.logits

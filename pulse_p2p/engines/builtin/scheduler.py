@@ -1,58 +1,54 @@
-"""The model's thread. It decides who runs at each step, and when the weights may change.
+"""The model's thread. It decides which requests start, and when the weights may change.
 
-Other threads only queue calls for it, so there are no locks. A prompt that has the model to itself
-runs on the plain path, where its reply is repeatable. Once it has company, it moves into the batch.
-Whatever the batch cannot take stays on the plain path, and all take a step in turn.
+Other threads only queue calls for it, so there are no locks. Choices start one by one, in order of
+arrival, as the batch has room for them.
+
+A switch of weights waits for the requests that cannot go on after it, and ends them at a deadline.
+A gateway's request for the version in use has no deadline: it could be finished nowhere once that
+version is gone, and the gateway can recall it. Until it ends, all requests run as if no switch
+were due.
 """
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from pulse_p2p.api.backend import NO_MODEL
-from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.common.units import show_duration
+from pulse_p2p.engines.builtin.batch import Batch, Row
 from pulse_p2p.engines.builtin.counts import Counts
-from pulse_p2p.engines.builtin.paged import Paged
-from pulse_p2p.engines.builtin.plain import Plain, Row
-from pulse_p2p.engines.builtin.task import Task
+from pulse_p2p.engines.builtin.task import Loaded, Task
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.model.binding import Binding
-from pulse_p2p.protocols.records.signed import Manifest
 
 _RECHECK_S = 0.1
+_SIZE_SAMPLES = 64  # the rows that ended last, by which we judge how many the cache can hold
 
 
-class Loaded(NamedTuple):
-    manifest: Manifest
-    texts: Texts
-    binding: Binding
-
-
-class _Switch(NamedTuple):
+@dataclass
+class _Switch:
     change: Callable[[], None]
-    keeps_requests: bool
-    deadline: float
+    spares: Callable[[Task], bool]
     done: Future[None]
-
-    def must_wait_for(self, task: Task) -> bool:
-        return not self.keeps_requests or task.job.version is not None
+    deadline: float | None = None  # set while requests drain
 
 
 class Scheduler:
     def __init__(self, max_batch: int, drain_s: float) -> None:
         self.loaded: Loaded | None = None  # only a switch may set this and `batch`
-        self.batch: Paged | None = None
+        self.batch: Batch | None = None
         self.absence = NO_MODEL  # why nothing is loaded
         self.counts = Counts(max_batch)
-        self._max_batch, self._drain_s = max_batch, drain_s
+        self.slots = 0  # how many choices a gateway can have generated at once
+        self._drain_s = drain_s
         self._thread = ThreadPoolExecutor(1, "pulse-p2p model")
         self._tasks: list[Task] = []  # in order of arrival
-        self._plains: list[Plain] = []
+        self._sizes: deque[float] = deque(maxlen=_SIZE_SAMPLES)
         self._switch: _Switch | None = None
         self._is_ticking = False
 
@@ -63,10 +59,14 @@ class Scheduler:
         self._soon(task.end)
 
     def switch(
-        self, change: Callable[[], None], *, keeps_requests: bool, gives_up: Callable[[], bool]
+        self,
+        change: Callable[[], None],
+        *,
+        spares: Callable[[Task], bool],
+        gives_up: Callable[[], bool],
     ) -> None:
-        """Call `change` between two steps, once the requests that cannot go on after it end."""
-        switch = _Switch(change, keeps_requests, time.monotonic() + self._drain_s, Future())
+        """Call `change` between two steps, once only the requests that it `spares` are running."""
+        switch = _Switch(change, spares, Future())
         self._soon(lambda: setattr(self, "_switch", switch))
         while not wait([switch.done], _RECHECK_S).done:
             if gives_up() and switch.done.cancel():
@@ -77,7 +77,8 @@ class Scheduler:
         """End every request, and refuse new ones until the next switch."""
 
         def unload() -> None:
-            self.loaded, self.batch, self.absence = None, None, reason
+            self.loaded, self.batch, self.absence, self.slots = None, None, reason, 0
+            _end(self._tasks, Unavailable(reason))
 
         self._soon(unload).result()
 
@@ -93,31 +94,93 @@ class Scheduler:
     def _tick(self) -> None:
         with _failing(self._tasks):
             self._switch_if_due()
-            if not self.loaded:
-                _end(self._tasks, Unavailable(self.absence))
+            if self.loaded and self.batch:
+                self._step(self.loaded, self.batch)
             else:
-                with torch.inference_mode():
-                    self._admit(self.loaded)
-                    self._count()
-                    self._step(self.loaded)
+                _end(self._tasks, Unavailable(self.absence))
         self._tasks = [task for task in self._tasks if not task.is_over]
-        self._plains = [plain for plain in self._plains if plain.rows]
+        if self.batch:
+            self.batch.drop_done()
         self._count()
         self._is_ticking = bool(self._tasks or self._switch)
         if self._is_ticking:
             self._thread.submit(self._tick)  # behind any calls that came meanwhile
 
+    @torch.inference_mode()
+    def _step(self, loaded: Loaded, batch: Batch) -> None:
+        batch.make_room(loaded.manifest.version)
+        self._admit(loaded, batch)
+        batch.drop_done()
+        self._count()
+        if not (reads := batch.schedule()):
+            return
+        readers = [task for task in self._tasks if not reads.keys().isdisjoint(task.rows)]
+        with _failing(readers):
+            for task in readers:
+                task.announce(loaded)
+            logits = batch.run(reads)
+            for task in readers:
+                with _failing([task]):
+                    rows = list(task.rows)
+                    self.counts.tokens += task.advance(logits)
+                    self._sizes += (_size(task, row) for row in rows if row.is_done)
+
+    def _admit(self, loaded: Loaded, batch: Batch) -> None:
+        has_scored = False
+        for task in self._tasks:
+            if task.is_over or self._must_wait(task):
+                continue
+            with _failing([task]):
+                if not task.has_started:
+                    task.refresh(loaded)
+                for row in [row for row in task.rows if row not in batch.rows]:
+                    if len(row) > (room := batch.runner.room):
+                        raise Unavailable(f"this server's memory holds only {room:,} tokens")
+                    # Scoring a prompt takes a step's time, so the other rows get a step in between.
+                    if (has_scored and task.must_show(row.prompt)) or not batch.admit(row):
+                        return
+                    has_scored |= task.must_show(row.prompt)
+                    self._begin(task, row, loaded, batch)
+                if not task.rows:
+                    task.end()
+
+    def _begin(self, task: Task, row: Row, loaded: Loaded, batch: Batch) -> None:
+        if not task.has_started:
+            self.counts.requests += 1
+            self.counts.waited_s += time.monotonic() - task.queued_at
+        task.announce(loaded)
+        if task.must_show(row.prompt):
+            with closing(batch.logits_of(row.prompt)) as logits:
+                task.show(row.prompt, logits)
+        if not row.limit:
+            task.skip(row)
+
     def _count(self) -> None:
-        self.counts.batch_size = sum(len(task.running) for task in self._tasks)
+        rows = self.batch.rows if self.batch else {}
+        self.counts.batch_size = len(rows)
         self.counts.waiting = sum(not task.has_started for task in self._tasks)
+        sizes = [_size(task, row) for task in self._tasks for row in task.rows if row in rows]
+        usual_size = max(statistics.fmean(each or [1]) for each in (sizes, self._sizes))
+        fitting = max(1, int(self.batch.runner.room / usual_size)) if self.batch else 0
+        taken = sum(len(task.rows) for task in self._tasks if not task.request.for_gateway)
+        self.slots = max(0, min(fitting, self.counts.max_batch) - taken)
+
+    def _must_wait(self, task: Task) -> bool:
+        """A request that a draining switch would have to wait for starts only after it."""
+        switch = self._switch
+        return bool(switch and switch.deadline and not (task.has_started or switch.spares(task)))
 
     def _switch_if_due(self) -> None:
         if not (switch := self._switch) or switch.done.cancelled():
             self._switch = None
             return
-        started = [task for task in self._tasks if task.has_started]
-        in_the_way = [task for task in started if switch.must_wait_for(task) and not task.is_over]
-        if in_the_way and self.loaded and time.monotonic() < switch.deadline:
+        live = [task for task in self._tasks if not task.is_over]
+        if self.loaded and any(_pins(task, self.loaded) for task in live):
+            switch.deadline = None
+            return
+        switch.deadline = switch.deadline or time.monotonic() + self._drain_s
+        in_the_way = [task for task in live if task.has_started and not switch.spares(task)]
+        if in_the_way and time.monotonic() < switch.deadline:
             return
         if not switch.done.set_running_or_notify_cancel():
             return
@@ -125,7 +188,7 @@ class Scheduler:
             f"this request did not finish within {show_duration(self._drain_s)} "
             "of a new version's arrival; send it again"
         )
-        _end(in_the_way, Unavailable(late if self.loaded else self.absence))
+        _end(in_the_way, Unavailable(late))
         self._switch, began = None, time.monotonic()
         try:
             switch.change()
@@ -135,65 +198,26 @@ class Scheduler:
         finally:
             self.counts.paused_s += time.monotonic() - began if self.counts.requests else 0
         self.absence = NO_MODEL
-        for task in started:
-            if self.loaded and not task.is_over:
-                task.go_on(self.loaded.manifest)
+        self._count()
         switch.done.set_result(None)
 
-    def _admit(self, loaded: Loaded) -> None:
-        """Start prompts in order of arrival. One with more rows than a batch holds runs alone."""
-        model, size = loaded.binding.model, sum(len(task.running) for task in self._tasks)
-        for task in self._tasks:
-            is_held = not task.has_started and self._switch and self._switch.must_wait_for(task)
-            if task.is_over or is_held:
-                continue
-            with _failing([task]):
-                while task.wants_room or not task.has_started:
-                    if size and task.waiting and size + len(task.waiting[0]) > self._max_batch:
-                        return
-                    if not task.has_started:
-                        task.start(loaded.manifest, loaded.texts)
-                        self.counts.requests += 1
-                        self.counts.waited_s += time.monotonic() - task.queued_at
-                        continue
-                    is_slow, rows = task.scores_prompts, task.next_rows(model)
-                    self._plains.append(Plain(model, rows, is_repeatable=task.is_repeatable))
-                    size += len(rows)
-                    if is_slow:  # scoring took a step's time, so let the others have one
-                        return
 
-    def _step(self, loaded: Loaded) -> None:
-        plains = [plain for plain in self._plains if plain.rows]
-        if self.batch and len(plains) + bool(self.batch.rows) > 1:
-            for plain in plains:
-                self.batch.take(plain)
-        for plain in plains:
-            if rows := plain.rows:
-                with _failing(self._owners(rows)):
-                    plain.step(self._advance)
-        if self.batch and (rows := self.batch.rows):
-            with _failing(self._owners(rows), self.batch.reset):
-                outgrown = self.batch.step(self._advance)
-                self._plains += [Plain(loaded.binding.model, [row]) for row in outgrown]
+def _pins(task: Task, loaded: Loaded) -> bool:
+    return task.request.for_gateway and task.request.version == loaded.manifest.version
 
-    def _advance(self, rows: list[Row], logits: torch.Tensor) -> None:
-        by_row = dict(zip(rows, logits, strict=True))
-        for task in self._tasks:
-            with _failing([task]):
-                self.counts.tokens += task.advance(by_row)
 
-    def _owners(self, rows: list[Row]) -> Iterator[Task]:
-        return (task for task in self._tasks if not set(task.running).isdisjoint(rows))
+def _size(task: Task, row: Row) -> float:
+    """The row's part of the cache, in which the choices share their prompt."""
+    return len(row.prompt) / task.request.n + len(row.made)
 
 
 @contextmanager
-def _failing(tasks: Iterable[Task], then: Callable[[], None] = lambda: None) -> Iterator[None]:
+def _failing(tasks: Iterable[Task]) -> Iterator[None]:
     """An error, such as a lack of memory, ends these tasks. The others, and later ones, go on."""
     try:
         yield
     except Exception as error:
         _end(tasks, error)
-        then()
 
 
 def _end(tasks: Iterable[Task], error: Exception) -> None:

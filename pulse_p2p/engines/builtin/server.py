@@ -1,24 +1,24 @@
 """The served model: the HTTP app's backend, and the follow loop's target.
 
-New values are scattered into it. New tensors or a new config need a new model, which is built on
-the host while the old one serves, and then takes its place on the device.
+New values are written into it between two steps, and the rows in flight keep their keys and values.
+New tensors or a new config need a new model, which reads those rows again.
 """
 
-import gc
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import trio
 
 from pulse_p2p.api.backend import Capacity, Event, Json, version_fields
-from pulse_p2p.api.requests import Generation, Question
+from pulse_p2p.api.requests import BadField, Generation, Question
 from pulse_p2p.api.tokenizer import Texts
-from pulse_p2p.engines.builtin.paged import open_batch
-from pulse_p2p.engines.builtin.scheduler import Loaded, Scheduler
-from pulse_p2p.engines.builtin.task import Outcome, Task, check_version
+from pulse_p2p.engines.builtin.batch import Batch
+from pulse_p2p.engines.builtin.packed import open_runner
+from pulse_p2p.engines.builtin.scheduler import Scheduler
+from pulse_p2p.engines.builtin.task import Loaded, Outcome, Task, check_version
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.model.differences import changed_file
 from pulse_p2p.model.live import LiveModel, Move
@@ -28,7 +28,10 @@ from pulse_p2p.store.home import Home
 
 
 class ServedModel:
-    """With `keeps_requests`, requests in flight go on across a switch of weights."""
+    """A gateway's requests go on across a switch of weights. With `keeps_requests`, all do.
+
+    The exception is a request for one exact version, which the switch waits for.
+    """
 
     def __init__(
         self,
@@ -48,17 +51,23 @@ class ServedModel:
 
     def card(self) -> Json:
         loaded = self._require()
-        return version_fields(loaded.manifest) | {"max_model_len": loaded.texts.context}
+        return version_fields(loaded.manifest) | {"max_model_len": loaded.context}
 
     def capacity(self) -> Capacity:
-        return Capacity(self.counts.max_batch if self._scheduler.loaded else 0)
+        if not (loaded := self._scheduler.loaded):
+            return Capacity(0)
+        is_short = loaded.context < loaded.texts.context
+        return Capacity(self._scheduler.slots, loaded.context if is_short else None)
 
     async def ask(self, question: Question) -> Json:
         loaded = self._require()
         check_version(question, loaded.manifest)
-        return await trio.to_thread.run_sync(loaded.texts.answer, question)
+        answer = await trio.to_thread.run_sync(loaded.texts.answer, question)
+        return answer | {"max_model_len": loaded.context} if "max_model_len" in answer else answer
 
-    async def run(self, job: Generation, send: Callable[[Event], None]) -> None:
+    async def run(self, request: Generation, send: Callable[[Event], None]) -> None:
+        if request.check:
+            raise BadField("check", "only a gateway can `check` a reply")
         sender, outcomes = trio.open_memory_channel[Outcome](math.inf)
         loop = trio.lowlevel.current_trio_token()
 
@@ -66,7 +75,7 @@ class ServedModel:
             with suppress(trio.RunFinishedError):
                 loop.run_sync_soon(sender.send_nowait, outcome)
 
-        task = await trio.to_thread.run_sync(Task, job, self._require().texts, from_model)
+        task = await trio.to_thread.run_sync(Task, request, self._require(), from_model)
         self._scheduler.submit(task)
         try:
             while (outcome := await outcomes.receive()) is not None:
@@ -85,12 +94,21 @@ class ServedModel:
     def switch(self, manifest: Manifest) -> None:
         move, old = self._live.prepare(manifest), self._scheduler.loaded
         with explained():
-            is_same_text = old and not changed_file(self._live.files, move.files)
+            is_same_text = bool(old and not changed_file(self._live.files, move.files))
             texts = old.texts if old and is_same_text else Texts(move.files)
-            change = partial(self._commit, move, Loaded(manifest, texts, move.binding))
-            keeps_requests = self._keeps_requests and move.is_in_place and bool(is_same_text)
+            has_same_tokens = bool(old and texts.has_tokens_of(old.texts))
+
+            @cache
+            def spares(task: Task) -> bool:
+                if task.request.version is not None:
+                    return False
+                if task.request.for_gateway:
+                    return has_same_tokens and task.reads_alike(texts)
+                return self._keeps_requests and move.is_in_place and is_same_text
+
             gives_up = partial(self._is_disowned, manifest, *([old.manifest] if old else []))
-            self._scheduler.switch(change, keeps_requests=keeps_requests, gives_up=gives_up)
+            change = partial(self._commit, move, texts)
+            self._scheduler.switch(change, spares=spares, gives_up=gives_up)
         self._live.settle()
 
     def withdraw(self, reason: str) -> None:
@@ -98,7 +116,6 @@ class ServedModel:
 
     def close(self) -> None:
         self.withdraw("the server is stopping")
-        gc.collect()  # transformers' batch prints a traceback if it is freed as Python exits
 
     def _is_disowned(self, *manifests: Manifest) -> bool:
         """A drain can be long, and must not delay a withdrawal."""
@@ -110,16 +127,25 @@ class ServedModel:
             raise Unavailable(self._scheduler.absence)
         return loaded
 
-    def _commit(self, move: Move, new: Loaded) -> None:
+    def _commit(self, move: Move, texts: Texts) -> None:
+        """This runs on the model's thread. Even if it fails, it serves what the model holds."""
         scheduler, old = self._scheduler, self._scheduler.loaded
-        if not move.is_in_place:
+        if scheduler.batch and not move.is_in_place:
+            scheduler.batch.close()
             scheduler.batch = None  # the new model may need its memory
         try:
             self._live.commit(move)
         finally:
-            loaded = next((e for e in (new, old) if e and e.manifest == self._live.manifest), None)
-            if not loaded:
-                scheduler.batch = None
-            elif not (old and move.is_in_place) and (max_batch := self.counts.max_batch) > 1:
-                scheduler.batch = open_batch(self._live.model, max_batch, loaded.texts.context)
-            scheduler.loaded = loaded
+            if self._live.manifest == move.manifest:
+                self._serve(move.manifest, texts)
+            elif old and self._live.manifest == old.manifest:
+                self._serve(old.manifest, old.texts)
+            else:
+                scheduler.loaded = scheduler.batch = None
+
+    def _serve(self, manifest: Manifest, texts: Texts) -> None:
+        scheduler, max_batch = self._scheduler, self.counts.max_batch
+        if not scheduler.batch:
+            runner = open_runner(self._live.model, max_batch, texts.context)
+            scheduler.batch = Batch(runner, max_batch)
+        scheduler.loaded = Loaded(manifest, texts, min(texts.context, scheduler.batch.runner.room))

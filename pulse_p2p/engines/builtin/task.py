@@ -1,155 +1,142 @@
-"""One job on its way through the model."""
+"""One request on its way through the model: its rows, the tokens drawn for them, and its events."""
 
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
-from pulse_p2p.api.backend import Event, Piece, Start, Token
+from pulse_p2p.api.backend import Event, Piece, Start
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.api.sampling import Sampler
 from pulse_p2p.api.text import Choice
 from pulse_p2p.api.tokenizer import Texts
-from pulse_p2p.engines.builtin.plain import Row
+from pulse_p2p.engines.builtin.batch import Row
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
 
 Outcome = Event | Exception | None  # None or an exception comes last
 
 
-class _Output(NamedTuple):
-    """What a row is generating."""
-
-    prompt_number: int
-    choices: list[Choice]  # greedy choices are all the same, so they share a row
+class Loaded(NamedTuple):
+    manifest: Manifest
+    texts: Texts
+    context: int  # the model's, or less if the cache is smaller
 
 
 def check_version(request: Generation | Question, served: Manifest) -> None:
     if request.version not in (None, served.version):
-        raise BadInput(f"version {request.version} was asked for, but {served.version} is served")
+        is_routed = isinstance(request, Generation) and request.for_gateway
+        kind = Unavailable if is_routed else BadInput  # another volunteer may have the version
+        raise kind(f"version {request.version} was asked for, but {served.version} is served")
     if isinstance(request, Generation) and served.version < (request.min_version or 0):
         raise Unavailable(f"min_version is {request.min_version}, but {served.version} is served")
 
 
 class Task:
-    """Made on any thread, which tokenizes the job. After that it belongs to the model's thread."""
+    """Made on any thread, which tokenizes the request. Then it belongs to the model's thread."""
 
-    def __init__(self, job: Generation, texts: Texts, send: Callable[[Outcome], None]) -> None:
-        self.job, self._send = job, send
-        self.has_started = self.is_over = False
-        self.running: list[Row] = []
-        self._read(texts)
+    def __init__(
+        self, request: Generation, loaded: Loaded, send: Callable[[Outcome], None]
+    ) -> None:
+        self.request, self._send = request, send
+        self.is_over = False
+        self._named: Manifest | None = None  # by the last `Start`
+        self._prepare(loaded)
         self.queued_at = time.monotonic()
 
-    def _read(self, texts: Texts) -> None:
-        job, self._texts, self._sampler = self.job, texts, Sampler(self.job, texts)
-        self._prompts = texts.prompts(job)
-        self._limits = [texts.limit(job, prompt) for prompt in self._prompts]
-        if job.resume is not None and len(job.resume) != job.n * len(self._prompts):
-            raise BadInput("resume must have one entry for each choice")
-        self._outputs: dict[Row, _Output] = {}
-        self._unread = set() if any(job.resume or []) else set(range(len(self._prompts)))
-        self.waiting = deque(rows for n in range(len(self._prompts)) for rows in self._groups(n))
-
-    def _groups(self, prompt_number: int) -> list[list[Row]]:
-        """A prompt's rows, grouped by the tokens that they start with."""
-        job, prompt, limit = self.job, self._prompts[prompt_number], self._limits[prompt_number]
-        groups: dict[tuple[int, ...], list[Row]] = {}
-        for number in range(prompt_number * job.n, (prompt_number + 1) * job.n):
-            if (given := job.resume[number] if job.resume else []) is None:
-                continue
-            choice = self._texts.choice(job, number, prompt)
-            again = (choice.add(Token(t), is_last=at == limit) for at, t in enumerate(given, 1))
-            if any(piece.finish for piece in again):
-                raise BadInput("resume has a choice that has already ended")
-            rows = groups.setdefault(tuple(given), [])
-            if not (rows and job.is_greedy):
-                rows.append(Row(prompt + given))
-            self._outputs.setdefault(rows[-1], _Output(prompt_number, [])).choices.append(choice)
-        return list(groups.values())
+    def _prepare(self, loaded: Loaded) -> None:
+        request, texts = self.request, loaded.texts
+        self._texts, self._sampler = texts, Sampler(request, texts)
+        self._prompts = [list(prompt) for prompt in texts.prompts(request)]
+        # A gateway would not believe a reply that was cut short by our own limit.
+        context = texts.context if request.for_gateway else loaded.context
+        is_exact = request.is_greedy and not request.for_gateway
+        self.rows: dict[Row, list[Choice]] = {}  # those that have not ended
+        row = None
+        for choice, prompt, made, _ in texts.open_choices(request, self._prompts):
+            is_same = row is not None and row.prompt is prompt and row.made == made
+            if row is None or not (is_same and request.is_greedy):  # greedy choices share a row
+                row = Row(prompt, made, request.limit(len(prompt), context), is_exact)
+            self.rows.setdefault(row, []).append(choice)
+        shows_prompts = request.echoes or request.prompt_logprobs is not None
+        is_new = not any(request.resume or [])
+        self._unshown = set(map(id, self._prompts)) if shows_prompts and is_new else set()
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether a client may expect the same reply again."""
-        return (self.job.is_greedy or self.job.seed is not None) and not self.job.for_gateway
+    def has_started(self) -> bool:
+        return self._named is not None
 
-    @property
-    def wants_room(self) -> bool:
-        """Prompts take turns if the reply should be repeatable, since batching changes rounding."""
-        return bool(self.waiting) and not (self.is_repeatable and self.running)
+    def reads_alike(self, texts: Texts) -> bool:
+        """Whether another version's files give this request the same prompts and limits."""
+        try:
+            return texts is self._texts or (
+                texts.prompts(self.request) == self._prompts
+                and all(texts.limit(self.request, row.prompt) == row.limit for row in self.rows)
+            )
+        except BadInput:
+            return False
 
-    @property
-    def scores_prompts(self) -> bool:
-        return bool(self._unread) and (self.job.echoes or self.job.prompt_logprobs is not None)
+    def refresh(self, loaded: Loaded) -> None:
+        """Call this before the task starts, since the version may have changed while it waited."""
+        check_version(self.request, loaded.manifest)
+        if loaded.texts is not self._texts:
+            self._prepare(loaded)
 
-    def start(self, manifest: Manifest, texts: Texts) -> None:
-        check_version(self.job, manifest)
-        if texts is not self._texts:  # the tokenizer changed while this waited
-            self._read(texts)
-        self.has_started = True
-        self._send(Start.of(manifest, self._prompts))
-        self._end_if_done()
+    def announce(self, loaded: Loaded) -> None:
+        """Call this before a version reads any of the task's rows."""
+        if self._named is None:
+            for row in self.rows:
+                row.told = ((loaded.manifest.version, 0),)
+        if self._named is not loaded.manifest:
+            self._named, self._texts = loaded.manifest, loaded.texts
+            self._send(Start.of(loaded.manifest, self._prompts))
 
-    def go_on(self, manifest: Manifest) -> None:
-        """The weights have changed. Rows keep their cache, unless a gateway may check them.
+    def must_show(self, prompt: list[int]) -> bool:
+        return id(prompt) in self._unshown
 
-        It could not check a token that two versions had a part in, so those rows are read again.
-        """
-        self._send(Start.of(manifest, self._prompts))
-        while self.job.for_gateway and self.running:
-            old = self.running.pop()
-            new, old.is_done = Row(old.tokens[:]), True
-            self._outputs[new] = self._outputs.pop(old)
-            self.waiting.appendleft([new])
+    def show(self, prompt: list[int], logits: Iterable[torch.Tensor]) -> None:
+        """Send a prompt back, with its scores if they are wanted. Only then is `logits` read."""
+        self._unshown.remove(id(prompt))
+        text, tokens = self._texts.echo(self.request, prompt), self._sampler.score(prompt, logits)
+        choices = [each for row in self.rows if row.prompt is prompt for each in self.rows[row]]
+        self._send([Piece(choice.number, text, tokens, is_prompt=True) for choice in choices])
 
-    def next_rows(self, model: Any) -> list[Row]:
-        """Begin the next prompt. There are no rows to run if it only had to be scored."""
-        rows = self.waiting.popleft()
-        prompt_number = self._outputs[rows[0]].prompt_number
-        numbers = [choice.number for row in rows for choice in self._outputs[row].choices]
-        if self.scores_prompts and prompt_number in self._unread:
-            prompt = self._prompts[prompt_number]
-            text, tokens = self._texts.echo(self.job, prompt), self._sampler.score(model, prompt)
-            self._send([Piece(number, text, tokens, is_prompt=True) for number in numbers])
-        self._unread.discard(prompt_number)
-        if not self._limits[prompt_number]:
-            self._send([Piece(number, "", [], "length") for number in numbers])
-            rows = []
-        self.running += rows
-        self._end_if_done()
-        return rows
+    def skip(self, row: Row) -> None:
+        """End a row that may have no tokens."""
+        row.is_done = True
+        self._give([Piece(choice.number, "", [], "length") for choice in self.rows[row]])
 
     def advance(self, logits: dict[Row, torch.Tensor]) -> int:
         """Add a token to each of this task's rows that has logits. Returns how many were made."""
-        by_prompt: dict[int, list[Row]] = {}
-        for row in self.running:
-            if row in logits:
-                by_prompt.setdefault(self._outputs[row].prompt_number, []).append(row)
+        by_prompt: dict[int, list[Row]] = defaultdict(list)
+        for row in filter(logits.__contains__, self.rows):
+            by_prompt[id(row.prompt)].append(row)
         pieces: list[Piece] = []
-        for number, rows in by_prompt.items():
-            prompt, end = self._prompts[number], len(self._prompts[number]) + self._limits[number]
-            made = {self._outputs[r].choices[0].number: r.tokens[len(prompt) :] for r in rows}
-            tokens = self._sampler.pick(torch.stack([logits[row] for row in rows]), prompt, made)
+        for rows in by_prompt.values():
+            made = {self.rows[row][0].number: row.made for row in rows}
+            stacked = torch.stack([logits[row] for row in rows])
+            tokens = self._sampler.pick(stacked, rows[0].prompt, made)
             for row, token in zip(rows, tokens, strict=True):
-                row.tokens.append(token.id)
-                is_last = len(row.tokens) == end
-                pieces += [each.add(token, is_last=is_last) for each in self._outputs[row].choices]
-                row.is_done = pieces[-1].finish is not None
+                row.made.append(token.id)
+                read_by = row.tell()
+                for choice in self.rows[row]:
+                    pieces.append(piece := choice.add(token, is_last=len(row.made) == row.limit))
+                    piece.read_by, row.is_done = read_by, piece.finish is not None
         if pieces:
-            self._send(pieces)
-            self.running = [row for row in self.running if not row.is_done]
-            self._end_if_done()
+            self._give(pieces)
         return len(pieces)
 
     def end(self, error: Exception | None = None) -> None:
         if not self.is_over:
-            for row in self.running:
+            for row in self.rows:
                 row.is_done = True
-            self.is_over, self.running, self.waiting = True, [], deque()
+            self.is_over, self.rows = True, {}
             self._send(error)
 
-    def _end_if_done(self) -> None:
-        if not (self.running or self.waiting):
+    def _give(self, pieces: list[Piece]) -> None:
+        self._send(pieces)
+        self.rows = {row: choices for row, choices in self.rows.items() if not row.is_done}
+        if not self.rows:
             self.end()

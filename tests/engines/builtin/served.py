@@ -22,6 +22,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 HELLO = [{"role": "user", "content": "héllo"}]
 IDS = {"return_token_ids": True}
+LONG = IDS | {"ignore_eos": True}
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
 
 
@@ -57,7 +58,17 @@ class Server:
 
     @property
     def model(self):
-        return self.scheduler.loaded.binding.model
+        """Only the server can call it, but a test can hook it."""
+        return self.api.backend._live.model
+
+    @property
+    def reference(self):
+        """The served version, as transformers loads it."""
+        return self.checkpoint(self.scheduler.loaded.manifest.version)
+
+    def checkpoint(self, version):
+        kind = type(self.training.model)
+        return kind.from_pretrained(self.training.folders[version]).to(self.device)
 
     def http(self, path, **body):
         """A POST with a body, else a GET."""

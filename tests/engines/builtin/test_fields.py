@@ -68,6 +68,7 @@ def test_values_that_ask_for_nothing_change_nothing(server):
         {"continue_final_message": True},
         {"min_tokens": 9, "max_tokens": 8},
         {"prompt_logprobs": 1, "stream": True},
+        {"check": True},
         {"for_gateway": True},
         {"resume": [[1]]},
     ],
@@ -83,7 +84,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields):
 )
 def test_truncations_and_the_repetition_penalty_are_those_of_transformers(server, field):
     options = {"prompt": list(range(100)), "seed": 3, "temperature": 0.9}
-    made = seeded_generate(server.model, list(range(100)), 3, temperature=0.9, **field)
+    made = seeded_generate(server.reference, list(range(100)), 3, temperature=0.9, **field)
     assert choice(server, **options, **field)["token_ids"] == made
     assert choice(server, **options)["token_ids"] != made
 
@@ -121,7 +122,7 @@ def test_prompt_logprobs_have_each_token_and_the_likeliest_with_their_ranks(serv
     reply = server.chat(max_tokens=1, extra_body=IDS | {"prompt_logprobs": 1})
     prompt, (first, *rest) = reply.prompt_token_ids, reply.prompt_logprobs
     assert choice(server, prompt, prompt_logprobs=1)["prompt_logprobs"] == [None, *rest]
-    rows = server.model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    rows = server.reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
     for token, entries, row in zip(prompt[1:], rest, rows, strict=True):
         assert first is None and set(map(int, entries)) == {token, row.argmax().item()}
         assert entries[str(token)] == {
@@ -183,7 +184,7 @@ def test_processed_logprobs_are_those_of_the_distribution_that_was_drawn_from(se
     )
     assert raw == choice(server, [1, 2], **fields) and raw["token_ids"] == processed["token_ids"]
     ids = torch.tensor([1, 2, *raw["token_ids"]])
-    scores = server.model(ids[None]).logits[0, 1:-1].detach()
+    scores = server.reference(ids[None]).logits[0, 1:-1].detach()
     scores[:, 9] += 2
     scores[scores < scores.topk(3).values[:, -1:]] = -torch.inf
     expected = (scores / 0.6).log_softmax(-1).gather(1, ids[2:, None])[:, 0].tolist()

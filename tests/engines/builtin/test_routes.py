@@ -71,9 +71,9 @@ def test_a_chat_is_the_templates_prompt_whole_or_streamed(server):
 
 
 def test_sampled_choices_are_batched_seeded_and_scored_by_the_model(server):
-    model, batches = server.model, []
+    model, reference, batches = server.model, server.reference, []
     options = {"n": 6, "temperature": 1.5, "max_tokens": 12, "logit_bias": {END: 7}}
-    with model.lm_head.register_forward_hook(lambda _, x, __: batches.append(len(x[0]))):
+    with model.lm_head.register_forward_hook(lambda _, x, __: batches.append(x[0].shape[1])):
         reply = server.complete([1, 2, 3], seed=1, **options)
     assert batches[0] == 1 and batches[1] > batches[-1] and len(batches) <= 12
     assert server.complete([1, 2, 3], seed=1, **options).choices == reply.choices
@@ -81,7 +81,7 @@ def test_sampled_choices_are_batched_seeded_and_scored_by_the_model(server):
     assert len({choice.text for choice in reply.choices}) > 3
     for choice in reply.choices:
         ids = torch.tensor([1, 2, 3, *choice.token_ids])
-        scores = model(ids[None]).logits[0, 2:-1].log_softmax(-1).gather(1, ids[3:, None])[:, 0]
+        scores = reference(ids[None]).logits[0, 2:-1].log_softmax(-1).gather(1, ids[3:, None])[:, 0]
         assert choice.logprobs.token_logprobs == pytest.approx(scores.tolist(), abs=1e-3)
         assert (choice.finish_reason == "stop") == (choice.token_ids[-1] == END)
 

@@ -3,16 +3,12 @@ from functools import partial
 import openai
 import pytest
 import torch
-import trio
 
-from pulse_p2p.api.backend import Start
-from pulse_p2p.api.requests import Completion
-from tests.engines.builtin.served import ENDLESS, IDS, logprobs_of
+from tests.engines.builtin.served import ENDLESS, LONG, logprobs_of
 from tests.model.following import revoke_after
 from tests.model.models import byte_tokenizer, load, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
-LONG = IDS | {"ignore_eos": True}
 
 
 @pytest.fixture
@@ -37,8 +33,8 @@ def test_continue_names_the_version_of_each_token_and_leaves_no_old_prefix(conti
     old, new = (f"v{each.version}-{each.weights_id.hex()}" for each in server.manifests)
     assert reply.result().version == 0
     for prompt, choice in zip(prompts, reply.result().choices, strict=True):
-        spans = [{"version": old, "start": 0, "end": 3}, {"version": new, "start": 3, "end": 8}]
-        assert choice.weight_versions == spans
+        runs = [{"version": old, "start": 0, "end": 3}, {"version": new, "start": 3, "end": 8}]
+        assert choice.weight_versions == runs
         logprobs, tokens = choice.logprobs.token_logprobs, choice.token_ids
         assert logprobs[:3] == scored(server, 0, prompt, tokens[:3])
         assert logprobs[3:] != scored(server, 0, prompt + tokens[:3], tokens[3:])
@@ -54,22 +50,7 @@ def test_each_chunk_names_the_version_that_made_it(continuing):
     with server.interrupted(lambda: list(server.complete(stream=True, extra_body=LONG)), 3) as made:
         server.node.step()
     assert [chunk.version for chunk in made.result()] == [0] * 3 + [1] * 5
-    assert [span["end"] for span in made.result()[-1].choices[0].weight_versions] == [3, 8]
-
-
-def test_a_gateways_job_goes_on_from_a_cache_of_the_new_version_alone(continuing):
-    server, events = continuing, []
-    options = {"logprobs": 0, "max_tokens": 8, "ignore_eos": True, "prompt_logprobs": 0}
-    job = Completion(prompt=[1, 2], n=2, seed=1, for_gateway=True, **options)
-    with server.interrupted(partial(trio.run, server.api.backend.run, job, events.append), 4):
-        server.node.step()
-    assert [at for at, event in enumerate(events) if isinstance(event, Start)] == [0, 5]
-    for choice in range(2):
-        pieces = [p for event in events[2:5] + events[6:] for p in event if p.choice == choice]
-        tokens = [token for piece in pieces for token in piece.tokens]
-        ids = [token.id for token in tokens]
-        assert [t.logprob for t in tokens[3:]] == scored(server, 1, [1, 2, *ids[:3]], ids[3:])
-        assert len(tokens) == 8
+    assert [run["end"] for run in made.result()[-1].choices[0].weight_versions] == [3, 8]
 
 
 @pytest.mark.parametrize("cause", ["version", "tokenizer"])

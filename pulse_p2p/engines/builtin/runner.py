@@ -1,0 +1,41 @@
+"""What the batch asks of a back end: to turn tokens into logits, and to cache what it has read.
+
+A back end knows nothing of requests, sampling or versions. Its weights may change between any two
+calls, and its cache then stays as it is. Only the model's thread calls it.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Read(NamedTuple):
+    row: Hashable  # names one sequence of tokens
+    tokens: list[int]  # these follow the tokens that are held for the row
+    logit_count: int  # logits are wanted after this many of the last tokens
+
+
+class Runner(Protocol):
+    room: int  # how many tokens the cache can hold
+    slice_tokens: int | None  # how much of a prompt to read in one step; None for all of it
+
+    @property
+    def free(self) -> int:
+        """How many more tokens the cache can hold. The caller never reads more than that."""
+
+    def held(self, row: Hashable) -> int:
+        """How many of a row's tokens are cached. It stays 0 for a model that has no cache."""
+
+    def read(self, reads: Sequence[Read], *, is_exact: bool = False) -> torch.Tensor:
+        """The wanted logits, in order. If this raises, the caller drops these rows.
+
+        Once a row has been given logits, it reads its next token in every step until it is dropped.
+        `is_exact` gives up any speed that would change the rounding from that of `generate`.
+        """
+
+    def fork(self, source: Hashable, row: Hashable, length: int) -> None:
+        """Let a new row share the first tokens of another. `held` tells whether that worked."""
+
+    def drop(self, row: Hashable) -> None:
+        """Forget a row, if anything is held for it."""
