@@ -61,20 +61,22 @@ def process(
         scores = TopKLogitsWarper(request.top_k)(_NO_IDS, scores)
     if request.top_p < 1:
         for row in scores:
-            row.masked_fill_(row < _least_in_nucleus(row, request.top_p), -math.inf)
+            kept = row[nucleus := _nucleus(row, request.top_p)]
+            row.fill_(-math.inf)[nucleus] = kept
     return scores  # type: ignore[no-any-return]
 
 
-def _least_in_nucleus(scores: Any, top_p: float) -> Any:
-    """The least score that top-p keeps. Its ties are kept too, since devices sort them differently.
+def _nucleus(scores: Any, top_p: float) -> Any:
+    """The ids that top-p keeps. Among ties those are the lowest, so that all devices agree.
 
     Tokens so unlikely that a whole vocabulary of them would be cut need not be sorted.
     """
     chances = scores.softmax(0)
-    is_likely = chances > (1 - top_p) / (2 * len(scores))
-    share = min(1.0, top_p / chances[is_likely].sum().item())
-    kept = TopPLogitsWarper(share, filter_value=math.inf)(_NO_IDS, scores[is_likely][None])
-    return kept.min()
+    likely = (chances > (1 - top_p) / (2 * len(scores))).nonzero()[:, 0]
+    ranked, order = scores[likely].sort(descending=True, stable=True)
+    share = min(1.0, top_p / chances[likely].sum().item())
+    count = TopPLogitsWarper(share)(_NO_IDS, ranked[None]).isfinite().sum()
+    return likely[order[:count]]
 
 
 def check_finite(logits: torch.Tensor) -> None:

@@ -18,8 +18,8 @@ def test_top_p_keeps_what_a_sort_of_the_whole_vocabulary_would(top_p, spread):
     assert kept_by(top_p, logits).equal(TopPLogitsWarper(top_p)(None, logits).isfinite())
 
 
-def test_top_p_keeps_the_ties_of_its_last_token():
-    assert kept_by(0.7, torch.tensor([[1.0, 2.0, 1.0, -5.0]])).tolist() == [[1, 1, 1, 0]]
+def test_top_p_keeps_the_lowest_ids_among_ties():
+    assert kept_by(0.7, torch.tensor([[1.0, 2.0, 1.0, -5.0]])).tolist() == [[1, 1, 0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,9 @@ Each layer writes the new tokens to their cells, gathers each row's cells, and c
 that transformers would have used. A row is never scored against another row's keys.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+import sys
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ NAME = "pulse_p2p_packed"
 # cells. That keeps a CPU within its own caches, and an accelerator within its spare memory.
 _CPU_GATHERED, _GATHERED = 2048, 32768
 _FREE_PADDING = 128  # up to this length, another call costs more than the padding
+_SDPA = transformers.AttentionInterface()["sdpa"]  # type: ignore[no-untyped-call]
 
 Cells = NDArray[np.int64]
 
@@ -61,7 +61,8 @@ class Pass:
         self._table, self._numbers = table, count()
         # Given a mask, transformers scores the heads that share their keys in one product. On a CPU
         # that is eight times as fast in half precision, but `generate` does not round that way.
-        self._always_masks = table.device.type == "cpu" and not is_exact
+        is_slow = table.device.type == "cpu" and table.dtype != torch.float32
+        self._always_masks = is_slow and not is_exact
         self._written = self._tensor(np.concatenate([p.cells[-p.new_count :] for p in parts]))
         self._calls = {window: list(self._plan(parts, window)) for window in set(table.windows)}
 
@@ -71,7 +72,7 @@ class Pass:
         """The tensors have the shape (1, heads, tokens, width), as transformers gives them."""
         table, outputs, at = self._table, [], 0
         stored = [table.write(next(self._numbers), self._written, each[0]) for each in new]
-        usual = _usual_attention(type(module), table.is_eager)
+        usual = _eager_attention(type(module).__module__) if table.is_eager else _SDPA
         for call in self._calls[table.windows[module.layer_idx]]:
             own = query[0, :, at : (at := at + call.row_count * call.new_count)]
             joined = own, *(each.index_select(1, call.cells) for each in stored)
@@ -138,14 +139,9 @@ def _windows(config: Any) -> list[int | None]:
     return [layer.sliding_window if layer.is_sliding else None for layer in layers]
 
 
-@cache
-def _usual_attention(kind: type, is_eager: bool) -> Callable[..., Any]:
+def _eager_attention(python_module: str) -> Any:
     """A model that torch's kernel does not suit has a function of its own beside its classes."""
-    home: Any = inspect.getmodule(kind)
-    usual: Callable[..., Any] = (
-        home.eager_attention_forward if is_eager else transformers.AttentionInterface()["sdpa"]
-    )
-    return usual
+    return sys.modules[python_module].eager_attention_forward
 
 
 def _attend(
