@@ -2,6 +2,7 @@
 
 These need torch and transformers. protocols/checks.md has the method.
 
+process     runs the verifier apart from a trainer
 verifier    takes replies through the steps below, and leaves the verdict to core/verdicts.py
 claims      what can be checked exactly: the prompt, the text and the ending
 tracks      which version read each token of a choice

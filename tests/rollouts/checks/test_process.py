@@ -1,0 +1,26 @@
+from contextlib import closing
+
+import pytest
+import torch
+
+from pulse_p2p.errors import PulseError
+from pulse_p2p.rollouts.checks.process import VerifierProcess
+from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
+from tests.model.models import tiny
+from tests.rollouts.checks.replies import Run, request_of
+
+
+def test_it_checks_without_touching_our_torch_and_outlives_its_process(tmp_path, monkeypatch):
+    run, request = Run(tmp_path, tiny()), request_of(logit_bias={5: 1.0})
+    honest, other = run.answer(request, {0: 0, 5: 2}), run.answer(request_of(seed=8), {0: 2})
+    replies = [Reply("ann", request, honest, True), Reply("eve", request, other, True)]
+    monkeypatch.setattr(torch, "set_default_dtype", pytest.fail)
+    with closing(VerifierProcess(run.training.home, [], max_lag=2)) as verifier:
+        verifier._process.kill()
+        assert all("process has ended" in str(error) for error in verifier.check(replies))
+        with pytest.raises(PulseError, match="--check 0"):
+            verifier.fit(10**15)
+        verifier.follow()
+        ann, eve = verifier.check(replies)
+    assert ann == Verdict() and "sampler" in eve.fault
+    assert verifier._process.poll() is not None
