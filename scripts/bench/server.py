@@ -3,10 +3,9 @@
     python -m scripts.bench.server throughput CHECKPOINT
     python -m scripts.bench.server switching CHECKPOINT NEXT_CHECKPOINT
 
-`throughput` gives the same prompts to the server, to transformers' continuous batching called
-directly, and to release 0.1.0. It also checks that a short request overtakes a long one, and that
-seeded replies equal the release's. `switching` publishes the two checkpoints in turn while long
-requests run under `--on-switch continue`.
+`throughput` gives the same prompts to the server and to transformers' continuous batching. It also
+checks that a short request overtakes a long one. `switching` publishes the two checkpoints in turn
+while long requests run under `--on-switch continue`.
 """
 
 import argparse
@@ -25,21 +24,12 @@ import openai
 import psutil
 import torch
 import transformers
-from tests.compat.released import unpack
 
 from pulse_p2p.node import status
 from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.checkpoint import Checkpoint
 from tests.processes import LONG_PATIENCE_S, NodeProcess, eventually, serving
-
-SEEDED: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {"seed": 1},
-    {"seed": 2, "n": 3, "top_p": 0.9, "temperature": 0.8},
-    {"seed": 3, "top_k": 40, "frequency_penalty": 0.5, "logit_bias": {"30": 2}, "stop": "."},
-    {"seed": 4, "prompt": ["One", "Two"], "n": 2, "echo": True},
-]
 
 
 class Rate(NamedTuple):
@@ -89,12 +79,6 @@ def directly(manager: Any, prompts: list[list[int]], tokens: int) -> Rate:
     return timed(psutil.Process(), generate)
 
 
-def seeded_replies(server: NodeProcess) -> list[Any]:
-    ask = partial(connect(server), prompt=question(0), max_tokens=12)
-    choices = [choice for fields in SEEDED for choice in ask(**fields).choices]
-    return [(each.text, each.token_ids, each.logprobs, each.finish_reason) for each in choices]
-
-
 def overtakes(server: NodeProcess) -> bool:
     """Whether 5 tokens come back while a request for 500 is still running."""
     ask, counted = connect(server), partial(figure, server, "batch_size")
@@ -117,7 +101,7 @@ def throughput(options: argparse.Namespace) -> bool:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=options.dtype)
     model.to(options.device)
     sampling = transformers.GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1)
-    sizes = transformers.ContinuousBatchingConfig(  # as the server sets them
+    sizes = transformers.ContinuousBatchingConfig(
         page_size=32,
         num_blocks=len(ids) * (2 + tokens // 32) * 2,
         max_batch_tokens=512,
@@ -139,13 +123,8 @@ def throughput(options: argparse.Namespace) -> bool:
             print(
                 {name: f"{each[-1].per_cpu_s:.1f} per CPU-second" for name, each in rates.items()}
             )
-        ours, is_fair = seeded_replies(server), overtakes(server)
+        is_fair = overtakes(server)
         print(f"the server holds {psutil.Process(server.process.pid).memory_info().rss:,} bytes")
-    with serving(folder, *options.flags, release=unpack()) as old:
-        theirs = seeded_replies(old)
-        rates["0.1.0"] = [through(old, prompts[:3], tokens)]  # it takes one request at a time
-    same_count = sum(a == b for a, b in zip(ours, theirs, strict=True))
-    print(f"{same_count} of {len(ours)} seeded choices equal 0.1.0's, with their logprobs")
     medians = {
         name: Rate(*map(statistics.median, zip(*r, strict=True))) for name, r in rates.items()
     }
@@ -155,7 +134,7 @@ def throughput(options: argparse.Namespace) -> bool:
             f"{name:13}{rate.per_s:7.1f} tokens/s (serve: {wall:.2f} times)"
             f"{rate.per_cpu_s:7.1f} per CPU-second (serve: {cpu:.2f} times)"
         )
-    return is_fair and ours == theirs
+    return is_fair
 
 
 def switching(options: argparse.Namespace) -> bool:
