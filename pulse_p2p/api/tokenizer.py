@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from jinja2 import TemplateError
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from tokenizers.pre_tokenizers import ByteLevel
 
 from pulse_p2p.api.backend import Json, Token
 from pulse_p2p.api.requests import (
@@ -38,7 +38,10 @@ _USUAL_CONTEXT = 4096  # for a config that states no limit
 _MAX_TOKENIZED = 1 << 18  # /tokenize takes this many tokens even if the context is smaller
 _SLICE_CHARS = 1 << 14  # about 10 ms of a tokenizer's time
 _TOKENS_PER_CUT = 32  # more than cutting a text in two can add
-_BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
+_LETTERS = sorted(ByteLevel.alphabet())
+_BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS)
+_BYTE_OF = dict(zip(_LETTERS, _BYTES, strict=True))
 _NOT_VARIABLES = {"chat_template", "tokenize", "conversation", "add_generation_prompt"}
 
 
