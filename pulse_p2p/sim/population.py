@@ -72,7 +72,7 @@ def rtt_s(scenario: Scenario, a: Member, b: Member) -> float:
 
 
 def path_between(scenario: Scenario, a: Member, b: Member) -> Path:
-    reno = scenario.tcp == "reno"
+    reno = scenario.tcp != "bbr"
     return Path(rtt_s(scenario, a, b), scenario.jitter, scenario.loss, scenario.buffer, reno)
 
 

@@ -86,7 +86,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
     jitter: Duration = Duration(0)
     loss: Share = _NONE
     buffer: Duration = Duration(0.2)
-    tcp: Literal["bbr", "reno"] = "bbr"
+    tcp: Literal["cubic", "bbr", "reno"] = "bbr"
 
     patch: Size | None = None
     patches: tuple[Size, ...] = ()

@@ -12,12 +12,11 @@ from pulse_p2p.cli.output import note, print_json
 from pulse_p2p.common.units import parse_duration
 from pulse_p2p.errors import BadInput
 from pulse_p2p.sim.population import Nat
-from pulse_p2p.sim.scenario import load
 
 from . import command, pulse, torrent
 from .network import Network
 from .report import Report, Result, show, simulate
-from .setup import Setup, check_machine, check_scenario, slowed
+from .setup import Setup, check_machine, check_scenario, load_with, slowed
 
 app = command.new_app()
 
@@ -25,10 +24,8 @@ app = command.new_app()
 @app.command()
 def lab(
     name: Annotated[str, typer.Argument(metavar="SCENARIO", help="A file or a preset.")],
-    changes: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key.")
-    ] = None,
-    libtorrent: Annotated[bool, typer.Option(help="Race tuned libtorrent too.")] = False,
+    changes: command.Changes = None,
+    libtorrent: command.Libtorrent = False,
     slow: Annotated[float, typer.Option(min=0.01, max=100, help="Divide every rate by this.")] = 1,
     publisher: Annotated[Nat, typer.Option(help="Put the publisher behind a NAT.")] = "reachable",
     rest: Annotated[str, typer.Option(help="The longest quiet between versions.")] = "2 s",
@@ -39,7 +36,7 @@ def lab(
     json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON.")] = False,
 ) -> None:
     """Run real nodes on a scenario's links, in network namespaces."""
-    scenario = slowed(load(name, dict(map(_split, changes or ()))), slow)
+    scenario = slowed(load_with(name, changes, {"tcp": "cubic"}), slow)
     check_scenario(scenario)
     check_machine(scenario, libtorrent=libtorrent)
     with TemporaryDirectory(prefix="pulse-lab-", dir=under) as folder:
@@ -48,13 +45,6 @@ def lab(
             raise BadInput("libtorrent needs a reachable node, and cannot honour `download_only`")
         report = _measure(setup, seed, libtorrent=libtorrent)
     (print_json if json else show)(report)
-
-
-def _split(change: str) -> tuple[str, str]:
-    key, equals, value = change.partition("=")
-    if not equals:
-        raise BadInput(f"{change!r} must be written like loss=1%")
-    return key.strip(), value.strip()
 
 
 def _measure(setup: Setup, seed: int, *, libtorrent: bool) -> Report:

@@ -2,10 +2,16 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
 from pulse_p2p.errors import PulseError, describe
+
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a key.")
+]
+Libtorrent = Annotated[bool, typer.Option(help="Race tuned libtorrent too.")]
 
 
 def new_app() -> typer.Typer:

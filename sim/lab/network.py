@@ -42,8 +42,8 @@ class Network:
         self._setup, self._scenario, self._cleanup = setup, setup.scenario, cleanup
         self._wan = Namespace(cleanup)
         self._wan.set(_ROUTER)
-        hosts = [*setup.swarm, *filter(None, [setup.bootstrap])]
-        self._namespaces = {host: self._connect(host) for host in hosts}
+        self._hosts = [*setup.swarm, *filter(None, [setup.bootstrap])]
+        self._namespaces = {host: self._connect(host) for host in self._hosts}
         if self._scenario.rtt.high_s or self._scenario.jitter:
             self.delay = add_delay(self._wan, setup, cleanup)
             self.probe = self._start_probe()
@@ -53,21 +53,35 @@ class Network:
     def __getitem__(self, host: Host) -> Namespace:
         return self._namespaces[host]
 
+    def add_server(self, number: int, region: int) -> Host:
+        """A host outside the swarm, on a fast line."""
+        member = Member(SERVER_BYTES_PER_S, SERVER_BYTES_PER_S, region)
+        host = Host(f"server-{number}", number, member)
+        self._namespaces[host] = self._connect(host)
+        return host
+
+    def start(self, host: Host, name: str, *arguments: object) -> Process:
+        """Runs one of the lab's programs on a host."""
+        logs = self._setup.folder / f"{name}-{host.name}"
+        return self[host].start(self._cleanup, logs, [*program(name), *arguments])
+
     def sent_bytes(self) -> dict[str, int]:
         """What has crossed each host's uplink, with all headers."""
         links = json.loads(self._wan.run("ip", "-json", "-stats", "link"))
         by_port = {link["ifname"]: link["stats64"]["rx"]["bytes"] for link in links}
-        return {host.name: by_port[f"port{host.number}"] for host in self._namespaces}
+        return {host.name: by_port[f"port{host.number}"] for host in self._hosts}
 
     def _connect(self, host: Host) -> Namespace:
         inside, router = Namespace(self._cleanup), Namespace(self._cleanup)
-        inside.set({"tcp_congestion_control": self._scenario.tcp, "tcp_no_metrics_save": 1})
+        inside.set({"tcp_no_metrics_save": 1})
         router.set(_ROUTER)
         router.cable("inner", inside, "eth0")
         router.cable("outer", self._wan, port := f"port{host.number}")
         inner_ip = host.ip if host.is_reachable else _HOME_IP
         outer_ip = f"{host.subnet}.1" if host.is_reachable else host.ip
-        inside.batch("ip", *_attach("eth0", inner_ip), "link set lo up")
+        # A locked route gives every socket this algorithm, whichever its program asks for.
+        algorithm = f"congctl lock {self._scenario.tcp}"
+        inside.batch("ip", *_attach("eth0", inner_ip, algorithm), "link set lo up")
         router.batch("ip", *_attach("outer", outer_ip), f"route add {inner_ip} dev inner")
         self._wan.batch("ip", f"route add {host.subnet}.0/24 dev {port}")
         if not host.is_reachable:
@@ -88,18 +102,13 @@ class Network:
 
     def _start_probe(self) -> Process:
         """Two idle hosts, as far apart as any, show whether the delay holds under load."""
-        near, far = (
-            Host("probe", number, Member(SERVER_BYTES_PER_S, SERVER_BYTES_PER_S, region))
-            for number, region in ((254, 0), (255, self._scenario.regions // 2))
-        )
-        self._connect(far)
-        logs, command = self._setup.folder / "probe", [*program("probe"), far.ip]
-        return self._connect(near).start(self._cleanup, logs, command)
+        near, far = self.add_server(254, 0), self.add_server(255, self._scenario.regions // 2)
+        return self.start(near, "probe", far.ip)
 
 
-def _attach(device: str, ip: str) -> list[str]:
+def _attach(device: str, ip: str, options: str = "") -> list[str]:
     """Makes `device` the way to everywhere else."""
-    return [f"address add {ip} dev {device}", f"route add default dev {device}"]
+    return [f"address add {ip} dev {device}", f"route add default dev {device} {options}"]
 
 
 def _burst_bytes(bytes_per_s: float) -> int:

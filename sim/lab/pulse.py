@@ -3,12 +3,12 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_p2p.cli.output import note
-from pulse_p2p.net.tcp import CONGESTION_VARIABLE
 from pulse_p2p.node import status
 from pulse_p2p.protocols.scheduler.limits import TARGET_PEERS
 from pulse_p2p.store.home import Home
@@ -32,28 +32,38 @@ class Links:
 
 @dataclass(frozen=True)
 class Outcome:
+    join: Delivery  # of the base, from when the first node was ready
     deliveries: list[Delivery]
     links: dict[str, Links]
     uploaded_bytes: dict[str, int]  # as each node counts them
     patches: list[Path]
 
 
-def deliver(setup: Setup, network: Network) -> Outcome:
+def deliver(
+    setup: Setup,
+    network: Network,
+    *,
+    base_bytes: int = 0,
+    on_start: Callable[[int], None] = lambda _: None,
+) -> Outcome:
+    """`on_start` is given each version as its delivery begins, and 0 for the base."""
     with ExitStack() as cleanup:
-        swarm = _Swarm(setup, network, cleanup)
+        swarm = _Swarm(setup, network, cleanup, base_bytes)
+        join = swarm.join(on_start)
         swarm.settle()
-        deliveries = swarm.deliver()
+        deliveries = swarm.deliver(on_start)
         time.sleep(1)  # for each node's next status
         links, lives = swarm.links(), swarm.lives()
     note("checking every version on every node")
     for node in setup.nodes:
         swarm.trainer.check(setup.folder / node.name)
     uploaded = {host.name: live.given_bytes for host, live in lives.items()}
-    return Outcome(deliveries, links, uploaded, list(map(swarm.trainer.patch_path, setup.versions)))
+    patches = list(map(swarm.trainer.patch_path, setup.versions))
+    return Outcome(join, deliveries, links, uploaded, patches)
 
 
 class _Swarm:
-    def __init__(self, setup: Setup, network: Network, cleanup: ExitStack) -> None:
+    def __init__(self, setup: Setup, network: Network, cleanup: ExitStack, base_bytes: int) -> None:
         self._setup, self._network, self._cleanup = setup, network, cleanup
         note(f"starting {len(setup.swarm)} nodes")
         patience_s, bootstrap = setup.patience_s(), []
@@ -61,20 +71,24 @@ class _Swarm:
             server = self._start(setup.bootstrap, "bootstrap")
             bootstrap = server.wait_for("ready", patience_s)["addresses"][:1]
         home = Home.create(setup.folder / setup.publisher.name, bootstrap)
-        self.trainer = Trainer(setup.scenario, home)
+        self.trainer = Trainer(setup.scenario, home, base_bytes)
         self.trainer.publish()
         self._publisher = self._start(setup.publisher, "node")
         invite = self._publisher.wait_for("ready", patience_s)["invite"]
         self._nodes = [self._start(node, "node", "--join", invite) for node in setup.nodes]
-        for node in self._nodes:
-            node.wait_for("held", patience_s, version=0)
+
+    def join(self, on_start: Callable[[int], None]) -> Delivery:
+        patience_s = self._setup.patience_s()
+        started_at = min(node.wait_for("ready", patience_s)["time"] for node in self._nodes)
+        on_start(0)
+        held = [node.wait_for("held", patience_s, version=0) for node in self._nodes]
+        return Delivery([event["time"] - started_at for event in held], started_at=started_at)
 
     def _start(self, host: Host, *arguments: str) -> Process:
         home = self._setup.folder / host.name
         command = [sys.executable, "-m", "pulse_p2p", *arguments, "--home", home, "--json"]
         command += [] if host.member.uploads else ["--no-upload"]
-        variables = {CONGESTION_VARIABLE: self._setup.scenario.tcp}
-        return self._network[host].start(self._cleanup, home, command, **variables)
+        return self._network[host].start(self._cleanup, home, command)
 
     def lives(self) -> dict[Host, status.Live]:
         paths = {host: self._setup.folder / host.name / status.LIVE for host in self._setup.swarm}
@@ -120,7 +134,7 @@ class _Swarm:
 
         wait_until(is_settled, self._setup.patience_s(), "the mesh to settle")
 
-    def deliver(self) -> list[Delivery]:
+    def deliver(self, on_start: Callable[[int], None]) -> list[Delivery]:
         """Publish at the scenario's interval, but skip most of any time in which all is quiet."""
         setup, deliveries = self._setup, list[Delivery]()
         flying: dict[int, Stopwatch] = {}
@@ -142,6 +156,7 @@ class _Swarm:
             next_at = time.monotonic() + setup.scenario.interval
             flying[version] = Stopwatch(self._network, [self._publisher, *self._nodes])
             self.trainer.publish()
+            on_start(version)
         patience_s = sum(map(setup.patience_s, flying))
         next_at = 0
         wait_until(lambda: advance() and not flying, patience_s, "every node to hold every version")

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from msgspec import structs
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.sim import population
 from pulse_p2p.sim.population import Member, Nat
-from pulse_p2p.sim.scenario import Line, Rate, Scenario
+from pulse_p2p.sim.scenario import Line, Rate, Scenario, load
 
 MAX_NODES = 200  # each is a process of about 100 MB
 MAX_VERSIONS = 500  # so that none is a base
@@ -26,7 +27,7 @@ _SIMULATOR_ONLY += ["encode", "base_every", "max_disk", "revoked", "relay"]
 _SIMULATOR_ONLY += ["failed_punches", "origin_patch"]
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "nft": "nftables"}
 _PACKAGES |= dict.fromkeys(("unshare", "nsenter", "setpriv"), "util-linux")
-_ALLOWED_TCP = Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control")
+_AVAILABLE_TCP = Path("/proc/sys/net/ipv4/tcp_available_congestion_control")
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,18 @@ def region_range(region: int) -> str:
     return f"{_INTERNET}.{region}.0.0/16"
 
 
+def load_with(name: str, changes: Iterable[str] | None, keys: Mapping[str, object]) -> Scenario:
+    """A scenario with `keys` replaced, and then the user's `changes`."""
+    return load(name, {**keys, **dict(map(_split, changes or ()))})
+
+
+def _split(change: str) -> tuple[str, str]:
+    key, equals, value = change.partition("=")
+    if not equals:
+        raise BadInput(f"{change!r} must be written like loss=1%")
+    return key.strip(), value.strip()
+
+
 def check_scenario(scenario: Scenario) -> None:
     if keys := [f"`{key}`" for key in _SIMULATOR_ONLY if getattr(scenario, key)]:
         raise BadInput(
@@ -109,7 +122,7 @@ def check_scenario(scenario: Scenario) -> None:
             raise BadInput(f"the lab takes {limit}; use --set, or the simulator")
 
 
-def missing(*, tcp: str = "reno", libtorrent: bool = False) -> list[str]:
+def missing(*, tcp: str = "cubic", libtorrent: bool = False) -> list[str]:
     """What this machine lacks."""
     if sys.platform != "linux":
         return ["Linux"]
@@ -117,7 +130,7 @@ def missing(*, tcp: str = "reno", libtorrent: bool = False) -> list[str]:
     has = {
         "root": os.geteuid() == 0,
         **needs,
-        f"{tcp} in net.ipv4.{_ALLOWED_TCP.name}": tcp in _ALLOWED_TCP.read_text().split(),
+        f"{tcp} in net.ipv4.{_AVAILABLE_TCP.name}": tcp in _AVAILABLE_TCP.read_text().split(),
         "libtorrent (pip install -e '.[lab]')": not libtorrent or find_spec("libtorrent"),
     }
     return [need for need, is_met in has.items() if not is_met]

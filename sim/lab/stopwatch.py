@@ -15,6 +15,11 @@ class Delivery:
     sent_bytes: dict[str, int] = field(default_factory=dict)  # by host, on the wire
     cpu_s: float | None = None  # of all its processes
     rtts_s: list[float] = field(default_factory=list)  # the probe's, meanwhile
+    started_at: float = 0.0  # on the wall clock
+
+    @property
+    def ended_at(self) -> float:
+        return self.started_at + max(self.held_s)
 
 
 class Stopwatch:
@@ -30,4 +35,4 @@ class Stopwatch:
         sent = {host: n - self._sent_bytes[host] for host, n in self._network.sent_bytes().items()}
         pings = self._network.probe.events() if self._network.probe else []
         rtts_s = [ping["rtt_s"] for ping in pings if started_at <= ping["time"] <= max(held_at)]
-        return Delivery([at - started_at for at in held_at], sent, cpu_s, rtts_s)
+        return Delivery([at - started_at for at in held_at], sent, cpu_s, rtts_s, started_at)

@@ -9,7 +9,7 @@ import hashlib
 import random
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import combinations, count
 from pathlib import Path
@@ -48,6 +48,15 @@ def deliver(
     return cold, warm
 
 
+def deliver_cold(
+    setup: Setup, network: Network, files: Sequence[Path], on_start: Callable[[int], None]
+) -> list[Delivery]:
+    note("starting libtorrent")
+    with ExitStack() as cleanup:
+        swarm = _Swarm(setup, network, cleanup)
+        return [swarm.deliver(n, file, on_start=on_start) for n, file in enumerate(files, 1)]
+
+
 def write_torrent(source: Path, target: Path, piece_bytes: int, name: str) -> None:
     """Describes one file, in version 1 of the format."""
     import libtorrent
@@ -76,7 +85,14 @@ class _Swarm:
         }
         self._all("ready")
 
-    def deliver(self, version: int, patch: Path, *, warm: bool) -> Delivery:
+    def deliver(
+        self,
+        version: int,
+        patch: Path,
+        *,
+        warm: bool = False,
+        on_start: Callable[[int], None] = lambda _: None,
+    ) -> Delivery:
         setup = self._setup
         folder, dials = setup.folder / "torrent", self._choose_dials()
         copies = self._add(patch, folder, hold=warm)
@@ -93,6 +109,7 @@ class _Swarm:
             self._order_all("release")
         else:
             self._dial(dials)
+        on_start(version)
         held = self._all("held", version)
         if not warm:
             first_dials = (peer.find("dialled", round=self._round) for peer in self._peers.values())

@@ -1,7 +1,8 @@
 """Publishes versions whose patches have a scenario's sizes, and checks what nodes made of them.
 
-The model has a tensor for each size, and starts as zeros, so its base costs nothing. Each version
-fills one tensor with noise, which no codec can shrink.
+The model has a tensor for each size, and starts as zeros, so its base costs nothing unless
+`base_bytes` of noise are added. Each version fills one tensor with noise, which no codec can
+shrink.
 """
 
 import hashlib
@@ -22,12 +23,14 @@ from .setup import MAX_VERSIONS
 
 
 class Trainer:
-    def __init__(self, scenario: Scenario, home: Home) -> None:
+    def __init__(self, scenario: Scenario, home: Home, base_bytes: int = 0) -> None:
         self.home = home
         self.manifests: list[Manifest] = []
         self._scenario = scenario
         sizes = map(scenario.patch_bytes, range(1, scenario.versions + 1))
         self._tensors = {f"w{size}": bytes(size) for size in sizes}
+        if base_bytes:
+            self._tensors["base"] = random.randbytes(base_bytes)
         self._file = home.path.with_name("model.safetensors")
         self._digests: list[bytes] = []
 

@@ -22,7 +22,6 @@ import typer
 from pulse_p2p.cli.output import note, print_table
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import BadInput, Damaged
-from pulse_p2p.net.tcp import CONGESTION_VARIABLE
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.sim import population
@@ -141,7 +140,6 @@ class _Path:
     def _start(self, host: Host, words: Sequence[object], cores: Sequence[int]) -> Process:
         pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *words]
         variables = {
-            CONGESTION_VARIABLE: self._setup.scenario.tcp,
             "OMP_NUM_THREADS": str(len(cores)),
         }
         logs = self._setup.folder / host.name
