@@ -240,7 +240,7 @@ def work(root: Path, server: Server, stack: ExitStack) -> None:
 
     training = Training(root / "work", tiny(**SIZES), byte_tokenizer())
     training.publish()
-    gateway = start(training.home, "--port", 0, "--check", 1, "--engines", "all", command="gateway")
+    gateway = start(training.home, "--port", 0, "--check", 1, "--engines", "any", command="gateway")
     join = "--join", gateway.invite, "--work"
     node = start(root / "node", *join, "--engine", "vllm")
     engines_id = node.wait_for("ready")["peer_id"]
