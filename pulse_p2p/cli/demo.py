@@ -1,5 +1,6 @@
 """The demo command."""
 
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,11 +9,23 @@ from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.errors import printable
 
 if TYPE_CHECKING:
-    from pulse_p2p.tools.demo.show import Delivery
+    from pulse_p2p.tools.demo.show import Delivery, Step
 
-_ROW = "{:>7}  {:>7}  {:>8}  {:>12}  {:>12}  {:>8}  {:>6}  {:<10}  {}"
-_DELIVERED = "version", "changed", "patch", "against full", "on all nodes"
-_HEADER = *_DELIVERED, "checked", "reward", "weights id", "rebuilt"
+_ROW = "{:>4}  {:>6}  {:>10}  {:>8}  {:>15}  {:>7}  {:>12}  {:>12}"
+_LEARNT = "step", "reward", "volunteers", "checked"
+_HEADER = *_LEARNT, "weights changed", "patch", "against full", "delivered in"
+_NOVICE = """\
+A tiny Llama ({weights}) knows nine sums, such as 2+3, but mostly makes an excuse instead.
+GRPO will teach it to answer. The reward is the share of its answers that are right."""
+_OTHER = """\
+GRPO will train {model} ({weights}) on arithmetic.
+The reward is 1 for a right answer, less a little for its length."""
+_SWARM = """\
+{nodes} volunteer processes write the answers, and the gateway checks some against its own copy.
+One cheats: volunteer-{nodes} has rounded its model to 4 bits a weight.
+Each step reaches them as a patch, in place of {full} of full weights.
+While it runs, its dashboard is at {url}
+"""
 _NEXT = """
 What to try next (after scripts/demo, first run `. .venv/bin/activate`):
   pulse-p2p demo --model HuggingFaceTB/SmolLM2-135M-Instruct    the same with a real model
@@ -34,41 +47,40 @@ def demo(
 
     print("Starting. The first run compiles the codec, which takes about a minute.", flush=True)
     with started(model, Console(stderr=True).status) as run, run.dashboard() as url:
-        full_bytes, sent_bytes = 2 * run.weights, 0
-        print(
-            f"Training {printable(model or 'a tiny Llama')} ({run.weights / 1e6:.1f}M weights) "
-            "by GRPO on arithmetic, with FP32 masters.\n"
-            f"Each step is published in BF16 ({show_bytes(full_bytes)} in full) "
-            f"to {NODES} volunteer processes on loopback.\n"
-            "They generate the rollouts, the gateway checks them, and the trainer learns.\n"
-            f"One cheats: node-{NODES} has rounded its model to 4 bits a weight.\n"
-            f"While it runs, its dashboard is at {url}\n\n"
-            f"{_ROW.format(*_HEADER)}",
-            flush=True,
-        )
+        full_bytes, sent_bytes, rewards = 2 * run.weights, 0, []
+        weights = f"{run.weights / 1e6:.1f}M weights"
+        story = _NOVICE if model in (None, "tiny") else _OTHER
+        print(story.format(model=printable(model or ""), weights=weights))
+        print(_SWARM.format(nodes=NODES, full=show_bytes(full_bytes), url=url))
+        print(_ROW.format(*_HEADER), flush=True)
         for delivery in run.deliveries(steps):
             for name, reason in run.newly_dropped().items():
-                print(f"The gateway dropped {name}, and asked another: {printable(reason)}.")
-            print(_row(delivery, full_bytes, NODES), flush=True)
-            sent_bytes += delivery.patch_bytes or 0
+                print(f"The gateway dropped {name}: {printable(reason)}.")
+            if step := delivery.step:
+                print(_row(delivery, step, full_bytes), flush=True)
+                sent_bytes += delivery.patch_bytes or 0
+                rewards.append(step.reward)
+    print()
+    if count := steps // 4:
+        first, last = fmean(rewards[:count]), fmean(rewards[-count:])
+        print(f"The reward went from {first:.2f} in the first quarter to {last:.2f} in the last.")
     print(
-        f"\nAfter the base, each node needed {show_bytes(sent_bytes)} of patches "
+        f"After the first version, each volunteer needed {show_bytes(sent_bytes)} of patches "
         f"in place of {show_bytes(steps * full_bytes)} of full weights.\n"
-        "Every version was rebuilt from each node's home and hashed: all are bit-identical."
+        "Every version was rebuilt from each volunteer's files and hashed: all are bit-identical."
     )
     print(_NEXT)
 
 
-def _row(delivery: "Delivery", full_bytes: int, nodes: int) -> str:
-    patch_bytes, step = delivery.patch_bytes, delivery.step
+def _row(delivery: "Delivery", step: "Step", full_bytes: int) -> str:
+    patch_bytes = delivery.patch_bytes
     return _ROW.format(
         delivery.version,
-        f"{step.changed:.2%}" if step else "-",
-        show_bytes(patch_bytes) if patch_bytes else "(base)",
+        f"{step.reward:.2f}",
+        step.volunteers,
+        f"{step.checked} of {step.rollouts}",
+        f"{step.changed:.2%}",
+        show_bytes(patch_bytes) if patch_bytes else "-",
         f"{full_bytes / patch_bytes:.0f}x smaller" if patch_bytes else "-",
         show_duration(delivery.seconds),
-        f"{step.checked} of {step.rollouts}" if step else "-",
-        f"{step.reward:+.2f}" if step else "-",
-        delivery.weights_id[:10],
-        f"{delivery.matching} of {nodes}",
     )

@@ -87,7 +87,8 @@ def with_full_copies(name: str, steps: int) -> tuple[History, Any]:
     trainer, history = Trainer(model, tokenizer, closed_loop.LEARNING_RATE), []
     for step in range(steps):
         sampler.load_state_dict(model.state_dict())
-        groups = [roll_out(sampler, tokenizer, seed) for seed in closed_loop.seeds_of(step)]
+        seeds = range(step * closed_loop.QUESTIONS, (step + 1) * closed_loop.QUESTIONS)
+        groups = [roll_out(sampler, tokenizer, seed) for seed in seeds]
         history.append((groups, trainer.learn(groups)))
     return history, model
 

@@ -30,18 +30,21 @@ def has_ended(group):
 
 
 @pytest.mark.slow
-def test_the_demo_closes_the_loop_catches_the_cheat_and_leaves_nothing_behind(tmp_path):
-    with start_demo(tmp_path, "--steps", "2") as demo:
+def test_the_demo_raises_the_reward_catches_the_cheat_and_leaves_nothing_behind(tmp_path):
+    with start_demo(tmp_path) as demo:
         shown, complaints = demo.communicate()
     assert (demo.returncode, complaints) == (0, "")
-    rows = [line.split() for line in shown.splitlines() if line.endswith("3 of 3")]
-    assert [row[0] for row in rows] == ["0", "1", "2"]
-    assert all(0 < float(row[1].rstrip("%")) < 5 for row in rows[1:])
-    assert [row[-8:-5] for row in rows[1:]] == [["12", "of", "12"]] * 2  # all are on probation
-    assert re.findall(r"dropped (node-\d)", shown) == ["node-3"]
+    rows = [line.split() for line in shown.splitlines() if "x smaller" in line]
+    assert [int(row[0]) for row in rows] == list(range(1, 13))
+    assert all(0 < float(row[6].rstrip("%")) < 5 for row in rows)
+    assert rows[0][3:6] == ["72", "of", "72"]  # all are on probation
+    assert int(rows[-1][2]) <= 2
+    first, last = re.search(r"reward went from (\S+) .* to (\S+) ", shown).groups()
+    assert float(last) > float(first) + 0.2
+    assert re.findall(r"dropped (volunteer-\d)", shown) == ["volunteer-3"]
     assert shown.startswith("Starting") and "What to try next" in shown
     assert "dashboard is at http://127.0.0.1:" in shown
-    assert len({row[-4] for row in rows}) == 3
+    assert "all are bit-identical" in shown
     assert has_ended(demo.pid)
     assert not any(tmp_path.iterdir())
 

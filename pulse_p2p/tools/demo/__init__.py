@@ -3,6 +3,7 @@
 task        arithmetic questions, and the reward for an answer
 grpo        sampling groups of answers, and learning from them
 models      a tiny model that needs no download, or one from Hugging Face
+novice      the tiny model after a little training, which the demo starts from
 warm        compiling the codec ahead of its use
 trainer     the demo's trainer and gateway, as a process
 cheat       a volunteer that runs 4-bit weights, for the gateway to catch

@@ -1,11 +1,12 @@
 """GRPO: sample a group of answers to a question, and move towards those that beat the group."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import torch
 
+from pulse_p2p.rollouts import client
 from pulse_p2p.tools.demo.task import Question, as_prompt, grade
 
 T = TypeVar("T")
@@ -20,6 +21,12 @@ class Group(msgspec.Struct, frozen=True):
     prompt: list[int]
     answers: list[list[int]]
     log_chances: list[list[float]]
+
+    @classmethod
+    def of(cls, made: client.Group, question: Question, tokenizer: Any) -> Self:
+        answers = padded([each.tokens for each in made.rollouts], tokenizer.eos_token_id)
+        log_chances = padded([each.logprobs for each in made.rollouts], 0.0)
+        return cls(question, made.prompt_tokens, answers, log_chances)
 
 
 class Lesson(NamedTuple):
@@ -64,8 +71,16 @@ class Trainer:
     and the model only mirrors them, since most CPUs multiply BF16 slowly.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, lr: float, *, pure_bf16: bool = False) -> None:
-        self._model, self._tokenizer = model, tokenizer
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        lr: float,
+        grade: Callable[[str, int], float] = grade,
+        *,
+        pure_bf16: bool = False,
+    ) -> None:
+        self._model, self._tokenizer, self._grade = model, tokenizer, grade
         weights = list(model.parameters())
         self._mirrored = [(each, each.detach().bfloat16()) for each in weights if pure_bf16]
         self._optimizer = torch.optim.AdamW(
@@ -88,10 +103,12 @@ class Trainer:
         self._mirror()
         return Lesson(*(sum(values) / len(groups) for values in zip(*lessons, strict=True)))
 
+    def rewards(self, group: Group) -> list[float]:
+        texts = self._tokenizer.batch_decode(group.answers, skip_special_tokens=True)
+        return [float(self._grade(text, group.question.truth)) for text in texts]
+
     def _add_gradient(self, group: Group, group_count: int, on_policy: bool) -> Lesson:
-        answers = torch.tensor(group.answers)
-        texts = self._tokenizer.batch_decode(answers, skip_special_tokens=True)
-        rewards = torch.tensor([grade(text, group.question.truth) for text in texts])
+        answers, rewards = torch.tensor(group.answers), torch.tensor(self.rewards(group))
         advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).unsqueeze(1)
 
         tokens = torch.cat([torch.tensor(group.prompt).expand(len(answers), -1), answers], 1)

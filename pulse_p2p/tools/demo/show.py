@@ -17,8 +17,7 @@ from pulse_p2p.tools.demo.processes import LOOPBACK, Crew, Process
 from pulse_p2p.weights.snapshot import hash_blocks
 
 NODES = 3  # the last of them cheats
-ANSWERS = 4  # to each question
-CHECK_SHARE = 0.25
+ANSWERS = 8  # to each question
 _STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 Spinner = Callable[[str], AbstractContextManager[object]]  # shows a text while a step runs
@@ -29,19 +28,18 @@ class Step(NamedTuple):
 
     rollouts: int
     checked: int  # of the rollouts
+    volunteers: int  # that made them
     reward: float
     changed: float  # the share of the BF16 weights
 
 
 class Delivery(NamedTuple):
-    """A version that every node serves. The first has no step and no patch."""
+    """A version that every node serves and has rebuilt exactly. The first has no step or patch."""
 
     version: int
     step: Step | None  # the one that led to it
     patch_bytes: int | None
     seconds: float  # from the call of `publish`, so it includes copying and encoding
-    weights_id: str
-    matching: int  # nodes whose homes rebuild to that id
 
 
 @contextmanager
@@ -71,15 +69,15 @@ class Demo:
     def __init__(self, crew: Crew, model: str | None, doing: Spinner) -> None:
         self._doing, self._nodes = doing, dict[Path, Process]()
         self._home = crew.folder / "publisher"
-        with doing("Loading torch and the model"):
+        with doing("Preparing the model"):
             compiler = crew.start("compiler", f"{__package__}.warm")
             arguments = [self._home, *([] if model is None else [model])]
             self._trainer = crew.start("trainer", f"{__package__}.trainer", *map(str, arguments))
             ready = self._trainer.wait_for("ready")
         self.weights: int = ready["weights"]
-        with doing("Starting the nodes, and compiling the codec if this is its first use"):
+        with doing("Starting the volunteers, and compiling the codec if this is its first use"):
             for number in range(1, NODES + 1):
-                home = crew.folder / f"node-{number}"
+                home = crew.folder / f"volunteer-{number}"
                 flags = ["--home", str(home), "--join", ready["invite"], "--listen", LOOPBACK]
                 # With room for one question each, all of them get work.
                 work = "--work", "--max-batch", str(ANSWERS), "--port", "0", "--json"
@@ -127,7 +125,7 @@ class Demo:
         if matching < NODES:
             raise Damaged(f"only {matching} of {NODES} nodes rebuilt version {version} exactly")
         seconds = max(arrivals) - published["started"]
-        return Delivery(version, step, published["patch_bytes"], seconds, weights_id, matching)
+        return Delivery(version, step, published["patch_bytes"], seconds)
 
 
 def _rebuild(path: Path, version: int) -> str:
