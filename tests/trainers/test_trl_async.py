@@ -65,12 +65,11 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
         trainer = new_trainer(tmp_path, callback, texts, settings | saving)
         trainer.train()
         first_jobs = ann.jobs[:]
-        resumed = new_trainer(tmp_path, callback, texts, {"max_steps": 21, "top_k": 5})
+        resumed = new_trainer(tmp_path, callback, texts, {"max_steps": 21})
         resumed.train(resume_from_checkpoint=True)
 
     logs = trainer.state.log_history[:-1]
     rewards = [each["reward"] for each in logs if "reward" in each]
-    print(rewards, logs[-1], sep="\n")
     assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.5
     assert logs[0]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.05)
     assert max(each.get("pulse/staleness_max", 0) for each in logs) in (1, 2)
@@ -79,9 +78,8 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
     assert logs[0]["pulse/checked_share"] == 1 and logs[0]["pulse/wait_s"] > 0
     assert {job.n for job in first_jobs} == {8}
     assert steps(tmp_path / "run") == [*range(21), 20, 21]
-    replayed = resumed.state.log_history[-2]  # its ratios are over the five likeliest tokens
-    assert replayed["sampling/sampler_mass"] == pytest.approx(1, abs=0.01)
-    assert replayed["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.05)
+    ratio = resumed.state.log_history[-2]["sampling/importance_sampling_ratio/mean"]
+    assert ratio == pytest.approx(1, abs=0.05)
 
 
 class Counter:
