@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli import (
+    credits,
     dashboard,
     demo,
     gateway,
@@ -48,6 +49,8 @@ for command in (
     serve.serve,
     gateway.gateway,
     gateway.delegate,
+    credits.credits,
+    credits.pardon,
     node.invite,
     steer.revoke,
     status.status,

@@ -29,11 +29,14 @@ def gateway(
     check: Annotated[
         float,
         typer.Option(
-            metavar="SHARE", min=0, max=1, help="Check this share of replies, such as 0.1."
+            metavar="SHARE", min=0, max=1, help="Check this share of replies; 0 for none."
         ),
-    ] = 0.0,
+    ] = 0.1,
     device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For checks, such as cpu. Default: the best.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="For checks; repeatable. Default: a GPU with room, or cpu."
+        ),
     ] = None,
     max_lag: Annotated[
         int, typer.Option(metavar="N", min=0, help="Use volunteers at most N versions behind.")
@@ -49,7 +52,7 @@ def gateway(
     ] = False,
     engines: Annotated[
         Engines, typer.Option(help="Who may answer with vLLM or SGLang, whose checks are weaker.")
-    ] = "any",
+    ] = "named",
 ) -> None:
     """Offer the OpenAI API, and have the run's volunteers answer it."""
     from pulse_p2p.cli.running import running
@@ -60,11 +63,10 @@ def gateway(
     settings = GatewaySettings(*api, check, *limits, device, named_only, engines)
     if check:
         options.every = 1  # a reply may name any version
-    with closing(Gateway(settings)) as service, running(options, role=service) as node:
-        if check:
-            import transformers
-
-            transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    with (
+        closing(Gateway(options.home, settings)) as service,
+        running(options, role=service) as node,
+    ):
         node.emit("api", url=service.url)
         node.wait_forever()
 

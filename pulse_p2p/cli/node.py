@@ -103,7 +103,7 @@ def node(
         from pulse_p2p.rollouts.volunteer import Volunteer
 
         backend = EngineBackend(options.home, lambda: outputs.engine)
-        role = Volunteer(lambda: backend, max_batch)
+        role = Volunteer(lambda: backend)
     with running(options, role=role) as handle:
         if outputs:
             outputs.follow(handle.home, handle.emit, lambda: handle.check(outputs.is_current))

@@ -64,6 +64,7 @@ def serve(
     """Serve a run's newest version through the OpenAI API."""
     from pulse_p2p.api import asgi
     from pulse_p2p.api.app import Api
+    from pulse_p2p.api.backend import VolunteerBackend
     from pulse_p2p.cli.running import running
     from pulse_p2p.model.follow import Follower
     from pulse_p2p.node import status
@@ -76,7 +77,8 @@ def serve(
     if pin is not None:
         options.every = 1  # or a span could pass over that version
     api = Api(model_name, key=api_key, max_requests=max_batch + max_queue)
-    role = Volunteer(lambda: api.backend, max_batch) if work else None
+    model: VolunteerBackend | None = None
+    role = Volunteer(lambda: model) if work else None
     with asgi.listening(api.app, host, port) as url, running(options, role=role) as node:
         node.emit("api", url=f"{url}/v1")
         if not api_key and not asgi.is_loopback(host):

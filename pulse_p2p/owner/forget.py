@@ -16,6 +16,7 @@ from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.store import drafts, milestones, spans
 from pulse_p2p.store.home import OWNER_KEY, PUBLISH_LOCK, PUBLISHING_KEY, SECRET_KEY, Home
+from pulse_p2p.store.work import CREDITS
 
 STOP_S = 60.0  # for a node to finish a switch of versions, and stop
 _POLL_S = 0.05
@@ -25,7 +26,7 @@ _ENGINE_ENTRY = re.compile(r"\.?v\d{6,}-[0-9a-f]{12}(\.partial)?|current|\.withd
 
 def irreplaceable(path: Path) -> list[str]:
     """What the home has that joining the run again would not bring back."""
-    found = [name for name in (OWNER_KEY, PUBLISHING_KEY) if (path / name).exists()]
+    found = [name for name in (OWNER_KEY, PUBLISHING_KEY, CREDITS) if (path / name).exists()]
     return found + ["milestones"] * bool(milestones.folders(path))
 
 
@@ -65,6 +66,7 @@ def _contents(path: Path) -> Iterator[Path]:
         milestones.STAGING,
         spans.STAGING,
         *status.LASTING,
+        f"{CREDITS}*",
     ):
         yield from path.glob(pattern)
     yield from (folder for folder, _ in milestones.folders(path))

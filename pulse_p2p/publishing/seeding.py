@@ -53,7 +53,7 @@ class Seeder:
                 from pulse_p2p.rollouts.gateway.service import Gateway
                 from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 
-                role = service = Gateway(GatewaySettings.of(gateway))
+                role = service = Gateway(self.path, GatewaySettings.of(gateway))
                 undo.callback(service.close)
                 self._gateway_url, self.gateway_key = service.url, gateway.get("api_key")
             settings = Settings(listen=listen, announce=announce, role=role)

@@ -1,8 +1,8 @@
-"""A volunteer's side of the work that a gateway gives it. None of this needs torch.
+"""Rollouts from volunteers. One request passes through these in order, and back:
 
-transcript  a job and its reply as they travel, and the rules that both ends hold a reply to
-volunteer   the session with the gateway, in front of a backend
-engines     vLLM and SGLang as such a backend
-dialects    what each of them is sent, and answers
-files       a version's config and tokenizer, for those who hold no model
+client      the trainer asks the gateway, over HTTP
+gateway/    takes the request, and carries out the decisions about it
+core/       decides who gets it, validates the reply, and decides whether that counts
+volunteer   has a backend from engines/ generate the reply, and signs it
+checks/     compares a share of the replies with the gateway's own copy of the model
 """

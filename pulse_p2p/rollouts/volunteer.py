@@ -1,7 +1,7 @@
 """Takes jobs from the run's gateway, has a backend do them, and signs the replies.
 
 The volunteer opens the session, so it needs no open port, and it opens one only to the peer that
-the publishing key has named. rollouts/core/worker.py decides what to take and when to send.
+the publishing key has named. core/session.py decides what to take and when to send.
 """
 
 import logging
@@ -14,18 +14,25 @@ from typing import assert_never
 import msgspec
 import trio
 
-from pulse_p2p.api.backend import NO_MODEL, Backend, Event, Start
+from pulse_p2p.api.backend import (
+    NO_MODEL,
+    Capacity,
+    Event,
+    LogitsNotFinite,
+    Start,
+    VolunteerBackend,
+)
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
 from pulse_p2p.net.link import Channel
 from pulse_p2p.net.meter import HEADER_BYTES, PAYLOAD_BYTES, Meter
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import status
 from pulse_p2p.node.roles import NodeContext
-from pulse_p2p.rollouts.core import messages, worker
-from pulse_p2p.rollouts.core.events import Served
-from pulse_p2p.rollouts.core.messages import Assign, Declined, Done, Dropped, Made, Recall
+from pulse_p2p.rollouts.core import messages, session
+from pulse_p2p.rollouts.core.messages import Assign, Barred, Declined, Done, Made, Recall, Served
 from pulse_p2p.rollouts.core.share import Load
-from pulse_p2p.rollouts.core.transcript import Transcript, read_job
+from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job
+from pulse_p2p.store.home import now_ms
 from pulse_p2p.store.work import CONTRIBUTED, Contribution
 
 log = logging.getLogger(__name__)
@@ -34,37 +41,40 @@ _LOOK_S = 0.05  # at the backend's version, for which requests may be waiting
 _RATE_WINDOW_S = 1.0
 _FRAMING_BYTES = 100  # that yamux and Noise add to one send
 _SAVE_S = 10.0
-_FIRST_RETRY_S, _MAX_RETRY_S, _RETRY_DROPPED_S = 0.25, 8.0, 600.0
-
-
-class _WasDropped(Unavailable):
-    pass
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 8.0
+_NO_GATEWAY = "waiting for the run to name a gateway"
 
 
 class Volunteer:
-    """`backend` gives None until there is one. It can generate `slots` sequences at once."""
+    """`backend` gives None until there is one."""
 
     max_inbound: int | None = None
 
-    def __init__(self, backend: Callable[[], Backend | None], slots: int) -> None:
-        self.backend, self.slots = backend, min(slots, messages.MAX_SLOTS)
+    def __init__(self, backend: Callable[[], VolunteerBackend | None]) -> None:
+        self.backend = backend
         self.contributed = Contribution()
-        self._session: _Session | None = None
-        self._state, self._trouble = "waiting for the run to name a gateway", False
+        self._connection: _Connection | None = None
+        self._state, self._is_barred = _NO_GATEWAY, False
 
     async def run(self, node: NodeContext) -> None:
         self.contributed = msgspec.structs.replace(node.home.index.get(CONTRIBUTED))
-        with status.reporting(node.home.path, "work", self._section):
-            async with background_tasks() as nursery:
-                nursery.start_soon(self._keep_saving, node)
-                await self._keep_working(node)
+        async with background_tasks() as nursery:
+            nursery.start_soon(status.keep_reporting, node.home.path, "work", self._section)
+            nursery.start_soon(self._keep_saving, node)
+            await self._keep_working(node)
+
+    def hear_bar(self, gateway: str, reason: str | None) -> None:
+        if reason:
+            self._say(f"the gateway has dropped this volunteer: {printable(reason)}", is_bar=True)
+        else:
+            self._say(f"working for the gateway {gateway}")
 
     async def _keep_working(self, node: NodeContext) -> None:
         retry_s = _FIRST_RETRY_S
         while True:
             changed, began_at = node.changed, trio.current_time()
             if not (gateway := node.directory.gateway):
-                self._say(node.home.ledger.ending or "waiting for the run to name a gateway")
+                self._say(node.home.ledger.ending or _NO_GATEWAY)
                 with trio.move_on_after(_MAX_RETRY_S):
                     await changed.wait()
                 node.ask_a_peer()
@@ -72,46 +82,44 @@ class Volunteer:
             node.keep_link(gateway, True)
             try:
                 await self._work_for(gateway, node)
-            except _WasDropped as error:
-                self._say(f"the gateway has dropped this volunteer: {error}", trouble=True)
             except PulseError as error:
                 self._say(f"waiting for the gateway: {describe(error)}")
                 node.ask_a_peer()
             finally:
-                self._session = None
+                self._connection = None
                 node.keep_link(gateway, False)
             if trio.current_time() - began_at > _MAX_RETRY_S:
                 retry_s = _FIRST_RETRY_S
-            with trio.move_on_after(_RETRY_DROPPED_S if self._trouble else retry_s):
+            with trio.move_on_after(retry_s):
                 await trio.sleep(_FIRST_RETRY_S)
                 await changed.wait()
-                while self._trouble and node.directory.gateway == gateway:
-                    await node.changed.wait()
             retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
     async def _work_for(self, gateway: str, node: NodeContext) -> None:
         if gateway not in node.host.linked_peers():
             await node.host.dial_any(node.addresses_of(gateway))
         async with aclosing(await node.host.open_channel(gateway, messages.WORK_PROTOCOL)) as to:
-            self._say(f"working for the gateway {gateway}")
-            self._session = _Session(self, node, to)
-            await self._session.run()
+            self.hear_bar(gateway, None)
+            self._connection = _Connection(self, node, to)
+            await self._connection.run()
 
-    def _say(self, state: str, *, trouble: bool = False) -> None:
+    def _say(self, state: str, *, is_bar: bool = False) -> None:
         if state != self._state:
-            log.log(logging.WARNING if trouble else logging.INFO, "%s", state)
-        self._state, self._trouble = state, trouble
+            log.log(logging.WARNING if is_bar else logging.INFO, "%s", state)
+        self._state, self._is_barred = state, is_bar
 
     def _section(self) -> status.Section:
-        given, session = self.contributed, self._session
-        running = session.machine.running_count if session else 0
+        given, connection, backend = self.contributed, self._connection, self.backend()
+        running = connection.machine.running_count if connection else 0
         text = f"{given.text}; {self._state}"
         figures = [
             status.Figure("replies_total", given.replies, "Replies made for the gateway."),
             status.Figure("tokens_total", given.tokens, "Tokens in those replies."),
             status.Figure("running", running, "The gateway's jobs that are running here."),
         ]
-        return status.Section(text, figures, f"{self._state}." if self._trouble else None)
+        trouble = f"{self._state}." if self._is_barred else None
+        is_waiting = not (connection and backend and backend.capacity().slots)
+        return status.Section(text, figures, trouble, self._is_barred, is_waiting)
 
     async def _keep_saving(self, node: NodeContext) -> None:
         saved = msgspec.structs.replace(self.contributed)
@@ -126,7 +134,7 @@ class Volunteer:
 
 
 class _Gauge:
-    """Tells what else than work is moving in one direction."""
+    """Measures the traffic other than work in one direction."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter, self._work_bytes = meter, 0
@@ -147,9 +155,9 @@ class _Gauge:
         return Load((other_bytes - before_bytes) / max(now - then, _RATE_WINDOW_S), self._meter.cap)
 
 
-class _Session:
+class _Connection:
     def __init__(self, volunteer: Volunteer, node: NodeContext, channel: Channel) -> None:
-        self.machine = worker.Worker()
+        self.machine = session.Session()
         self._volunteer, self._node, self._channel = volunteer, node, channel
         self._jobs: dict[int, trio.CancelScope] = {}
         self._alarm = trio.CancelScope()
@@ -162,26 +170,27 @@ class _Session:
             self._nursery.start_soon(self._keep_time)
             while self._node.directory.gateway == self._channel.peer:
                 loads = self._up.load(), self._down.load()
-                is_spent, slots = self._node.traffic.budget_is_spent, self._volunteer.slots
-                self._handle(worker.Conditions(self._served(), slots, *loads, is_spent))
+                is_spent = self._node.traffic.budget_is_spent
+                self._handle(session.Conditions(*self._offer(), *loads, is_spent))
                 await trio.sleep(_LOOK_S)
 
-    def _served(self) -> Served | None:
+    def _offer(self) -> tuple[Served | None, Capacity]:
         with suppress(Unavailable):
             if backend := self._volunteer.backend():
                 card = backend.card()
-                return card["version"], bytes.fromhex(card["system_fingerprint"])
-        return None
+                served = card["version"], bytes.fromhex(card["system_fingerprint"])
+                return served, backend.capacity()
+        return None, Capacity(0)
 
-    def _handle(self, event: worker.Event) -> None:
+    def _handle(self, event: session.Event) -> None:
         for action in self.machine.handle(event, trio.current_time()):
             match action:
-                case worker.Send():
+                case session.Send():
                     self._nursery.start_soon(self._send, action.messages)
-                case worker.Run():
+                case session.Run():
                     self._jobs[action.job] = scope = trio.CancelScope()
                     self._nursery.start_soon(self._run_job, action.job, action.data, scope)
-                case worker.Stop():
+                case session.Stop():
                     self._jobs.pop(action.job).cancel()
                 case _:
                     assert_never(action)
@@ -193,7 +202,7 @@ class _Session:
             with self._alarm:
                 await trio.sleep(math.inf)
             self._alarm = trio.CancelScope()
-            self._handle(worker.Tick())
+            self._handle(session.Tick())
 
     async def _listen(self) -> None:
         while True:
@@ -202,14 +211,14 @@ class _Session:
             match message := messages.decode_message(frame):
                 case Assign() | Recall():
                     self._handle(message)
-                case Dropped():
-                    raise _WasDropped(printable(message.reason))
+                case Barred():
+                    self._volunteer.hear_bar(self._channel.peer, message.reason)
 
     async def _send(self, outgoing: list[messages.Message]) -> None:
         frames = list(map(messages.encode_message, outgoing))
         await self._channel.send(*frames)
         self._up.count(sum(map(len, frames)), self._down)
-        self._handle(worker.Sent())
+        self._handle(session.Sent())
 
     async def _run_job(self, number: int, data: bytes, scope: trio.CancelScope) -> None:
         with scope:
@@ -218,12 +227,12 @@ class _Session:
                 ending = Done(number, await self._generate(number, data))
             except Exception as error:  # whatever the model did, the session goes on
                 reason = describe(error)[: messages.MAX_REASON_CHARS]
-                ending = Declined(number, reason, isinstance(error, BadInput))
+                ending = Declined(number, reason, _cause_of(error))
             self._jobs.pop(number, None)
             self._handle(ending)
 
     async def _generate(self, number: int, data: bytes) -> bytes:
-        transcript, unsent = Transcript(read_job(data), data), bytearray()
+        transcript, unsent = Transcript(read_job(data), data, Limits()), bytearray()
 
         def send(event: Event) -> None:
             try:
@@ -236,9 +245,15 @@ class _Session:
 
         if not (backend := self._volunteer.backend()) or not (epoch := self._node.directory.epoch):
             raise Unavailable(NO_MODEL)
-        await backend.run(transcript.job, send)
-        if not transcript.is_over:
+        await backend.run(transcript.asked, send)
+        if transcript.open:
             raise Unavailable("its model stopped early")
         self._volunteer.contributed.replies += 1
         self._volunteer.contributed.tokens += transcript.token_count
-        return transcript.sign(self._node.identity, epoch).raw
+        return transcript.sign(self._node.identity, epoch, now_ms()).raw
+
+
+def _cause_of(error: Exception) -> messages.Cause:
+    if isinstance(error, LogitsNotFinite):
+        return "logits"
+    return "request" if isinstance(error, BadInput) else "volunteer"

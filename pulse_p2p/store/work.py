@@ -5,6 +5,8 @@ import msgspec
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 
+CREDITS = "credits.sqlite"  # a gateway's record of who made which reply
+
 
 class Contribution(msgspec.Struct):
     replies: int = 0

@@ -1,4 +1,4 @@
-"""What the gateway adds to a request on loopback, and how many streamed tokens one core relays.
+"""What the gateway adds to a request on loopback, and how many streamed tokens one core passes on.
 
     python -m scripts.bench.gateway [--requests 500] [--seconds 8]
 
@@ -25,7 +25,7 @@ import trio
 
 from pulse_p2p.api import asgi
 from pulse_p2p.api.app import Api
-from pulse_p2p.api.backend import Piece, Start, Token, version_fields
+from pulse_p2p.api.backend import Capacity, Piece, Start, Token, version_fields
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.protocols.records.invite import Invite
@@ -47,6 +47,9 @@ class Paced:
     def card(self) -> dict:
         return version_fields(self.manifest)
 
+    def capacity(self) -> Capacity:
+        return Capacity(1024)
+
     async def run(self, job, send) -> None:
         send(Start.of(self.manifest, [job.prompt]))
         began_at, pace = trio.current_time(), job.prompt[0]
@@ -61,7 +64,7 @@ class Paced:
 def volunteer(home: Path, invite: str, manifest: Manifest, urls) -> None:
     api = Api("direct")
     api.backend = backend = Paced(manifest)
-    role = Volunteer(lambda: backend, 1024)
+    role = Volunteer(lambda: backend)
     BackgroundNode(home, Settings(listen=(), role=role), Invite.decode(invite))
     with asgi.listening(api.app, "127.0.0.1", 0) as url:
         urls.put(url)
@@ -87,7 +90,7 @@ def cpu_s(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def relay(url: str, pid: int, load: tuple[int, int, int, bool], duration_s: int) -> float:
+def pass_on(url: str, pid: int, load: tuple[int, int, int, bool], duration_s: int) -> float:
     streams, choices, pace, logprobs = load
     fields = {"prompt": [pace], "n": choices, "max_tokens": pace * duration_s, "stream": True}
     body = json.dumps(fields | ({"logprobs": 0, "return_token_ids": True} if logprobs else {}))
@@ -122,22 +125,24 @@ def main() -> None:
     options, spawn, added_ms = parser.parse_args(), multiprocessing.get_context("spawn"), []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         manifest = (run := Run(Path(folder))).publish()
-        stack.callback((gateway := NodeProcess(run.path, "--port", 0, command="gateway")).kill)
+        stack.callback(
+            (gateway := NodeProcess(run.path, "--port", 0, "--check", 0, command="gateway")).kill
+        )
         arguments = Path(folder, "volunteer"), gateway.invite, manifest, (urls := spawn.Queue())
-        (worker := spawn.Process(target=volunteer, args=arguments)).start()
-        stack.callback(worker.kill)
+        (process := spawn.Process(target=volunteer, args=arguments)).start()
+        stack.callback(process.kill)
         both = [urls.get(timeout=120), gateway.wait_for("api")["url"]]
         latencies_ms(both, 20, stream=False)
         for stream in (False, True):
             times = latencies_ms(both, options.requests, stream=stream)
-            direct, relayed = (statistics.quantiles(each, n=100) for each in times)
-            added_ms.append(relayed[49] - direct[49])
+            direct, through = (statistics.quantiles(each, n=100) for each in times)
+            added_ms.append(through[49] - direct[49])
             print(
                 f"{'first token' if stream else 'whole reply'}: {direct[49]:.2f} ms direct, "
-                f"{relayed[49]:.2f} ms through the gateway, so {added_ms[-1]:.2f} ms more "
-                f"(99th percentiles: {direct[98]:.2f} and {relayed[98]:.2f} ms)"
+                f"{through[49]:.2f} ms through the gateway, so {added_ms[-1]:.2f} ms more "
+                f"(99th percentiles: {direct[98]:.2f} and {through[98]:.2f} ms)"
             )
-        rates = [relay(both[1], gateway.process.pid, load, options.seconds) for load in LOADS]
+        rates = [pass_on(both[1], gateway.process.pid, load, options.seconds) for load in LOADS]
     sys.exit(max(added_ms) >= 10 or min(rates) < 20_000)
 
 

@@ -62,7 +62,7 @@ def volunteer(cache: Path, folder: Path, stack: ExitStack) -> None:
 
     training = Training(folder, tiny(), byte_tokenizer())
     training.publish()
-    flags = ["--json", "--port", 0, "--listen", LOOPBACK, "--home", training.home]
+    flags = ["--json", "--port", 0, "--check", 0, "--listen", LOOPBACK, "--home", training.home]
     gateway = start("gateway", [*COMMAND, "gateway", *flags])
     invite, url = gateway.wait_for("ready", PATIENCE_S), gateway.wait_for("api", PATIENCE_S)["url"]
     line = re.search(r"scripts/volunteer --join INVITE", (REPOSITORY / "README.md").read_text())[0]

@@ -28,7 +28,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from pulse_p2p.api.backend import Piece, Start, Token, version_fields
+from pulse_p2p.api.backend import Capacity, Piece, Start, Token, version_fields
 from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
@@ -60,6 +60,9 @@ class Wordy:
         self._home.refresh()
         return version_fields(self._home.require())
 
+    def capacity(self) -> Capacity:
+        return Capacity(SLOTS)
+
     async def run(self, job, send) -> None:
         send(Start.of(self._home.require(), [[1]]))
         token = Token(1234, " word", -1.5, top=[Token(1234, " word", -1.5)] * (job.top_count or 0))
@@ -74,7 +77,7 @@ def volunteer(home: str, invite: str, have: str, caps: str) -> None:
 
     Home.join(Path(home), Invite.decode(invite))
     backend, listen = Wordy(Path(home)), (f"/ip4/{VOLUNTEER_IP}/tcp/0",)
-    role = Volunteer(lambda: backend, SLOTS)
+    role = Volunteer(lambda: backend)
     settings = Settings(listen=listen, have=Path(have), role=role, **json.loads(caps))
     BackgroundNode(Path(home), settings, emit=emit)
     sys.stdin.read()
@@ -144,7 +147,7 @@ def case(root: Path, stack: ExitStack, way: str, is_capped: bool, options) -> bo
     run.publish()
     seed, have = node(lab, "publisher", LAB_IP, "node"), run.folders[0]
     invite = seed.wait_for("ready", PATIENCE_S)["invite"]
-    flags = "--join", invite, "--have", have, "--no-upload", "--port", 0
+    flags = "--join", invite, "--have", have, "--no-upload", "--port", 0, "--check", 0
     gateway = node(lab, "gateway", LAB_IP, "gateway", *flags)
     caps = json.dumps({f"max_{way}_bytes_per_s": bytes_per_s} if is_capped else {})
     command = sys.executable, "-m", __spec__.name, "volunteer", root / "volunteer", invite, have

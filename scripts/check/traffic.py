@@ -105,7 +105,7 @@ def run_node() -> None:
     """The command line, with a volunteer's role added to whatever node it starts."""
     manifest = Home(Path(sys.argv[sys.argv.index("--home") + 1]).with_name("publisher")).ledger.head
     backend = Counter(manifest)
-    running.running = partial(running.running, role=Volunteer(lambda: backend, 8))
+    running.running = partial(running.running, role=Volunteer(lambda: backend))
     cli.main()
 
 
@@ -147,7 +147,7 @@ def seed(trial: Trial, run: Run, source: str) -> str:
         return Home(run.path).invite([]).encode()
     max_up = 200_000 if source == "both" else None  # so slow that the node turns to the mirror
     events: dict[str, dict] = {}
-    gateway = Gateway(GatewaySettings(), None)
+    gateway = Gateway(run.path, GatewaySettings(check=0))
     settings = Settings(listen=LISTEN, role=gateway, remember=[state.MAX_UP(max_up)])
     node = BackgroundNode(run.path, settings, emit=lambda e, **facts: events.setdefault(e, facts))
     trial.stack.callback(node.close)

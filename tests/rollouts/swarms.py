@@ -5,7 +5,7 @@ import json
 import httpx
 import trio
 
-from pulse_p2p.api.backend import Piece, Start, Token, version_fields
+from pulse_p2p.api.backend import Capacity, Piece, Start, Token, version_fields
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.rollouts.gateway.service import Gateway
 from pulse_p2p.rollouts.gateway.settings import GatewaySettings
@@ -25,12 +25,15 @@ class Counter:
         self.manifest, self.jobs = manifest, []
         self.edit = lambda event: event
         self.stops_at = None  # a job waits for ever once a choice has this many tokens
-        self.running = 0
+        self.running, self.slots = 0, 8
 
     def card(self):
         if not self.manifest:
             raise Unavailable("loading")
         return version_fields(self.manifest)
+
+    def capacity(self):
+        return Capacity(self.slots)
 
     async def run(self, job, send):
         self.jobs.append(job)
@@ -57,25 +60,34 @@ class Counter:
             self.running -= 1
 
 
+class Checker:
+    """Has `judge` give the verdict on each reply."""
+
+    def __init__(self, judge):
+        self.check = lambda replies: list(map(judge, replies))
+        self.fit = self.follow = self.close = lambda *_: None
+
+
 class Swarm:
     def __init__(self, nursery, root):
         self.nursery, self.root, self.run = nursery, root, Run(root)
         self.manifest = self.run.publish()
 
     async def open_gateway(self, name="publisher", invite=None, verifier=None, **options):
-        self.gateway = Gateway(GatewaySettings(**options), verifier)
+        settings = GatewaySettings(**{"check": 0} | options)
+        self.gateway = Gateway(self.root / name, settings, verifier and Checker(verifier))
         self.hub = await start_member(self.nursery, self.root, name, invite, role=self.gateway)
         self.invite = invite or self.hub.invite
-        await until(lambda: hasattr(self.gateway, "relay"))
+        await until(lambda: hasattr(self.gateway, "backend"))
         return self.hub
 
     @property
     def present(self):
-        return self.gateway.relay.dispatcher.roster.present
+        return self.gateway.backend.dispatcher.roster.present
 
     async def add(self, name, slots=8, backend=None, *, wait=True, **settings):
         backend = backend or Counter(self.manifest)
-        role = Volunteer(lambda: backend, slots)
+        role, backend.slots = Volunteer(lambda: backend), slots
         member = await start_member(
             self.nursery, self.root, name, self.invite, role=role, **{"listen": ()} | settings
         )
@@ -109,6 +121,11 @@ class Swarm:
                 if line.startswith("data: {"):
                     chunks.append(json.loads(line[6:]))
         return chunks
+
+    async def volunteers(self):
+        async with self.client() as client:
+            rows = (await client.get("/volunteers")).json()["volunteers"]
+        return {row["worker"]: row for row in rows}
 
     def evidence(self, member):
         path = self.hub.path / "evidence" / f"{member.id}.json"

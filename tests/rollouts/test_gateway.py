@@ -4,7 +4,6 @@ import base64
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,6 +12,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Start
+from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.protocols.records.invite import Invite
@@ -26,12 +26,24 @@ from tests.node.swarms import publish, start_member, until
 from tests.rollouts.swarms import Swarm, counting, ids_of
 
 
+def verify(reply):
+    assert reply.request.for_gateway and reply.request.logprobs == 0 and reply.is_seeded
+    is_true = all(e[0].tokens[0].logprob == -1 for e in reply.events if not isinstance(e, Start))
+    return Verdict(None if is_true else "false", has_record=True)
+
+
+def invent(event):
+    if not isinstance(event, Start):
+        event[0].tokens[0].logprob = -0.5
+    return event
+
+
 @pytest.fixture
 def swarm(nursery, tmp_path):
     return Swarm(nursery, tmp_path)
 
 
-async def test_a_reply_names_its_version_and_is_signed_by_its_worker(swarm):
+async def test_a_reply_names_its_version_and_is_signed_by_its_volunteer(swarm):
     await swarm.open_gateway()
     ann = await swarm.add("ann")
     reply = await swarm.ask(n=2, user="a private name")
@@ -45,8 +57,7 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_worker(swarm):
     assert receipt.tokens == blake3(spelt.encode()).digest()
     assert ann.backend.jobs[0].user == ""
 
-    bad = await swarm.post(max_tokens=2000)
-    assert (bad.status_code, bad.json()["error"]["message"]) == (400, "the context is too short")
+    assert swarm.invite.run not in base64.b64decode(reply["receipt"])
     assert (await swarm.post("/../pause")).status_code == 404
     assert "1 replies and 12 tokens contributed" in ann.role._section().text
     assert "work" in status.sections(ann.path)
@@ -79,8 +90,8 @@ async def test_a_stream_carries_on_elsewhere_and_a_whole_reply_starts_again(swar
 
 
 async def test_a_long_prompt_is_not_held_to_the_rate_of_idle_talk(swarm, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.gateway.relay._IDLE_BURST_BYTES", 10_000)
-    monkeypatch.setattr("pulse_p2p.rollouts.gateway.relay._IDLE_BYTES_PER_S", 1)
+    monkeypatch.setattr("pulse_p2p.rollouts.gateway.sessions._IDLE_BURST_BYTES", 10_000)
+    monkeypatch.setattr("pulse_p2p.rollouts.gateway.sessions._IDLE_BYTES_PER_S", 1)
     await swarm.open_gateway()
     await swarm.add("ann")
     reply = await swarm.ask(prompt=(prompt := list(range(20_000))))
@@ -146,16 +157,6 @@ async def test_a_reply_that_breaks_the_rules_is_never_returned(swarm, monkeypatc
 
 
 async def test_a_failed_check_drops_the_volunteer_for_good_and_keeps_its_signed_reply(swarm):
-    def verify(worker, job, events, manifests, is_seeded):
-        assert job.for_gateway and job.logprobs == 0 and is_seeded and manifests == [swarm.manifest]
-        is_true = all(e[0].tokens[0].logprob == -1 for e in events if not isinstance(e, Start))
-        return SimpleNamespace(fault=None if is_true else "false", doubt=None, has_record=False)
-
-    def invent(event):
-        if not isinstance(event, Start):
-            event[0].tokens[0].logprob = -0.5
-        return event
-
     hub = await swarm.open_gateway(check=0.01, verifier=verify)
     eve, chunks = await swarm.add("eve"), []
     eve.backend.edit = invent
@@ -172,7 +173,7 @@ async def test_a_failed_check_drops_the_volunteer_for_good_and_keeps_its_signed_
     assert receipt.job == blake3(case["job"].encode()).digest()
     await hub.stop()
     await swarm.open_gateway()
-    assert eve.id in swarm.gateway.relay.dispatcher.roster.dropped
+    assert eve.id in swarm.gateway.backend.dispatcher.roster.dropped
 
 
 async def test_another_machine_gives_work_only_while_it_is_delegated_to(swarm):
@@ -193,11 +194,21 @@ async def test_another_machine_gives_work_only_while_it_is_delegated_to(swarm):
 async def test_no_work_is_given_or_taken_once_the_run_has_ended(swarm):
     hub = await swarm.open_gateway()
     ann = await swarm.add("ann")
-    cli("end", "--home", hub.path)
-    reply = await swarm.post()
-    assert reply.status_code == 503 and "the run has ended at version 0" in reply.text
+    ann.backend.stops_at, replies = 1, []
+
+    async def ask():
+        replies.append(await swarm.post())
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ask)
+        await until(lambda: ann.backend.running)
+        cli("end", "--home", hub.path)
+    await ask()
+    for reply in replies:
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "run_ended")
+        assert "the run has ended at version 0" in reply.text
     await until(lambda: not swarm.present and "the run has ended" in ann.role._section().text)
-    assert not ann.backend.jobs
+    assert len(ann.backend.jobs) == 1
 
 
 async def test_a_gateway_can_give_work_to_named_volunteers_only(swarm, monkeypatch):
@@ -205,7 +216,7 @@ async def test_a_gateway_can_give_work_to_named_volunteers_only(swarm, monkeypat
     plain = swarm.invite
     swarm.invite = Invite.decode(cli("invite", "--name", "ann", "--home", hub.path))
     ann = await swarm.add("ann")
-    monkeypatch.setattr("pulse_p2p.rollouts.gateway.relay._NAMING_S", 0.1)
+    monkeypatch.setattr("pulse_p2p.rollouts.core.dispatcher.NAMING_S", 0.1)
     swarm.invite = plain
     bob = await swarm.add("bob", wait=False)
     await until(lambda: "did not join with a named invite" in bob.role._section().text)
@@ -228,15 +239,15 @@ async def test_a_gateway_can_take_engines_only_from_named_volunteers(swarm):
         await until(lambda: "engine without a named invite" in (eve.role._section().trouble or ""))
         swarm.invite = Invite.decode(cli("invite", "--name", "ann", "--home", hub.path))
         ann = await swarm.add("ann", slots=0)
-        await until(lambda: swarm.gateway.relay.versions.home.guests.named)
-        ann.backend.edit, ann.role.slots = as_engine, 8
+        await until(lambda: swarm.gateway.backend.versions.home.guests.named)
+        ann.backend.edit, ann.backend.slots = as_engine, 8
     assert {(chunk["worker"], chunk["engine"]) for chunk in replies} == {(ann.id, True)}
     assert not swarm.evidence(eve)
 
 
 async def test_a_check_waits_until_the_gateway_holds_the_version(swarm):
-    def verify(worker, job, events, manifests, is_seeded):
-        return Verdict(None if Home(hub.path).holds(manifests[0]) else "it came too soon")
+    def verify(reply):
+        return Verdict(None if Home(hub.path).holds(swarm.manifest) else "it came too soon")
 
     hub = await swarm.open_gateway(check=1, verifier=verify)
     index, items = Home(hub.path).index, swarm.manifest.base_items
@@ -244,8 +255,8 @@ async def test_a_check_waits_until_the_gateway_holds_the_version(swarm):
     index.remove((), items)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(swarm.stream, chunks := [])
-        await until(lambda: swarm.gateway.relay.counts["tokens"] == 6)
-        await until(lambda: not swarm.gateway.relay.dispatcher.running_count)
+        await until(lambda: swarm.gateway.backend.dispatcher.counts["tokens"] == 6)
+        await until(lambda: not swarm.gateway.backend.dispatcher.board.running_count)
         index.add((), items)
     assert ids_of(chunks) == counting([1], 6) and chunks[-1]["checked"]
 
@@ -263,12 +274,94 @@ async def test_each_volunteers_totals_outlast_the_gateway(swarm):
     hub = await swarm.open_gateway()
     ann = await swarm.add("ann")
     await swarm.ask(n=2)
+    await ann.stop()
     await hub.stop()
     await swarm.open_gateway()
-    swarm.gateway.relay.tally.write(swarm.gateway.relay.dispatcher.roster)
+    await swarm.hub.stop()
     assert status.volunteers(hub.path) == [
         status.VolunteerEntry(ann.id, "away", replies=1, tokens=12)
     ]
+
+
+async def test_a_volunteers_refusal_is_never_the_clients_fault(swarm):
+    await swarm.open_gateway(max_wait_s=0.5)
+    await swarm.add("ann")
+    declined = await swarm.post(max_tokens=2000)
+    assert declined.status_code == 503 and "the context is too short" in declined.text
+
+
+async def test_the_gateway_reads_the_models_limits_again_after_a_failure(swarm, monkeypatch):
+    def fail_once(self, manifest):
+        monkeypatch.setattr(SmallFiles, "files", lambda *_: {"config.json": config})
+        raise OSError("the disk hiccuped")
+
+    config = b'{"vocab_size": 50, "max_position_embeddings": 20}'
+    monkeypatch.setattr(SmallFiles, "files", fail_once)
+    await swarm.open_gateway()
+    long, unknown = await swarm.post(prompt=[1] * 20), await swarm.post(prompt=[50])
+    assert (long.status_code, long.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert unknown.status_code == 400 and "from 0 to 49" in unknown.text
+
+
+async def test_a_turncoats_replies_are_suspect_and_earn_no_credit_until_it_is_pardoned(swarm):
+    def credits(*flags):
+        return cli("credits", "--home", hub.path, *flags)
+
+    hub = await swarm.open_gateway(check=1e-9, verifier=verify, max_wait_s=0.01)
+    swarm.invite = Invite.decode(cli("invite", "--name", "=eve()", "--home", hub.path))
+    eve = await swarm.add("eve")
+    await until(lambda: swarm.gateway.backend.versions.home.guests.named)
+    assert (await swarm.ask())["checked"]
+    await hub.stop()
+    await eve.stop()
+    hub = await swarm.open_gateway(check=1e-9, verifier=verify, max_wait_s=0.01)
+    eve = await swarm.add("eve")
+    eve.backend.edit = invent
+    junk = [await swarm.ask() for _ in range(2)]
+    assert not any(reply["checked"] for reply in junk)  # the restart kept it proven
+    assert (await swarm.post(check=True)).status_code == 503
+    row = (await swarm.volunteers())[eve.id]
+    assert (row["name"], row["state"]) == ("=eve()", "dropped")
+    assert row["suspect"] == [reply["id"] for reply in junk]
+    total = {"worker": eve.id, "name": "=eve()", "replies": 1, "tokens": 6}
+    assert (
+        json.loads(credits("--json")) == json.loads(credits("--json", "--since", "1h")) == [total]
+    )
+    assert credits("--csv").splitlines()[1] == f"{eve.id},'=eve(),1,6"
+    assert credits("--json", "--until", "2020-01-01").strip() == "[]"
+    assert "is not a time" in refusal("credits", "--home", hub.path, "--since", "lately")
+
+    assert "no dropped volunteer" in refusal("pardon", "ann", "--home", hub.path)
+    cli("pardon", "=eve()", "--home", hub.path)
+    eve.backend.edit = lambda event: event
+    await until(lambda: not swarm.present[eve.id].bar and not eve.role._section().trouble)
+    assert json.loads(credits("--json"))[0]["replies"] == 3
+    assert (await swarm.ask())["checked"] and not (await swarm.volunteers())[eve.id]["suspect"]
+
+
+async def test_rewards_are_validated_and_unknown_replies_passed_over(swarm):
+    await swarm.open_gateway()
+    async with swarm.client() as client:
+        for values, status_code in ([1, None], 200), ([], 400), (["high"], 400):
+            reply = await client.post("/rewards", json={"rewards": [{"id": "x", "values": values}]})
+            assert reply.status_code == status_code
+
+
+async def test_a_checker_that_fails_is_shown_as_the_gateways_trouble(swarm, monkeypatch):
+    def fail(reply):
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr("pulse_p2p.rollouts.core.dispatcher._CHECK_AGAIN_S", 0)
+    await swarm.open_gateway(check=0.1, verifier=fail)
+    ann = await swarm.add("ann")
+    reply = await swarm.post()
+    assert reply.status_code == 503 and "cannot check replies: out of memory" in reply.text
+    assert "out of memory" in swarm.gateway._section().trouble and len(ann.backend.jobs) == 1
+
+
+def test_a_gateway_that_cannot_check_refuses_to_start_and_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.rollouts.gateway.service.find_spec", lambda name: None)
+    assert "--check 0" in refusal("gateway", "--home", tmp_path, "--port", 0)
 
 
 def test_a_gateway_without_checks_and_an_engines_volunteer_import_no_torch():

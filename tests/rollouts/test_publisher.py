@@ -21,7 +21,7 @@ def test_a_publisher_gets_rollouts_from_a_volunteer(tmp_path):
     tokenizer, models = byte_tokenizer(), [None]
     with Publisher(tmp_path / "run", tokenizer=tokenizer, listen=LOOPBACK, gateway=True) as trainer:
         published = trainer.publish(tiny(), step=7)
-        role, invite = Volunteer(lambda: models[-1], 4), Invite.decode(trainer.invite)
+        role, invite = Volunteer(lambda: models[-1]), Invite.decode(trainer.invite)
         with closing(BackgroundNode(tmp_path / "ann", Settings(listen=(), role=role), invite)):
             home = Home(tmp_path / "ann")
             models.append(ServedModel(home, max_batch=1))

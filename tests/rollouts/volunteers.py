@@ -34,7 +34,7 @@ def volunteer(path, invite):
             Follower(Home(path), models[-1], lambda *_, **__: None).run(check)
 
     models, is_over = [None], Event()
-    settings = Settings(listen=(), role=Volunteer(lambda: models[-1], 8))
+    settings = Settings(listen=(), role=Volunteer(lambda: models[-1]))
     with closing(BackgroundNode(path, settings, Invite.decode(invite))):
         models.append(Recording(Home(path)))
         with closing(models[-1]), ThreadPoolExecutor(1) as pool:

@@ -1,380 +1,456 @@
-"""The gateway's decisions: who gets a request, when it moves, and which replies are checked.
+"""Takes each request from its arrival to its end, through as many jobs as it needs.
 
-A request has at most one job at a time, and ends exactly once: with a whole `Release`, with a
-`Refuse`, or when its client withdraws it. Every job ends with a `Release` or a `Discard`.
+A request has at most one job at a time, and ends exactly once: with an `End`, or when its client
+withdraws it. Only what the gateway itself finds wrong with a request blames the client. Whatever a
+volunteer says or does, the request goes to another.
 
 A stream carries on from the tokens that its client has. Any other request starts again, so that
 one volunteer makes and signs all of its reply.
+
+A volunteer's unchecked reply waits for the checks of those that it finished earlier. However slow
+the checks are, a cheat therefore gets through only the replies before its first sampled one.
 """
 
 import heapq
-import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Literal, assert_never
+from typing import assert_never
 
-from pulse_p2p.rollouts.core import events
-from pulse_p2p.rollouts.core.events import Action, Event, Submitted
-from pulse_p2p.rollouts.core.jobs import LONE_STALL_S, SILENT_S, Backlog, Job, Request
-from pulse_p2p.rollouts.core.messages import GATHER_MS, MAX_GATHER_MS
-from pulse_p2p.rollouts.core.policy import Policy
-from pulse_p2p.rollouts.core.roster import Roster, Volunteer
+from pulse_p2p.api.backend import LogitsNotFinite, Overloaded, RunEnded
+from pulse_p2p.api.requests import BadField
+from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
+from pulse_p2p.rollouts.core import events, messages
+from pulse_p2p.rollouts.core.accusing import Accusing
+from pulse_p2p.rollouts.core.board import Board
+from pulse_p2p.rollouts.core.events import Action, Event
+from pulse_p2p.rollouts.core.job import Job
+from pulse_p2p.rollouts.core.messages import Declined, Done, Made, Ready
+from pulse_p2p.rollouts.core.policy import Policy, Run
+from pulse_p2p.rollouts.core.request import Backlog, Request
+from pulse_p2p.rollouts.core.rewards import Rewards
+from pulse_p2p.rollouts.core.roster import NO_CAPACITY, Roster, Volunteer
+from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S, Router
+from pulse_p2p.rollouts.core.transcript import run_label
+from pulse_p2p.rollouts.core.verdicts import Verdict
 
 TICK_S = 0.25  # how often the driver sends a `Tick`
 MAX_FAILURES = 10  # of one request's jobs, so that a request that kills volunteers ends
-MAX_QUEUED_S = 600.0  # behind other requests; OpenAI's clients have given up by then
-_WRITES_PER_S = 1000  # to all the clients that stream
-_ANY = 2**63
+MAX_QUEUED_S = 3600.0  # behind other requests, each of which may take ten minutes
+CHECK_TRIES, _CHECK_AGAIN_S = 3, 2.0  # for a check that fails to run
+NAMING_S = 10.0  # for the publisher to accept a newcomer's named invite
+_SELECTS = "its rewards are too far above the other volunteers' to be chance"
 
 
 class Dispatcher:
-    """`rng` picks the replies to check, so volunteers must not be able to predict it."""
+    """`rng` picks the seeds and the replies to check, so volunteers must not predict it."""
 
-    def __init__(self, policy: Policy, rng: random.Random, dropped: Iterable[str] = ()) -> None:
-        self.roster = Roster(dropped)
-        self.running_count = self._stream_count = 0
-        self._policy, self._rng = policy, rng
-        self._line: Mapping[int, bytes] = {}
-        self._head = 0
-        self._requests: dict[int, Request] = {}
-        self._backlog = Backlog()
-        self._jobs: dict[int, Job] = {}
-        self._job_ids = itertools.count()
-        self._ticked_at = -math.inf
+    def __init__(
+        self,
+        policy: Policy,
+        rng: random.Random,
+        dropped: Mapping[str, str] | None = None,
+        proven: Iterable[str] = (),
+    ) -> None:
+        self.roster, self.accusing = Roster(dropped or {}, proven), Accusing()
         self._out: list[Action] = []
+        self.board = Board(self.roster, self._out.append)
+        self.counts = Counter[str]()
+        self._policy, self._rng = policy, rng
+        self._requests: dict[str, Request] = {}
+        self._backlog, self._rewards = Backlog(), Rewards()
+        self._router = Router(policy, self.roster, self._backlog)
+        self._ticked_at = -math.inf
+
+    @property
+    def run(self) -> Run:
+        return self._router.run
 
     @property
     def waiting_count(self) -> int:
-        return len(self._requests) - self.running_count
+        return len(self._requests) - self.board.running_count
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        may_start = True
         match event:
-            case events.Progressed():
-                if not self._progress(event, now):
-                    return []  # by far the most common case
-            case events.Began() | events.Finished() | events.GaveUp():
-                if (job := self._jobs.get(event.job)) and job.is_running:
-                    self._heard(job, event, now)
+            case events.Heard():
+                may_start = self._hear(event.volunteer, event.message, now)
             case events.Submitted():
                 self._submit(event, now)
             case events.Withdrawn():
-                self._withdraw(event.request)
-            case events.Offered():
-                if not self._offer(event, now):
-                    return []
+                if request := self._requests.get(event.request):
+                    self._forget(request, now)
             case events.Left():
-                self._leave(event.worker, "left", now)
-            case events.Lied():
-                self._drop(event.worker, event.reason, now)
-            case events.Passed() | events.Unchecked():
-                if job := self._jobs.get(event.job):
-                    self._judged(job, event, now)
-            case events.LineChanged():
-                self._follow(event.weights_ids, now)
+                if volunteer := self.roster.present.get(event.volunteer):
+                    self.roster.leave(volunteer)
+                    self._take_jobs_back(volunteer, "left", now)
+            case events.Checked():
+                if job := self.board.jobs.get(event.job):
+                    self._checked(job, event.result, now)
+            case events.Rewarded():
+                self._rewards.rewarded(event.request, event.reward)
+                may_start = False
+            case events.Pardoned():
+                self._pardon(event.volunteer, now)
+            case events.RunChanged():
+                self._follow(event.run, now)
             case events.Tick():
-                self._expire(now)
-                if now - self._ticked_at < SILENT_S / 2:  # or it is we who have been silent
-                    self._review(now)
-                self._ticked_at = now
+                self._tick(now)
             case _:
                 assert_never(event)
-        self._dispatch(now)
-        actions, self._out = self._out, []
+        if may_start:
+            self._dispatch(now)
+        actions = self._out[:]
+        self._out.clear()
         return actions
 
-    # Requests
-
-    def _submit(self, asked: Submitted, now: float) -> None:
-        if self.waiting_count >= self._policy.max_waiting:
-            reason = f"{self.waiting_count} requests are waiting for volunteers; try again soon"
-            self._out.append(events.Refuse(asked.request, 429, reason))
-            return
-        self._requests[asked.request] = request = Request(asked, now, now)
-        self._backlog.add(request)
-
-    def _withdraw(self, number: int) -> None:
-        if request := self._requests.pop(number, None):
-            self._backlog.remove(request)
-            if job := request.job:
-                self._stop(job)
-                self._close(job, events.Discard(job.id))
-
-    def _refuse(self, request: Request, status: Literal[400, 503], reason: str) -> None:
-        self._withdraw(request.asked.request)
-        self._out.append(events.Refuse(request.asked.request, status, reason))
-
-    def _versions(self, asked: Submitted) -> range:
-        if asked.version is not None:
-            return range(asked.version, asked.version + 1)
-        lagging = max(self._head - self._policy.max_lag, 0)
-        return range(lagging if asked.min_version is None else asked.min_version, _ANY)
-
-    def _follow(self, line: Mapping[int, bytes], now: float) -> None:
+    def _follow(self, run: Run, now: float) -> None:
         """A new key may revoke versions. Nothing more that they made is returned."""
-        self._line, self._head = line, max(line, default=0)
+        has_new_guests = run.guests is not self.run.guests
+        self._router.follow(run, now)
+        for request in list(self._requests.values()) if run.ending else ():
+            self._end(request, RunEnded(run.ending), now)
+        for job in list(self.board.jobs.values()):
+            if reason := job.follow(run):
+                self._abandon(job, reason, now)
         for volunteer in self.roster.present.values():
-            volunteer.version = self._on_line(volunteer.serves)
-        oldest = min(line, default=0)  # any before it were only pruned
-        for job in list(self._jobs.values()):
-            if job.served and job.served[0] >= oldest and self._on_line(job.served) is None:
-                self._abandon(job, f"version {job.served[0]} was revoked", now)
+            self._router.locate(volunteer, now)
+            if has_new_guests:
+                self._review_bar(volunteer, now)
 
-    def _on_line(self, served: events.Served | None) -> int | None:
-        return served[0] if served and self._line.get(served[0]) == served[1] else None
+    def _tick(self, now: float) -> None:
+        self._expire(now)
+        # After a long gap between ticks the gateway itself was stalled, so blame no volunteer.
+        if now - self._ticked_at < SILENT_S / 2:
+            self._review_jobs(now)
+        self._ticked_at = now
+        for volunteer in {
+            job.volunteer: 0 for job in self.board.jobs.values() if not job.is_running
+        }:
+            self._settle(volunteer, now)
+        for volunteer in self.roster.present.values():
+            if volunteer.bar != volunteer.told_bar and now - volunteer.assigned_at >= NAMING_S:
+                self._tell_bar(volunteer)
+        for id_, since in self._rewards.selectors(now):
+            self._drop(events.Drop(id_, _SELECTS, suspect_since=since), now)
+
+    # A request arrives, and waits
+
+    def _submit(self, event: events.Submitted, now: float) -> None:
+        try:
+            if self.run.ending:
+                raise RunEnded(self.run.ending)
+            if event.asked.check and not self._policy.check_share:
+                raise BadField("check", "this gateway checks nothing, since it has --check 0")
+            self.run.limits(event.asked.version).check(event.asked)
+            if (count := self.waiting_count) >= self._policy.max_waiting:
+                raise Overloaded(f"{count} requests are waiting for volunteers; try again soon")
+        except PulseError as error:
+            self.counts["refused"] += 1
+            self._out.append(events.End(event.request, error))
+            return
+        seed = self._rng.getrandbits(63)
+        request = Request(event.request, event.asked, self._policy, self.run, seed, now)
+        self._router.arrived(request, now, was_idle=not self._requests)
+        self._requests[request.id] = request
+        self._backlog.add(request)
 
     def _expire(self, now: float) -> None:
         """A request waits long for its turn, but only briefly for a suitable volunteer to exist."""
-        queues = [list(queue.values()) for queue in self._backlog.queues]
-        for queue in queues + [[request] for request in self._backlog.retries.values()]:
-            versions = self._versions(queue[0].asked)
-            is_served = any(self.roster.serving(versions))
-            for request in queue:
-                if is_served:
+        for queue in self._backlog.queues:
+            head = next(iter(queue.values()))
+            is_hopeful = not self.accusing.is_stuck and (
+                bool(head.last_turn) or any(self._router.willing(head))
+            )
+            for request in list(queue.values()):
+                if is_hopeful:
                     request.hopeful_at = now
-                if not is_served and now - request.hopeful_at >= self._policy.wait_s:
-                    self._refuse(request, 503, self._why_nobody(versions))
-                elif now - request.queued_at >= MAX_QUEUED_S:
-                    self._refuse(request, 503, f"no volunteer had room within {MAX_QUEUED_S:g} s")
+                elif now - request.hopeful_at >= self._policy.wait_s:
+                    trouble = self.accusing.is_stuck and self.accusing.trouble
+                    self._end(request, Unavailable(trouble or self._router.why_nobody(head)), now)
+                    continue
+                if now - request.queued_at >= MAX_QUEUED_S:
+                    error = Unavailable(f"no volunteer had room within {MAX_QUEUED_S:g} s")
+                    self._end(request, error, now)
+                elif request.last_turn and not self._router.waits_for_last_turn(request, now):
+                    self._backlog.remove(request)
+                    request.last_turn = None
+                    self._backlog.add(request)
 
-    def _why_nobody(self, versions: range) -> str:
-        present = self.roster.present.values()
-        wanted = f"version {versions.start}{' or newer' if versions.stop == _ANY else ''}"
-        served = [v.version for v in present if v.version is not None and v.slots]
-        if not self._line or versions.start > self._head:
-            cause = "it has not been published"
-        elif not present:
-            cause = "none is connected; one joins with `pulse-p2p serve --join INVITE --work`"
-        elif served:
-            cause = f"the newest that any of the {len(present)} connected serves is {max(served)}"
-        else:
-            cause = f"the {len(present)} connected are still loading, or have reached a cap"
-        return f"no volunteer took work on {wanted} within {self._policy.wait_s:g} s: {cause}"
+    def _end(self, request: Request, error: PulseError | None, now: float) -> None:
+        self._forget(request, now)
+        self.counts["refused" if error else "replies"] += 1
+        self._out.append(events.End(request.id, error))
 
-    # Routing
+    def _forget(self, request: Request, now: float) -> None:
+        del self._requests[request.id]
+        self._rewards.ended(request.id, now)
+        if request.job is not None:
+            self.board.close(self.board.jobs[request.job])
+        elif request in self._backlog:
+            self._backlog.remove(request)
+
+    # It becomes a job
 
     def _dispatch(self, now: float) -> None:
-        if not self.roster.has_room:
-            return
-        for request in list(self._backlog.retries.values()):
-            self._retry(request, now)
-        oldest_first = sorted((next(iter(queue)), queue) for queue in self._backlog.queues)
-        while oldest_first:
-            number, queue = heapq.heappop(oldest_first)
-            request = queue[number]
-            if free := self.roster.free(self._versions(request.asked), now):
-                self._start(request, self.roster.choose(free, request.asked.sequences, now), now)
-                if queue:
-                    heapq.heappush(oldest_first, (next(iter(queue)), queue))
-
-    def _retry(self, request: Request, now: float) -> None:
-        """A request that has been let down waits for a proven volunteer, if there is one.
-
-        One that was called bad gets a second opinion, or a liar could turn every request away.
-        That comes from a built-in server if it can, since those do some jobs that engines decline.
-        """
-        versions, refusal = self._versions(request.asked), request.refusal
-        fit: Iterable[Volunteer] = self.roster.serving(versions)
-        free = self.roster.free(versions, now)
-        if refusal:
-            others = {v for v in fit if v is not refusal[0]}
-            if not (fit := {v for v in others if not v.is_engine} or others):
-                self._refuse(request, 400, refusal[1])
-                return
-            free = [v for v in free if v in fit]
-        if proven := [v for v in free if v.is_proven]:
-            free = proven
-        elif not free or any(v.is_proven and not v.rest_s for v in fit):
-            return
-        self._start(request, max(free, key=lambda v: v.promise(request.asked.sequences)), now)
+        heads = list(map(_place, self._backlog.heads())) if self.roster.with_room else []
+        heapq.heapify(heads)
+        while heads and self.roster.with_room and self.accusing.may_start(now):
+            request = self._requests[heapq.heappop(heads)[-1]]
+            if volunteer := self._router.choose(request, now):
+                if behind := self._backlog.behind(request):
+                    heapq.heappush(heads, _place(behind))
+                self._start(request, volunteer, now)
 
     def _start(self, request: Request, volunteer: Volunteer, now: float) -> None:
-        share, asked = self._policy.check_share, request.asked
-        is_checked = share > 0 and (not volunteer.is_proven or self._rng.random() < share)
-        versions = self._versions(asked)
-        job = Job(
-            next(self._job_ids), request, volunteer, versions, is_checked, now, now, asked.sequences
-        )
+        job = Job(next(self.board.ids), request, volunteer, self.run, now)
+        if len(job.data) > messages.MAX_JOB_BYTES:
+            return self._end(request, BadInput("the request is too large for a volunteer"), now)
+        if share := self._policy.check_share:
+            is_trusted = volunteer.is_proven and not (volunteer.owes_check or request.wants_check)
+            is_sampled = self._rng.random() < share or self.accusing.is_stuck
+            job.is_due_check = is_sampled or not is_trusted
+        if not (request.failures or request.refusals or request.is_later_turn):
+            self._rewards.dealt(request.id, volunteer.id, *request.likeness, now)
         self._backlog.remove(request)
-        self._jobs[job.id] = request.job = job
-        self.running_count += 1
-        self._stream_count += asked.is_streamed
-        volunteer.take(job.id, asked.sequences, now)
-        self.roster.update(volunteer)
-        is_held = is_checked or not asked.is_streamed
+        self.accusing.started(now)
+        self.counts["jobs"] += 1
+        return self.board.start(job, now)
+
+    # Its volunteer answers
+
+    def _hear(self, id_: str, message: messages.Message | PulseError, now: float) -> bool:
+        """Returns whether a job may be able to start. Most messages only bring tokens."""
+        if not (volunteer := self.roster.present.get(id_)):
+            self._review_bar(volunteer := self.roster.join(id_, now), now)
+        volunteer.heard_at = now
+        if isinstance(message, Ready):
+            if (volunteer.serves, volunteer.capacity) == (message.served, message.capacity):
+                return False
+            volunteer.serves, volunteer.capacity = message.served, message.capacity
+            self._router.locate(volunteer, now)
+            self._backlog.divide_at(message.capacity.context)
+            self.roster.update(volunteer)
+        elif isinstance(message, PulseError):
+            self._drop(events.Drop(id_, describe(message)), now)
+        elif isinstance(message, Made | Done | Declined) and message.job in volunteer.jobs:
+            if not (job := self.board.jobs[message.job]).is_running:
+                return False
+            try:
+                if isinstance(message, Made):
+                    return self._made(job, message.data, now)
+                if isinstance(message, Done):
+                    self._done(job, message.receipt, now)
+                else:
+                    self._declined(job, message, now)
+            except PulseError as error:
+                self._drop(events.Drop(id_, describe(error), job), now)
+        return True
+
+    def _made(self, job: Job, data: bytes, now: float) -> bool:
+        volunteer, before = job.volunteer, job.token_count
+        has_start = job.hear(data, now)
+        if job.token_count > before:
+            self.counts["tokens"] += job.token_count - before
+            volunteer.made_at = now
+        if has_start:
+            if job.is_engine != volunteer.is_engine:
+                volunteer.is_engine = job.is_engine
+                self._review_bar(volunteer, now, at_once=True)
+            if job.is_running and (reason := job.follow(self.run)):
+                volunteer.failed(now)
+                self._abandon(job, reason, now)
+            if not job.is_running:
+                return True
+        if job.flows and job.is_confirmed and (delivery := job.deliver()):
+            self._out.append(events.Deliver(job.request.id, delivery))
+        return self.board.update(job)
+
+    def _done(self, job: Job, receipt: bytes, now: float) -> None:
+        volunteer, job.receipt = job.volunteer, receipt
+        job.check_receipt(receipt, run_label(self.run.id), volunteer.id)
+        volunteer.measure_pace(job.pace(now))
+        self.board.stop(job, recalls=False)
+        job.heard_at = now
+        self._settle(volunteer, now)
+
+    def _declined(self, job: Job, declined: Declined, now: float) -> None:
+        request, volunteer, reason = job.request, job.volunteer, printable(declined.reason)
+        self.board.stop(job, recalls=False)
+        if declined.cause != "logits":
+            volunteer.failed(now)
+        if declined.cause != "volunteer":
+            request.refused(volunteer, reason, declined.cause == "logits", now)
+        witnesses = sum(refusal.blames_logits for refusal in request.refusals.values())
+        if declined.cause == "logits" and (witnesses > 1 or not self._router.willing(request)):
+            return self._end(request, LogitsNotFinite(), now)
+        self._rewards.given_up(request.id)
+        if declined.cause == "volunteer" or job.token_count:
+            return self._break_off(job, f"{volunteer.id} gave up: {reason}", now)
+        self.board.close(job)
+        return self._backlog.add(request)  # saying no is free, so it is not one of its ten tries
+
+    # It is checked
+
+    def _settle(self, volunteer: Volunteer, now: float) -> None:
+        """Ask for the checks of its finished jobs, and release those that wait for none."""
+        is_blocked = False
+        for job in self.board.of(volunteer, are_running=False):
+            job.needs_check |= job.is_due_check or volunteer.owes_check
+            if not job.is_confirmed:
+                if now - job.heard_at >= LONE_STALL_S:
+                    self._abandon(job, f"{volunteer.id} answered from another version", now)
+            elif not (job.needs_check or is_blocked):
+                self._release(job, now, is_checked=False)
+            elif job.needs_check and not job.is_being_checked and now >= job.retry_check_at:
+                job.is_being_checked = True
+                self._out.append(events.Check(job))
+            is_blocked |= job.needs_check
+
+    def _checked(self, job: Job, result: Verdict | PulseError, now: float) -> None:
+        request, volunteer, job.is_being_checked = job.request, job.volunteer, False
+        if isinstance(result, PulseError):
+            self.accusing.did_not_run(job.id, describe(result))
+            job.failed_checks += 1
+            job.retry_check_at = now + _CHECK_AGAIN_S * job.failed_checks
+            if job.failed_checks == CHECK_TRIES:
+                self._end(request, Unavailable(self.accusing.trouble), now)
+            return
+        self.accusing.ran(now, has_passed=not (result.fault or result.doubt))
+        if result.fault:
+            present = self.roster.present.values()
+            for id_ in self.accusing.accuse(volunteer, result.fault, present, now):
+                self._pardon(id_, now)
+        if result.fault and not self.accusing.doubt:
+            self._drop(events.Drop(volunteer.id, result.fault, job), now)
+        elif reason := result.fault or result.doubt:
+            self._demote(volunteer, now, is_doubt=True)
+            self._rewards.given_up(request.id)
+            self._abandon(job, f"its check did not pass: {reason}", now)
+        else:
+            if result.has_record and not volunteer.is_proven:
+                volunteer.is_proven = True
+                self._out.append(events.Trust(volunteer.id, True))
+            job.needs_check = volunteer.owes_check = False
+            self._release(job, now, is_checked=True)
+        self._settle(volunteer, now)
+
+    # The client gets it, or it goes elsewhere
+
+    def _release(self, job: Job, now: float, *, is_checked: bool) -> None:
+        request, volunteer, is_whole = job.request, job.volunteer, not job.failure
         self._out.append(
-            events.Start(
-                job.id, asked.request, volunteer.id, versions.start, is_held, self._gather_ms()
-            )
+            events.Deliver(request.id, job.deliver(is_checked=is_checked, is_whole=is_whole))
         )
+        self.board.close(job, is_whole=is_whole, is_checked=is_checked)
+        if job.failure:
+            return self._retry(request, job.failure, now)
+        self.counts["checked"] += is_checked
+        volunteer.is_proven |= not self._policy.check_share
+        volunteer.succeeded()
+        self.roster.update(volunteer)
+        self._router.answered(job)
+        for other, refusal in request.refusals.items():  # the request could be done after all
+            if other is not volunteer and (
+                refusal.version in job.named or not refusal.blames_logits
+            ):
+                self._demote(other, now)
+        return self._end(request, None, now)
 
-    def _gather_ms(self) -> int:
-        """A write to a client costs as much as ten tokens, so many streams get fewer each."""
-        return min(max(self._stream_count * 1000 // _WRITES_PER_S, GATHER_MS), MAX_GATHER_MS)
-
-    def _review(self, now: float) -> None:
+    def _review_jobs(self, now: float) -> None:
         """Move the jobs that have stalled, or that an idle volunteer would finish far sooner."""
-        idle = [v for v in self.roster.free(range(_ANY), now) if v.is_proven]
-        quickest = max(idle, key=lambda v: v.promise(1), default=None)
-        for job in [job for job in self._jobs.values() if job.is_running]:
+        router, rival = self._router, self._router.quickest_idle(now)
+        for job in [job for job in self.board.jobs.values() if job.is_running]:
             volunteer = job.volunteer
-            if (is_silent := job.is_unanswered(now)) or job.has_stalled(now):
-                others = (v for v in self.roster.serving(job.versions) if v is not volunteer)
-                if now - job.heard_at >= LONE_STALL_S or any(others):
+            job.measure(now)
+            if (is_silent := router.is_silent(job, now)) or router.has_stalled(job, now):
+                others = (v for v in router.willing(job.request) if v is not volunteer)
+                if router.has_stalled(job, now - LONE_STALL_S) or any(others):
                     volunteer.failed(now)
                     if is_silent:  # if it is there, it answers the recall with a new offer
-                        volunteer.slots = 0
+                        volunteer.capacity = NO_CAPACITY
+                    self._rewards.given_up(job.request.id)
                     self._break_off(job, f"{volunteer.id} stalled", now)
-            elif quickest and self._would_gain(job, quickest, now):
-                volunteer.measure(job.pace(now))
+            elif rival and router.is_outpaced(job, rival, now):
+                volunteer.tokens_per_s = min(job.pace(now), job.recent_pace or math.inf)
                 self._break_off(job, f"{volunteer.id} was too slow", now)
                 self._dispatch(now)
-
-    def _would_gain(self, job: Job, rival: Volunteer, now: float) -> bool:
-        if rival is job.volunteer or not (rival.has_room and job.is_outpaced_by(rival, now)):
-            return False
-        return rival.serves_one_of(self._versions(job.request.asked))
-
-    def _progress(self, event: events.Progressed, now: float) -> bool:
-        """Returns whether it frees slots. A job keeps its last slot until it is signed."""
-        if not (event.tokens and (job := self._jobs.get(event.job)) and job.is_running):
-            return False
-        job.tokens += event.tokens
-        job.heard_at = job.volunteer.heard_at = now
-        if freed := min(event.ended, job.slots - 1):
-            self._free(job, freed)
-        return bool(freed)
-
-    # The ways in which a job ends
-
-    def _heard(
-        self, job: Job, event: events.Began | events.Finished | events.GaveUp, now: float
-    ) -> None:
-        request, volunteer = job.request, job.volunteer
-        if isinstance(event, events.Finished):
-            self._vacate(job)
-            volunteer.measure(job.pace(now))
-            if job.is_checked:
-                self._out.append(events.Check(job.id))
-            else:
-                volunteer.is_proven |= not self._policy.check_share
-                self._release(job, now)
-        elif isinstance(event, events.Began):
-            self._began(job, event, now)
-        elif event.is_bad and request.refusal:
-            self._vacate(job)
-            self._refuse(request, 400, event.reason)
-        else:
-            if event.is_bad:
-                request.refusal = volunteer, event.reason
-            else:
-                volunteer.failed(now)
-            self._vacate(job)
-            self._break_off(job, f"{volunteer.id} gave up: {event.reason}", now)
-
-    def _began(self, job: Job, event: events.Began, now: float) -> None:
-        volunteer, version = job.volunteer, self._on_line(event.served)
-        job.served, volunteer.is_engine = event.served, event.is_engine
-        if reason := event.is_engine and self._policy.why_no_engine(is_named=event.is_named):
-            self._leave(volunteer.id, f"was sent away: {reason}", now)
-            self._out.append(events.Drop(volunteer.id, reason))
-        elif version is None or version not in job.versions:
-            volunteer.failed(now)
-            self._abandon(job, f"{volunteer.id} answered from another version", now)
+                rival = router.quickest_idle(now)
 
     def _break_off(self, job: Job, reason: str, now: float) -> None:
         """A stream's held tokens are checked even now, or hanging up would dodge every check."""
-        if job.is_checked and job.tokens and job.request.asked.is_streamed:
-            self._stop(job)
+        if job.is_due_check and job.token_count and job.request.is_streamed:
+            self.board.stop(job)
             job.failure = reason
-            self._out.append(events.Check(job.id))
+            self._settle(job.volunteer, now)
         else:
             self._abandon(job, reason, now)
 
     def _abandon(self, job: Job, reason: str, now: float) -> None:
-        self._stop(job)
-        self._close(job, events.Discard(job.id))
-        self._requeue(job.request, reason, now)
+        self.board.close(job)
+        self._retry(job.request, reason, now)
 
-    def _judged(self, job: Job, result: events.Passed | events.Unchecked, now: float) -> None:
-        if isinstance(result, events.Passed):
-            job.volunteer.is_proven = result.has_record
-            self._release(job, now)
-            return
-        if result.is_doubt:
-            job.volunteer.is_proven = False
-            job.volunteer.failed(now)
-        self._abandon(job, f"its check did not pass: {result.reason}", now)
-
-    def _release(self, job: Job, now: float) -> None:
-        request = job.request
-        if job.failure:
-            self._close(job, events.Release(job.id, False, job.is_checked))
-            self._requeue(request, job.failure, now)
-            return
-        job.volunteer.succeeded(job.tokens)
-        if request.refusal and not request.refusal[0].is_engine:
-            request.refusal[0].failed(now)  # the request was not bad after all
-        del self._requests[request.asked.request]
-        self._close(job, events.Release(job.id, True, job.is_checked))
-
-    def _requeue(self, request: Request, reason: str, now: float) -> None:
-        request.failures += 1
-        request.queued_at = request.hopeful_at = now
-        self._backlog.retries[request.asked.request] = request
+    def _retry(self, request: Request, reason: str, now: float) -> None:
+        request.retry(now)
+        self._backlog.add(request)
         if request.failures >= MAX_FAILURES:
-            self._refuse(request, 503, f"it was tried {MAX_FAILURES} times; at last, {reason}")
+            error = Unavailable(f"it was tried {MAX_FAILURES} times; at last, {reason}")
+            self._end(request, error, now)
 
-    def _stop(self, job: Job) -> None:
-        if job.is_running:
-            self._vacate(job)
-            self._out.append(events.Stop(job.id))
+    # A volunteer's standing
 
-    def _vacate(self, job: Job) -> None:
-        job.is_running = False
-        self.running_count -= 1
-        self._stream_count -= job.request.asked.is_streamed
-        self._free(job, job.slots)
-
-    def _free(self, job: Job, slots: int) -> None:
-        job.slots -= slots
-        job.volunteer.used_slots -= slots
-        self.roster.update(job.volunteer)
-
-    def _close(self, job: Job, ending: events.Release | events.Discard) -> None:
-        del self._jobs[job.id]
-        job.request.job = None
-        job.volunteer.jobs.remove(job.id)
-        self.roster.update(job.volunteer)
-        self._out.append(ending)
-
-    # Volunteers
-
-    def _offer(self, offer: events.Offered, now: float) -> bool:
-        """Returns whether it was news, rather than a sign of life."""
-        if reason := self.roster.dropped.get(offer.worker):
-            self._out.append(events.Drop(offer.worker, reason))
-            return True
-        volunteer = self.roster.join(offer.worker, now)
-        volunteer.heard_at = now
-        if (volunteer.serves, volunteer.slots) == (offer.served, offer.slots):
-            return False
-        volunteer.serves, volunteer.slots = offer.served, offer.slots
-        volunteer.version = self._on_line(offer.served)
+    def _demote(self, volunteer: Volunteer, now: float, *, is_doubt: bool = False) -> None:
+        volunteer.demote()
+        volunteer.failed(now)
         self.roster.update(volunteer)
-        return True
+        self._out.append(events.Trust(volunteer.id, False, is_doubt))
 
-    def _leave(self, worker: str, how: str, now: float) -> None:
-        for job in self._jobs_of(self.roster.leave(worker)):
-            if job.is_running:
-                job.volunteer.failed(now)
-                self._break_off(job, f"{worker} {how}", now)
-
-    def _drop(self, worker: str, reason: str, now: float) -> None:
+    def _drop(self, drop: events.Drop, now: float) -> None:
         """Nothing more that it made is returned, even if that would pass a check."""
-        for job in self._jobs_of(self.roster.drop(worker, reason)):
-            self._abandon(job, f"{worker} was dropped: {reason}", now)
-        self._out.append(events.Drop(worker, reason))
+        if drop.volunteer in self.roster.dropped:
+            return
+        self.roster.dropped[drop.volunteer] = drop.reason
+        if volunteer := self.roster.find(drop.volunteer):
+            volunteer.demote()
+            for job in [self.board.jobs[number] for number in volunteer.jobs]:
+                self._rewards.given_up(job.request.id)
+                self._abandon(job, f"{volunteer.id} was dropped: {drop.reason}", now)
+            self._review_bar(volunteer, now)
+        self._out.append(drop)
 
-    def _jobs_of(self, volunteer: Volunteer | None) -> list[Job]:
-        return [self._jobs[number] for number in sorted(volunteer.jobs)] if volunteer else []
+    def _pardon(self, id_: str, now: float) -> None:
+        if self.roster.dropped.pop(id_, None):
+            self._out.append(events.Pardon(id_))
+        if volunteer := self.roster.present.get(id_):
+            self._review_bar(volunteer, now)
+
+    def _review_bar(self, volunteer: Volunteer, now: float, *, at_once: bool = False) -> None:
+        """A newcomer's named invite may be about to be accepted, so it is not told at once."""
+        dropped = self.roster.dropped.get(volunteer.id)
+        bar = self._policy.why_no_work(self.run, volunteer.id, is_engine=volunteer.is_engine)
+        volunteer.bar = dropped or bar
+        self.roster.update(volunteer)
+        if volunteer.bar:
+            self._take_jobs_back(volunteer, f"was sent away: {volunteer.bar}", now)
+        if at_once or dropped or volunteer.replies or not volunteer.bar:
+            self._tell_bar(volunteer)
+
+    def _tell_bar(self, volunteer: Volunteer) -> None:
+        if (bar := volunteer.bar) != volunteer.told_bar:
+            volunteer.told_bar = bar
+            barred = messages.Barred(bar and bar[: messages.MAX_REASON_CHARS])
+            self._out.append(events.Send(volunteer.id, [barred]))
+
+    def _take_jobs_back(self, volunteer: Volunteer, why: str, now: float) -> None:
+        for job in self.board.of(volunteer, are_running=True):
+            volunteer.failed(now)
+            self._rewards.given_up(job.request.id)
+            end = self._abandon if volunteer.bar else self._break_off
+            end(job, f"{volunteer.id} {why}", now)
+
+
+def _place(request: Request) -> tuple[bool, int, str]:
+    """Requests that were let down, and an episode's later turns, go before the oldest others."""
+    is_urgent = request.failures or request.refusals or request.last_turn
+    return not is_urgent, request.number, request.id

@@ -1,117 +1,67 @@
-"""What goes into the dispatcher, and what comes out.
+"""What goes into the dispatcher, and what comes out. A request is known by the id of its reply."""
 
-A *request* is what a client asked for. A *job* is one volunteer's attempt at it, so a request that
-is moved has several jobs, one after another. A *slot* holds one sequence while it is generated.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-Served = tuple[int, bytes]  # a version, and its weights id
+from pulse_p2p.api import backend
+from pulse_p2p.api.requests import Generation
+from pulse_p2p.errors import PulseError
+from pulse_p2p.rollouts.core.job import Job
+from pulse_p2p.rollouts.core.messages import Message
+from pulse_p2p.rollouts.core.policy import Run
+from pulse_p2p.rollouts.core.verdicts import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class RunChanged:
+    run: Run
 
 
 @dataclass(frozen=True, slots=True)
 class Submitted:
-    """A request for `sequences` choices of up to `max_tokens` each, from one of these versions."""
-
-    request: int
-    sequences: int = 1
-    max_tokens: int | None = None
-    is_streamed: bool = False
-    min_version: int | None = None
-    version: int | None = None
+    request: str
+    asked: Generation
 
 
 @dataclass(frozen=True, slots=True)
 class Withdrawn:
     """The client has gone."""
 
-    request: int
+    request: str
 
 
 @dataclass(frozen=True, slots=True)
-class LineChanged:
-    """The run's versions, each with its weights id."""
+class Heard:
+    """A volunteer sent a message, or a frame that is none."""
 
-    weights_ids: Mapping[int, bytes]
-
-
-@dataclass(frozen=True, slots=True)
-class Offered:
-    """A volunteer has joined, has another version or number of slots, or is still there."""
-
-    worker: str
-    served: Served | None
-    slots: int
+    volunteer: str
+    message: Message | PulseError
 
 
 @dataclass(frozen=True, slots=True)
 class Left:
-    worker: str
+    volunteer: str
 
 
 @dataclass(frozen=True, slots=True)
-class Began:
-    """A job's next tokens come from this version.
-
-    The volunteer says whether it `is_engine`, and the run's guest list whether it `is_named`.
-    """
+class Checked:
+    """The answer to a `Check`, or why it could not be made."""
 
     job: int
-    served: Served
-    is_engine: bool = False
-    is_named: bool = False
+    result: Verdict | PulseError
 
 
 @dataclass(frozen=True, slots=True)
-class Progressed:
-    """More tokens have come, and with them `ended` more of the job's sequences have ended."""
+class Rewarded:
+    """The mean reward of a reply's choices."""
 
-    job: int
-    tokens: int
-    ended: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Finished:
-    """A job's reply is whole, well formed and signed."""
-
-    job: int
+    request: str
+    reward: float
 
 
 @dataclass(frozen=True, slots=True)
-class GaveUp:
-    """The volunteer declined a job. If it `is_bad`, the volunteer blames the request."""
-
-    job: int
-    reason: str
-    is_bad: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Lied:
-    """A volunteer sent what no honest one would, or failed a `Check`."""
-
-    worker: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Passed:
-    """A `Check` found no fault. With `has_record`, so much has passed that a sample will do."""
-
-    job: int
-    has_record: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Unchecked:
-    """A `Check` could not be made or, if it `is_doubt`, found too little to drop the volunteer."""
-
-    job: int
-    reason: str
-    is_doubt: bool = False
+class Pardoned:
+    volunteer: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,76 +70,66 @@ class Tick:
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
-    """Send the request to a volunteer, less what the client already has of it.
-
-    If the job `is_held`, the client gets none of its tokens before a `Release`.
-    """
-
-    job: int
-    request: int
-    worker: str
-    min_version: int
-    is_held: bool
-    gather_ms: int
-
-
-@dataclass(frozen=True, slots=True)
-class Stop:
-    """Tell the volunteer to stop, and ignore whatever more it sends for this job."""
-
-    job: int
+class Send:
+    volunteer: str
+    messages: Sequence[Message]
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    job: int
+    job: Job
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
-    """Give the client the job's tokens. If it `is_whole`, that ends the request."""
+class Deliver:
+    request: str
+    events: list[backend.Event]
 
-    job: int
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The client has its whole reply, or gets this error."""
+
+    request: str
+    error: PulseError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Credit:
+    """A client got these tokens of a volunteer's. Part of a stream is not `is_whole`."""
+
+    request: str
+    volunteer: str
+    tokens: int
     is_whole: bool
     is_checked: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Discard:
-    """Forget a job, and those of its tokens that the client has not seen."""
+class Trust:
+    """A volunteer's checks have proved it, or it is back on probation, perhaps for a doubt."""
 
-    job: int
-
-
-@dataclass(frozen=True, slots=True)
-class Refuse:
-    request: int
-    status: Literal[400, 429, 503]
-    reason: str
+    volunteer: str
+    is_proven: bool
+    is_doubt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Send a volunteer away, and tell it why."""
+    """Keep the evidence. Its replies since `suspect_since`, or else its last pass, are suspect."""
 
-    worker: str
+    volunteer: str
     reason: str
+    job: Job | None = None
+    suspect_since: float | None = None
 
 
-Event = (
-    Submitted
-    | Withdrawn
-    | LineChanged
-    | Offered
-    | Left
-    | Began
-    | Progressed
-    | Finished
-    | GaveUp
-    | Lied
-    | Passed
-    | Unchecked
-    | Tick
-)
-Action = Start | Stop | Check | Release | Discard | Refuse | Drop
+@dataclass(frozen=True, slots=True)
+class Pardon:
+    """Undo a `Drop` in the records."""
+
+    volunteer: str
+
+
+Event = RunChanged | Submitted | Withdrawn | Heard | Left | Checked | Rewarded | Pardoned | Tick
+Action = Send | Check | Deliver | End | Credit | Trust | Drop | Pardon

@@ -1,26 +1,24 @@
-"""What volunteers and gateways say to each other.
+"""What volunteers and gateways say to each other. A frame is one msgpack array, led by its tag."""
 
-A frame is one msgpack array, led by its tag. As on a link, unknown tags and extra fields are
-skipped, so that a later release can add both.
-"""
-
-from typing import Annotated, get_args
+from typing import Annotated, Literal
 
 import msgspec
 
-from pulse_p2p.common.formats import Count, Digest, decode
+from pulse_p2p.api.backend import Capacity
+from pulse_p2p.common.formats import Count, Digest
 from pulse_p2p.errors import BadInput
 
-WORK_PROTOCOL = "/pulse-p2p/work/1.0.0"
+WORK_PROTOCOL = "/pulse-p2p/work/2.0.0"
 
 MAX_SLOTS = 1024
-MAX_DATA_BYTES = 1 << 20  # of one `Assign` or `Made`; longer data is split over several
-PART_BYTES = 16 << 10  # what we put in one, which takes an eighth of a second at 1 Mb/s
+PART_BYTES = 16 << 10  # of one `Assign` or `Made`, which takes an eighth of a second at 1 Mb/s
 MAX_JOB_BYTES = 8 << 20  # the largest request, and the tokens to carry on from
 MAX_REASON_CHARS = 500
 GATHER_MS, MAX_GATHER_MS = 200, 1000
+_MAX_LACKS_CHARS = 1000
 
-_Signed = Annotated[bytes, msgspec.Meta(max_length=10_000)]
+Served = tuple[Count, Digest]  # a version, and its weights id
+Cause = Literal["volunteer", "request", "logits"]  # whose fault a volunteer says that it is
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)]
 
 
@@ -29,10 +27,16 @@ class _Message(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Ready(_Message, frozen=True, tag=1):
-    """The volunteer serves this version, and can generate `slots` sequences at once."""
+    """The volunteer serves this version, and takes the jobs that fit its capacity."""
 
-    served: tuple[Count, Digest] | None
-    slots: Annotated[int, msgspec.Meta(ge=0, le=MAX_SLOTS)]
+    served: Served | None
+    capacity: Capacity
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.capacity.slots <= MAX_SLOTS:
+            raise ValueError(f"a volunteer may offer from 0 to {MAX_SLOTS} slots")
+        if len(" ".join(self.capacity.lacks)) > _MAX_LACKS_CHARS:
+            raise ValueError("the list of what it lacks is too long")
 
 
 class Assign(_Message, frozen=True, tag=2):
@@ -60,43 +64,35 @@ class Made(_Message, frozen=True, tag=4):
 
 class Done(_Message, frozen=True, tag=5):
     job: Count
-    receipt: _Signed
+    receipt: Annotated[bytes, msgspec.Meta(max_length=10_000)]
 
 
 class Declined(_Message, frozen=True, tag=6):
-    """The volunteer gives a job up. If it `is_bad`, no volunteer could do it."""
+    """The volunteer gives a job up. Its `cause` is only its word, and never blames the client."""
 
     job: Count
     reason: Reason
-    is_bad: bool = False
+    cause: Cause = "volunteer"
 
 
-class Dropped(_Message, frozen=True, tag=7):
-    """The gateway gives this identity no more work."""
+class Barred(_Message, frozen=True, tag=7):
+    """Why the gateway gives this volunteer no work. None lifts the bar."""
 
-    reason: Reason
+    reason: Reason | None
 
 
-Message = Ready | Assign | Recall | Made | Done | Declined | Dropped
+Message = Ready | Assign | Recall | Made | Done | Declined | Barred
 
-_TAGS = {kind.__struct_config__.tag for kind in get_args(Message)}
 _decoder = msgspec.msgpack.Decoder(Message)
 
 encode_message = msgspec.msgpack.Encoder().encode
 
 
-class _Tagged(msgspec.Struct, array_like=True):
-    tag: int
-
-
-def decode_message(frame: bytes) -> Message | None:
-    """None for a message from a later release. Raises `BadInput` for a malformed one."""
+def decode_message(frame: bytes) -> Message:
     try:
         message: Message = _decoder.decode(frame)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        if decode(frame, _Tagged, "a message").tag in _TAGS:
-            raise BadInput(f"a message is malformed: {error}") from None
-        return None
+        raise BadInput(f"a message is malformed: {error}") from None
     return message
 
 

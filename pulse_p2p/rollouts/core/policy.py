@@ -1,20 +1,67 @@
-"""What the owner of a gateway may choose."""
+"""What the dispatcher is told: the owner's choices, and how the run stands."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.protocols.records.addresses import key_of_peer
+from pulse_p2p.protocols.records.signed import GuestList
+from pulse_p2p.protocols.trust.guestlist import why_no_work
+from pulse_p2p.rollouts.core.messages import Served
+from pulse_p2p.rollouts.core.transcript import Limits
 
 Engines = Literal["any", "named", "none"]
 
 
+class Version(NamedTuple):
+    weights_id: bytes
+    step: int | None = None
+    limits: Limits = Limits()
+
+
+@dataclass(frozen=True)
+class Run:
+    id: bytes = b""
+    line: Mapping[int, Version] = field(default_factory=dict)
+    guests: GuestList | None = None
+    ending: str | None = None  # the words for its end, once that has come
+
+    @cached_property
+    def head(self) -> int:
+        return max(self.line, default=-1)
+
+    @cached_property
+    def oldest(self) -> int:
+        """Any version before this one has been pruned."""
+        return min(self.line, default=0)
+
+    def has(self, served: Served) -> bool:
+        return served[0] in self.line and self.line[served[0]].weights_id == served[1]
+
+    def limits(self, version: int | None = None) -> Limits:
+        """Those of a version, or else of the newest."""
+        found = self.line.get(self.head if version is None else version)
+        return found.limits if found else Limits()
+
+    def name_of(self, volunteer: str) -> str:
+        """The name on its invite, if it has one."""
+        return self._names.get(key_of_peer(volunteer), "")
+
+    @cached_property
+    def _names(self) -> dict[bytes | None, str]:
+        return {each.node: each.name for each in self.guests.invitees} if self.guests else {}
+
+
 @dataclass(frozen=True)
 class Policy:
-    check_share: float = 0.0  # of a proven volunteer's replies; 0 turns all checks off
+    check_share: float = 0.1  # of a proven volunteer's replies; 0 turns all checks off
     max_lag: int = 2
-    wait_s: float = 60.0  # for a volunteer that has a suitable version
+    wait_s: float = 60.0  # for a volunteer that could take a request
     max_waiting: int = 4096  # requests that wait for a volunteer or for a check
-    engines: Engines = "any"  # who may use a sampler of their own, which weakens the checks
+    engines: Engines = "named"  # who may use a sampler of their own, which weakens the checks
+    named_only: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.check_share <= 1:
@@ -26,8 +73,12 @@ class Policy:
         if self.max_waiting < 1:
             raise BadInput(f"the queue must hold 1 or more requests, not {self.max_waiting}")
 
-    def why_no_engine(self, *, is_named: bool) -> str | None:
-        if self.engines == "any" or (self.engines == "named" and is_named):
+    def why_no_work(self, run: Run, volunteer: str, *, is_engine: bool) -> str | None:
+        key = key_of_peer(volunteer)
+        if reason := why_no_work(run.guests, key, named_only=self.named_only):
+            return reason
+        is_named = run.guests is not None and key in run.guests.named
+        if not is_engine or self.engines == "any" or (self.engines == "named" and is_named):
             return None
         unless = " without a named invite" if self.engines == "named" else ""
         return f"this run takes no work from an engine{unless}; use `pulse-p2p serve --work`"

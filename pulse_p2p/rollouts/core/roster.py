@@ -1,65 +1,78 @@
-"""The volunteers as the gateway knows them, and which of them gets the next job.
+"""The volunteers as the gateway knows them.
 
-Identities are free, so everything good has to be earned. A newcomer gets few jobs at once, has
-every reply checked, and gets at most a quarter of the jobs that a proven volunteer could take.
-Coming back under a new name therefore leaves a dropped volunteer with nothing but that probation.
+Identities are free, so everything good has to be earned. A newcomer gets few jobs at once, and has
+every reply checked. Coming back under a new name therefore leaves a dropped volunteer with nothing
+but that probation.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from pulse_p2p.rollouts.core.events import Served
+from cachetools import FIFOCache
+
+from pulse_p2p.api.backend import Capacity
+from pulse_p2p.rollouts.core.messages import MAX_SLOTS, Served
 
 FIRST_JOBS = 4  # a newcomer's jobs at once; the limit grows with each success
-TRIAL_SHARE = 0.25  # of jobs, for trying newcomers and for measuring idle volunteers again
 MAX_REMEMBERED = 10_000  # volunteers that have left, and volunteers that were dropped
-_MAX_TRIALS = 4.0
-_STALE_S = 120.0
+NO_CAPACITY = Capacity(0)
 _FIRST_REST_S, _MAX_REST_S = 0.5, 60.0
-_SPEED_WEIGHT = 0.3  # of the newest measurement
+_WEIGHT = 0.3  # of the newest measurement in an average
 
 
 @dataclass(eq=False, slots=True)
 class Volunteer:
     id: str
-    assigned_at: float  # or when it joined, so that a new name goes to the back of the line
-    heard_at: float
+    assigned_at: float = 0.0  # or when it joined, so that a new name goes to the back of the line
+    heard_at: float = 0.0
+    made_at: float = -math.inf  # when it last sent a token for any job
+    # What it offers.
     serves: Served | None = None
     version: int | None = None  # None unless what it serves is on the run's line
-    slots: int = 0
+    capacity: Capacity = NO_CAPACITY
+    is_engine: bool = False  # as its last reply said
+    bar: str | None = None  # why it gets no work
+    told_bar: str | None = None
+    # What it is doing.
     used_slots: int = 0
-    jobs: set[int] = field(default_factory=set)  # including those that wait for a check
+    unread_tokens: int = 0  # in the prompts of jobs that have no token yet
+    jobs: dict[int, None] = field(default_factory=dict)  # the finished ones are in that order
+    # What it has earned.
     max_jobs: int = FIRST_JOBS
     is_proven: bool = False
-    is_engine: bool = False  # as its last reply said
-    tokens_per_s: float = 0.0  # of one sequence, with every delay counted in; 0 until measured
+    owes_check: bool = False  # one of its replies was due a check, and did not get it
+    replies: int = 0
+    tokens_per_s: float = 0.0  # of one choice, with every delay counted in; 0 until measured
+    load_s: float = 0.0  # from a version's publication until it serves that version
     rest_s: float = 0.0
     rests_until: float = -math.inf
-    replies: int = 0
-    tokens: int = 0
+
+    @property
+    def slots(self) -> int:
+        return 0 if self.bar else self.capacity.slots
 
     @property
     def has_room(self) -> bool:
         return self.used_slots < self.slots and len(self.jobs) < self.max_jobs
 
-    def serves_one_of(self, versions: range) -> bool:
-        return self.version is not None and self.version in versions
+    @property
+    def state(self) -> str:
+        if not self.slots or self.version is None:
+            return "not ready"
+        return "proven" if self.is_proven else "on probation"
 
-    def take(self, job: int, sequences: int, now: float) -> None:
-        if not self.used_slots:
-            self.heard_at = now  # an idle volunteer has no reason to speak
-        self.jobs.add(job)
-        self.used_slots, self.assigned_at = self.used_slots + sequences, now
+    def measure_pace(self, tokens_per_s: float) -> None:
+        self.tokens_per_s = averaged(self.tokens_per_s, tokens_per_s)
 
-    def measure(self, tokens_per_s: float) -> None:
-        weight = _SPEED_WEIGHT if self.tokens_per_s else 1.0
-        self.tokens_per_s += weight * (tokens_per_s - self.tokens_per_s)
-
-    def succeeded(self, tokens: int) -> None:
-        self.replies, self.tokens = self.replies + 1, self.tokens + tokens
+    def succeeded(self) -> None:
         grown = self.max_jobs + (self.max_jobs if self.is_proven else FIRST_JOBS)
-        self.max_jobs, self.rest_s = max(min(grown, 2 * self.slots), FIRST_JOBS), 0.0
+        if self.slots:
+            self.max_jobs = max(min(grown, 2 * self.slots), FIRST_JOBS)
+        self.replies, self.rest_s = self.replies + 1, 0.0
+
+    def demote(self) -> None:
+        self.is_proven, self.max_jobs = False, FIRST_JOBS
 
     def failed(self, now: float) -> None:
         """Rest it, for longer each time. Jobs that fail together count as one failure."""
@@ -68,68 +81,42 @@ class Volunteer:
             self.rests_until = now + self.rest_s
             self.max_jobs = max(min(self.max_jobs, self.slots) // 2, FIRST_JOBS)
 
-    def promise(self, sequences: int) -> float:
-        """The tokens a second to expect for each sequence of one more job."""
-        fitting = min((self.slots - self.used_slots) / sequences, 1.0)
-        return (self.tokens_per_s or 1.0) * fitting / (1 + self.used_slots / self.slots)
+
+def averaged(average: float, newest: float) -> float:
+    """An average of 0 means that there has been no measurement."""
+    return average + _WEIGHT * (newest - average) if average else newest
 
 
 class Roster:
-    def __init__(self, dropped: Iterable[str] = ()) -> None:
+    """`dropped` and `proven` are what an earlier gateway on this home found."""
+
+    def __init__(self, dropped: Mapping[str, str], proven: Iterable[str]) -> None:
         self.present: dict[str, Volunteer] = {}
-        self.dropped = dict.fromkeys(dropped, "it was dropped before this gateway last started")
-        self._with_room: dict[str, Volunteer] = {}
-        self._absent: dict[str, Volunteer] = {}  # so that a record outlasts a broken link
-        self._trials = _MAX_TRIALS
+        self.with_room: dict[str, Volunteer] = {}
+        self.dropped = FIFOCache[str, str](MAX_REMEMBERED)  # each with the reason
+        self.dropped.update(dropped)
+        self._absent = FIFOCache[str, Volunteer](MAX_REMEMBERED)  # a record outlasts a broken link
+        for id_ in set(proven) - dropped.keys():
+            self._absent[id_] = Volunteer(id_, is_proven=True, max_jobs=MAX_SLOTS)
 
-    @property
-    def has_room(self) -> bool:
-        return bool(self._with_room)
+    def find(self, id_: str) -> Volunteer | None:
+        return self.present.get(id_) or self._absent.get(id_)
 
-    def join(self, worker: str, now: float) -> Volunteer:
-        if worker not in self.present:
-            self.present[worker] = self._absent.pop(worker, Volunteer(worker, now, now))
-        return self.present[worker]
-
-    def leave(self, worker: str) -> Volunteer | None:
-        self._with_room.pop(worker, None)
-        if volunteer := self.present.pop(worker, None):
-            volunteer.slots = 0
-            if volunteer.replies or volunteer.jobs:
-                self._absent[worker] = volunteer
-                if len(self._absent) > MAX_REMEMBERED:
-                    del self._absent[next(iter(self._absent))]
+    def join(self, id_: str, now: float) -> Volunteer:
+        self.present[id_] = volunteer = self._absent.pop(id_, None) or Volunteer(id_)
+        volunteer.assigned_at, volunteer.told_bar, volunteer.is_engine = now, None, False
         return volunteer
 
-    def drop(self, worker: str, reason: str) -> Volunteer | None:
-        self.leave(worker)
-        self.dropped[worker] = reason
-        if len(self.dropped) > MAX_REMEMBERED:
-            del self.dropped[next(iter(self.dropped))]
-        return self._absent.pop(worker, None)
+    def leave(self, volunteer: Volunteer) -> None:
+        del self.present[volunteer.id]
+        volunteer.capacity = NO_CAPACITY
+        self.update(volunteer)
+        if volunteer.replies or volunteer.jobs or volunteer.is_proven:
+            self._absent[volunteer.id] = volunteer
 
     def update(self, volunteer: Volunteer) -> None:
         """Call this whenever its room may have changed."""
         if volunteer.has_room:
-            self._with_room[volunteer.id] = volunteer
-        elif self._with_room.get(volunteer.id) is volunteer:
-            del self._with_room[volunteer.id]
-
-    def serving(self, versions: range) -> Iterator[Volunteer]:
-        """Those who take work on one of these versions, whether they have room or not."""
-        return (v for v in self.present.values() if v.slots and v.serves_one_of(versions))
-
-    def free(self, versions: range, now: float) -> list[Volunteer]:
-        with_room = self._with_room.values()
-        return [v for v in with_room if v.serves_one_of(versions) and now >= v.rests_until]
-
-    def choose(self, free: list[Volunteer], sequences: int, now: float) -> Volunteer:
-        """The quickest proven volunteer, unless it is time to try another."""
-        self._trials = min(self._trials + TRIAL_SHARE, _MAX_TRIALS)
-        proven = [v for v in free if v.is_proven]
-        if proven and self._trials >= 1:
-            untried = [v for v in free if not v.is_proven or now - v.assigned_at > _STALE_S]
-            if untried:
-                self._trials -= 1
-                return min(untried, key=lambda v: v.assigned_at)
-        return max(proven or free, key=lambda v: (v.promise(sequences), -v.assigned_at))
+            self.with_room[volunteer.id] = volunteer
+        elif self.with_room.get(volunteer.id) is volunteer:
+            del self.with_room[volunteer.id]

@@ -1,29 +1,33 @@
-"""One job and its reply as they travel, and the rules that a reply must keep.
+"""A job's reply as it travels, and the rules that it must keep.
 
-The gateway applies the rules because a reply is untrusted input. A volunteer applies them before it
-sends anything, so that a fault in its model or engine costs it one job and not its good name.
+This is the one validator of replies. A gateway gives its client only events that have passed here.
+A volunteer applies the same rules before it sends anything, so that a fault in its model or engine
+costs it one job and not its good name.
 """
 
 import math
 import struct
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, SupportsBytes
 
 import msgspec
 from blake3 import blake3
 from nacl.signing import SigningKey
 
-from pulse_p2p.api.backend import Event, Piece, Start
-from pulse_p2p.api.requests import MAX_TOP_LOGPROBS, Chat, Completion, Generation
+from pulse_p2p.api.backend import Event, Piece, Start, Token
+from pulse_p2p.api.requests import BadField, Chat, Completion, Generation
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.protocols.records.signed import Epoch, Receipt, check_signature, parse, sign
-from pulse_p2p.store.home import now_ms
 
 MAX_REPLY_BYTES = 256 << 20
+ENGINE_FIELDS = {"seeded": False}  # in the `Start` of a volunteer that has a sampler of its own
 _SLACK_BYTES = 128 << 10  # for a chat template's tokens, and a tool call that comes all at once
 _TOKEN_BYTES = 512  # on average, for each token and for each of its alternatives
+_ID_BYTES = 5  # the most that msgpack takes for a token id
+_LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
 _MAX_LOGPROB = 1e-3  # zero, rounded
 _LENGTH = struct.Struct("!I")
 
@@ -33,56 +37,87 @@ _decode_job = msgspec.json.Decoder(Completion | Chat).decode
 
 
 class Limits(NamedTuple):
-    """A model's, or generous ones while its config is not known."""
+    """A model's, as far as its config is known."""
 
     vocab_size: int = 2**31
-    context: int = 2**21
+    context: int | None = None
+
+    def check(self, request: Generation) -> None:
+        """Raises if the model cannot do a request."""
+        prompts = [ids for ids in prompt_ids(request) if ids is not None]
+        for ids in prompts:
+            if not ids:
+                raise BadField("prompt", "the prompt is empty")
+            if self.context:
+                request.limit(len(ids), self.context)
+        if not all(map(self.has, (*prompts, list(request.logit_bias), request.stop_token_ids))):
+            raise BadInput(f"token ids must be from 0 to {self.vocab_size - 1}")
+
+    def has(self, ids: Sequence[int]) -> bool:
+        return not ids or (min(ids) >= 0 and max(ids) < self.vocab_size)
 
 
 def read_job(data: bytes) -> Generation:
     """A job can only be a completion or a chat of text, so it names no route and no URL."""
     try:
-        job: Generation = _decode_job(data)
+        request: Generation = _decode_job(data)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"the job is not one that this release can do: {error}") from None
-    return job
+    return request
 
 
-def choice_count(job: Generation) -> int:
-    return job.n * (len(job.prompts) if isinstance(job, Completion) else 1)
+def run_label(run: bytes) -> bytes:
+    """What a receipt calls its run. Receipts are passed around, and the id would make an invite."""
+    return blake3(run, derive_key_context="pulse-p2p receipt").digest()
 
 
-def scores_prompts(job: Generation) -> bool:
-    return job.echoes or job.prompt_logprobs is not None
+def prompt_ids(request: Generation) -> Sequence[list[int] | None]:
+    """The ids of each prompt, or None for text that nobody has tokenized yet."""
+    given = request.prompts if isinstance(request, Completion) else [""]
+    return request.prompt_ids or [None if isinstance(each, str) else each for each in given]
+
+
+def scores_prompts(request: Generation) -> bool:
+    return request.echoes or request.prompt_logprobs is not None
+
+
+def split_events(reply: bytearray, at: int = 0) -> Iterator[tuple[Event, int]]:
+    """Each whole event from an offset on, with the offset at which it ends."""
+    while len(reply) >= (begin := at + _LENGTH.size):
+        if (at := begin + _LENGTH.unpack_from(reply, at)[0]) > len(reply):
+            return
+        try:
+            event: Event = _decode_event(reply[begin:at])
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise BadInput(f"its reply is malformed: {error}") from None
+        yield event, at
 
 
 class Transcript:
-    """Every method raises `BadInput` for a reply that breaks a rule."""
+    """`data` is `asked` as it was sent. Every method raises `BadInput` if a rule is broken."""
 
-    def __init__(self, job: Generation, data: bytes) -> None:
-        self.job, self.data = job, data
-        self._limits = Limits()
-        self.start: Start | None = None
+    def __init__(self, asked: Generation, data: bytes, limits: Limits) -> None:
+        self.asked, self.data, self.limits = asked, data, limits
+        self.received = bytearray()  # a tenth of the size of the events that it decodes to
+        self.start: Start | None = None  # the first
+        self.version = -1  # of the latest `Start`
         self.token_count = 0
-        given = job.resume or [[]] * choice_count(job)
-        self._ids: list[list[int]] = [[] for _ in given]
-        self._open = {choice: len(ids) for choice, ids in enumerate(given) if ids is not None}
-        self._unscored = set(self._open) if scores_prompts(job) else set()
-        self._has_logprobs = job.top_count is not None
-        self._token_bytes = _TOKEN_BYTES * (1 + max(job.top_count or 0, job.prompt_logprobs or 0))
+        self._prompts = prompt_ids(asked)
+        given = asked.resume or [[]] * (asked.n * len(self._prompts))
+        self._ids = [array("I") for _ in given]
+        # How many tokens each choice has, until it ends.
+        self.open = {choice: len(ids) for choice, ids in enumerate(given) if ids is not None}
+        self._unscored = set(self.open) if scores_prompts(asked) else set()
+        self._top_count = asked.top_count
+        self._prompt_top_count = max(asked.prompt_top_count or 0, asked.top_count or 0)
+        self._token_bytes = _TOKEN_BYTES * (1 + self._prompt_top_count)
         self._room_bytes = _SLACK_BYTES + 8 * len(data) + len(given) * self._token_bytes
-        self._size_bytes = 0
-        self._unread = bytearray()
+        self._size_bytes = self._read_bytes = 0
         self._hash = blake3()
 
     @property
-    def open_count(self) -> int:
-        """Of the choices that have not ended."""
-        return len(self._open)
-
-    @property
-    def is_over(self) -> bool:
-        return not self._open
+    def is_engine(self) -> bool:
+        return self.start is not None and self.start.fields == ENGINE_FIELDS
 
     def write(self, event: Event) -> bytes:
         """The volunteer's way to add to the reply."""
@@ -91,53 +126,44 @@ class Transcript:
         self._count(data := _LENGTH.pack(len(body)) + body)
         return data
 
-    def read(self, data: bytes) -> Iterator[Event]:
-        """The gateway's way. It may call `hold_to` after each `Start`."""
-        unread, at = self._unread, 0
-        unread += data
-        while len(unread) >= (begin := at + _LENGTH.size):
-            if (end := begin + _LENGTH.unpack_from(unread, at)[0]) > len(unread):
-                break
-            try:
-                event: Event = _decode_event(unread[begin:end])
-            except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                raise BadInput(f"its reply is malformed: {error}") from None
+    def read(self, data: bytes) -> list[Event]:
+        """The gateway's way. It returns the events that these bytes complete."""
+        self.received += data
+        events = []
+        for event, end in split_events(self.received, self._read_bytes):
             self._add(event)
-            at = end
-            yield event
-        del unread[:at]
+            self._read_bytes = end
+            events.append(event)
         self._count(data)
+        return events
 
-    def hold_to(self, limits: Limits) -> None:
-        self._limits, prompts = limits, self.start.prompts if self.start else []
-        if any(min(ids) < 0 or max(ids) >= limits.vocab_size for ids in prompts):
-            raise BadInput("its reply has a token that the model lacks")
+    def sign(self, identity: SigningKey, epoch: Epoch, time_ms: int) -> Receipt:
+        receipt = self._receipt(run_label(epoch.run), epoch.epoch, time_ms, identity.verify_key)
+        return sign(receipt, identity)
 
-    def sign(self, identity: SigningKey, epoch: Epoch) -> Receipt:
-        return sign(self._receipt(epoch.run, epoch.epoch, now_ms(), identity.verify_key), identity)
-
-    def check_receipt(self, raw: bytes, run: bytes, worker: str) -> None:
+    def check_receipt(self, raw: bytes, label: bytes, volunteer: str) -> None:
         given = parse(raw)
-        if not isinstance(given, Receipt) or peer_id_from_key(given.worker) != worker:
+        if not isinstance(given, Receipt) or peer_id_from_key(given.worker) != volunteer:
             raise BadInput("its reply has no receipt in its own name")
         check_signature(given, given.worker)
-        expected = self._receipt(run, given.epoch, given.time_ms, given.worker)
+        expected = self._receipt(label, given.epoch, given.time_ms, given.worker)
         if given != msgspec.structs.replace(expected, raw=raw):
             raise BadInput("it signed another reply than it sent")
 
-    def _receipt(self, run: bytes, epoch: int, time_ms: int, worker: SupportsBytes) -> Receipt:
-        if self._open or self._unread or not self.start:
+    def _receipt(self, run: bytes, epoch: int, time_ms: int, key: SupportsBytes) -> Receipt:
+        if self.open or len(self.received) > self._read_bytes or not self.start:
             raise BadInput("its reply ends before its choices do")
+        choices = [ids.tolist() for ids in self._ids]
         return Receipt(
             run=run,
             epoch=epoch,
             time_ms=time_ms,
-            worker=bytes(worker),
+            worker=bytes(key),
             version=self.start.version,
             weights_id=self.start.weights_id,
             job=digest_of(self.data),
             reply=self._hash.digest(),
-            tokens=digest_of(msgspec.json.encode([self.start.prompts, self._ids])),
+            tokens=digest_of(msgspec.json.encode([self.start.prompts, choices])),
         )
 
     def _count(self, data: bytes) -> None:
@@ -148,54 +174,114 @@ class Transcript:
             raise BadInput("its reply is larger than its tokens can explain")
 
     def _add(self, event: Event) -> None:
-        if not self._open:
+        if not self.open:
             raise BadInput("its reply goes on after its end")
         if isinstance(event, Start):
-            if not self.start:
-                self._check_prompts(event.prompts)
-                self.start = event
+            self._add_start(event)
         elif not self.start:
             raise BadInput("its reply does not begin by naming a version")
         else:
             for piece in event:
-                self._add_piece(piece)
+                self._add_piece(piece, self.start.prompts)
+
+    def _add_start(self, start: Start) -> None:
+        length = sum(map(len, start.prompts))
+        if not self.start:
+            self._check_prompts(start.prompts)
+            if scores_prompts(self.asked):
+                scored = min(length, len(self.data) + _SLACK_BYTES // 8)
+                self._room_bytes += self.asked.n * scored * self._token_bytes
+        first = self.start = self.start or start
+        if start.prompts != first.prompts:
+            raise BadInput("its reply is to other prompts")
+        if start.fields != first.fields or start.fields not in ({}, ENGINE_FIELDS):
+            raise BadInput("its reply changes or misnames its sampler")
+        if start.version < max(self.version, 0):
+            raise BadInput("it went back to an older version within one reply")
+        if start is not first and start.version > self.version:
+            self._room_bytes += _TOKEN_BYTES + _ID_BYTES * length
+        self.version = start.version
 
     def _check_prompts(self, prompts: list[list[int]]) -> None:
-        job = self.job
-        asked = job.prompts if isinstance(job, Completion) else [""]
-        if len(prompts) != len(asked) or not all(
-            ids and (isinstance(given, str) or given == ids)
-            for given, ids in zip(asked, prompts, strict=True)
+        if len(prompts) != len(self._prompts) or not all(
+            ids and given in (None, ids) for given, ids in zip(self._prompts, prompts, strict=True)
         ):
             raise BadInput("its reply is to other prompts")
-        if scores_prompts(job):
-            length = min(sum(map(len, prompts)), len(self.data) + _SLACK_BYTES // 8)
-            self._room_bytes += job.n * length * self._token_bytes
+        if not all(map(self.limits.has, prompts)):
+            raise BadInput("its reply has a token that the model lacks")
 
-    def _add_piece(self, piece: Piece) -> None:
-        if (count := self._open.get(piece.choice)) is None:
+    def _add_piece(self, piece: Piece, prompts: list[list[int]]) -> None:
+        if (count := self.open.get(piece.choice)) is None:
             raise BadInput("its reply adds to a choice that is not open")
         if piece.is_prompt != (piece.choice in self._unscored):
             raise BadInput("its reply has a prompt's scores out of place")
+        if (piece.calls or piece.reasoning or piece.finish == "tool_calls") and not (
+            isinstance(self.asked, Chat) and self.asked.tools
+        ):
+            raise BadInput("its reply calls a tool, though it was given none")
+        prompt = prompts[piece.choice // self.asked.n]
+        if piece.read_by is not None:
+            self._check_read_by(piece.read_by, len(prompt) + count)
         if piece.is_prompt:
+            self._check_scored_prompt(piece, prompt)
             self._unscored.remove(piece.choice)
             return
-        ids, vocab_size = self._ids[piece.choice], self._limits.vocab_size
         for token in piece.tokens:
-            if not 0 <= token.id < vocab_size or len(token.top) > MAX_TOP_LOGPROBS:
-                raise BadInput("its reply has a token that the model lacks")
-            if self._has_logprobs and (
-                token.logprob is None or not -math.inf < token.logprob <= _MAX_LOGPROB
-            ):
-                raise BadInput("its reply has a logprob that is missing or impossible")
-            ids.append(token.id)
+            self._check_token(token, self._top_count)
+            self._ids[piece.choice].append(token.id)
         self.token_count += len(piece.tokens)
-        self._open[piece.choice] = count = count + len(piece.tokens)
-        asked = self.job.max_tokens
-        most = self._limits.context if asked is None else asked
+        self.open[piece.choice] = count = count + len(piece.tokens)
+        self._check_ending(piece, count, len(prompt))
+        if piece.finish:
+            del self.open[piece.choice]
+
+    def _check_token(self, token: Token, top_count: int | None) -> None:
+        """`top_count` is None if no logprob was asked for."""
+        if not 0 <= token.id < self.limits.vocab_size:
+            raise BadInput("its reply has a token that the model lacks")
+        if (logprob := token.logprob) is None:
+            is_possible = top_count is None
+        else:
+            is_possible = _LEAST_LOGPROB <= logprob <= _MAX_LOGPROB
+        if not is_possible:
+            raise BadInput("its reply has a logprob that is missing or impossible")
+        if not (0 <= token.offset <= MAX_REPLY_BYTES and 0 <= token.rank <= self.limits.vocab_size):
+            raise BadInput("its reply has an offset or a rank that is impossible")
+        if token.top:
+            if len(token.top) > (top_count or 0):
+                raise BadInput("its reply has more alternatives than were asked for")
+            for alternative in token.top:
+                self._check_token(alternative, 0)
+
+    def _check_scored_prompt(self, piece: Piece, prompt: list[int]) -> None:
+        is_scored = self.asked.prompt_top_count is not None
+        if piece.finish or piece.stop_reason is not None:
+            raise BadInput("its reply ends for a reason that is not true")
+        if (is_scored or piece.tokens) and [token.id for token in piece.tokens] != prompt:
+            raise BadInput("its reply is to other prompts")
+        for at, token in enumerate(piece.tokens):  # nothing predicts the first
+            self._check_token(token, self._prompt_top_count if at and is_scored else None)
+
+    def _check_read_by(self, read_by: list[tuple[int, int]], length: int) -> None:
+        asked, versions = self.asked, [version for version, _ in read_by]
+        bounded = [asked.version or asked.min_version or 0, *versions, self.version]
+        if (read_by and bounded != sorted(bounded)) or any(count < 1 for _, count in read_by):
+            raise BadInput("its reply builds on a version that the job does not allow")
+        if sum(count for _, count in read_by) > length:
+            raise BadInput("its reply builds on tokens that it does not have")
+
+    def _check_ending(self, piece: Piece, count: int, prompt_length: int) -> None:
+        asked, context = self.asked, self.limits.context
+        most = math.inf if asked.max_tokens is None else asked.max_tokens
+        if context:
+            most = min(most, context - prompt_length)
         if count > most or (count == most and not piece.finish):
             raise BadInput("its reply has more tokens than were asked for")
-        if piece.finish:
-            if count < (asked or 0) if piece.finish == "length" else not piece.tokens:
-                raise BadInput("its reply ends for a reason that is not true")
-            del self._open[piece.choice]
+        if piece.finish == "length":  # an unknown context may have ended anywhere
+            is_true = count == most or (bool(piece.tokens) and not context)
+        else:
+            is_true = not piece.finish or bool(piece.tokens)
+        if (reason := piece.stop_reason) is not None:
+            is_true &= bool(piece.finish) and reason in (*asked.stops, *asked.stop_token_ids)
+        if not is_true:
+            raise BadInput("its reply ends for a reason that is not true")

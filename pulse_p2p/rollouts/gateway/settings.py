@@ -22,7 +22,7 @@ class GatewaySettings:
     max_lag: int = Policy.max_lag
     max_wait_s: float = Policy.wait_s
     max_queue: int = Policy.max_waiting
-    device: str | None = None
+    device: str | list[str] | None = None
     named_only: bool = False
     engines: Engines = Policy.engines
 
@@ -37,4 +37,9 @@ class GatewaySettings:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.check, self.max_lag, self.max_wait_s, self.max_queue, self.engines)
+        limits = self.max_lag, self.max_wait_s, self.max_queue
+        return Policy(self.check, *limits, self.engines, self.named_only)
+
+    @property
+    def devices(self) -> list[str]:
+        return [self.device] if isinstance(self.device, str) else self.device or []

@@ -1,19 +1,21 @@
 """What the gateway needs to know of the run's versions, from its own view of the home."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import trio
+from cachetools import LRUCache
+from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Json, version_fields
 from pulse_p2p.api.files import SmallFiles
-from pulse_p2p.api.requests import Question
-from pulse_p2p.errors import BadInput, PulseError, Unavailable
+from pulse_p2p.api.requests import Generation, Question
+from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe
 from pulse_p2p.model.differences import CONFIG
 from pulse_p2p.protocols.records.signed import Manifest
-from pulse_p2p.rollouts.core.transcript import Limits
+from pulse_p2p.rollouts.core.policy import Run, Version
+from pulse_p2p.rollouts.core.transcript import Limits, prompt_ids
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.files import json_object
 
@@ -24,55 +26,78 @@ class Versions:
     def __init__(self, path: Path) -> None:
         self.home = Home(path)
         self._seen: object = None
-        self._limits: dict[bytes, Limits] = {}  # by the id of a version's small files
-        self._small_files = SmallFiles(path)
+        self._limits = LRUCache[bytes, Limits](_MAX_CONFIGS)  # by the id of a version's small files
+        self._reading = trio.Lock()
+        self._small_files, self._can_tokenize = SmallFiles(path), bool(find_spec("transformers"))
 
-    def news(self) -> dict[int, bytes] | None:
-        """The weights id of each version, if they have changed since the last call."""
-        ledger = self.home.ledger
+    def news(self) -> Run | None:
+        """How the run stands, if that has changed since the last call."""
+        home = self.home
         with suppress(PulseError):  # the node says what is wrong with the home
-            self.home.refresh()
-        if (seen := (ledger.epoch, ledger.head, len(ledger.line))) == self._seen:
+            home.refresh()
+        ledger = home.ledger
+        if (seen := (ledger.epoch, ledger.head, len(ledger.line), home.guests)) == self._seen:
             return None
-        self._seen = seen
-        return {version: manifest.weights_id for version, manifest in ledger.line.items()}
+        self._seen, limits, unknown = seen, dict(self._limits), Limits()
+        line = {
+            version: Version(each.weights_id, each.step, limits.get(each.files_id, unknown))
+            for version, each in ledger.line.items()
+        }
+        return Run(home.run, line, home.guests, ledger.ending)
 
     def card(self) -> Json:
         if not (head := self.home.ledger.head):
             raise Unavailable("no version has been published")
-        limits = self._limits.get(head.files_id, Limits())
-        context = None if limits.context == Limits().context else limits.context
+        context = self._limits.get(head.files_id, Limits()).context
         return version_fields(head) | {"max_model_len": context}
 
-    def lack(self, manifests: Iterable[Manifest]) -> bool:
-        """Whether one of these is newer than all that the home holds."""
-        newest = self.home.newest_held()
-        return any(not newest or manifest.version > newest.version for manifest in manifests)
-
-    def limits(self, manifest: Manifest) -> Limits:
-        return self._limits.get(manifest.files_id, Limits())
-
     async def read_limits(self) -> None:
-        """From the newest version's config, unless an earlier one had the same files."""
+        """From the newest version's config. After a failure, the next call tries again."""
         if (newest := self.home.newest_held()) and newest.files_id not in self._limits:
-            self._limits[newest.files_id] = await trio.to_thread.run_sync(self._read_limits, newest)
-            if len(self._limits) > _MAX_CONFIGS:
-                del self._limits[next(iter(self._limits))]
+            async with self._reading:
+                with suppress(PulseError, OSError):
+                    if newest.files_id not in self._limits:
+                        files = await trio.to_thread.run_sync(self._small_files.files, newest)
+                        self._limits[newest.files_id] = _limits_in(files.get(CONFIG, b"{}"))
+                        self._seen = None
+
+    async def tokenized(self, request: Generation) -> Generation:
+        """The request with its prompts' ids, so that no volunteer can answer another prompt.
+
+        Without transformers or a version, the volunteers tokenize it.
+        """
+        manifest = self.home.ledger.line.get(-1 if request.version is None else request.version)
+        if not (manifest and self.home.holds(manifest)):
+            manifest = self.home.newest_held()
+        if None not in prompt_ids(request) or not (manifest and self._can_tokenize):
+            return request
+        return await trio.to_thread.run_sync(self._tokenized, request, manifest)
 
     async def answer(self, question: Question) -> Json:
         """The tokenizer's routes are answered here, since a volunteer's word could be false."""
-        if not find_spec("transformers"):
+        if not self._can_tokenize:
             raise BadInput("to tokenize, the gateway needs transformers: pip install transformers")
         manifest = self.home.require(question.version)
         texts = await trio.to_thread.run_sync(self._small_files.texts, manifest)
         return await trio.to_thread.run_sync(texts.answer, question)
 
-    def _read_limits(self, manifest: Manifest) -> Limits:
-        config: Json = {}
-        with suppress(PulseError, OSError):
-            config = json_object(self._small_files.files(manifest).get(CONFIG, b"{}"), CONFIG)
-        if isinstance(config.get("text_config"), dict):
-            config = config["text_config"]
-        stated = config.get("vocab_size"), config.get("max_position_embeddings")
-        pairs = zip(stated, Limits(), strict=True)
-        return Limits(*(n if isinstance(n, int) and n > 0 else usual for n, usual in pairs))
+    def _tokenized(self, request: Generation, manifest: Manifest) -> Generation:
+        try:
+            texts = self._small_files.texts(manifest)
+        except (PulseError, OSError) as error:  # the version's fault, and not the client's
+            raise Unavailable(f"cannot read the run's tokenizer: {describe(error)}") from None
+        for number, prompt in enumerate(prompts := texts.prompts(request)):
+            texts.limit(request, prompt)  # these two raise if the model cannot do the request
+            texts.choice(request, number * request.n, prompt)
+        return replace(request, prompt_ids=prompts)
+
+
+def _limits_in(data: bytes) -> Limits:
+    config: Json = {}
+    with suppress(BadInput):  # then no volunteer can load the version either
+        config = json_object(data, CONFIG)
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    context = config.get("max_position_embeddings", config.get("n_positions"))
+    stated = {"vocab_size": config.get("vocab_size"), "context": context}
+    return Limits(**{name: n for name, n in stated.items() if isinstance(n, int) and n > 0})

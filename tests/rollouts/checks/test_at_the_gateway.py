@@ -28,7 +28,7 @@ class Colder(ServedModel):
 
 def volunteer(stack, path, invite, kind):
     models = [None]
-    settings = Settings(listen=(), role=Volunteer(lambda: models[-1], 4))
+    settings = Settings(listen=(), role=Volunteer(lambda: models[-1]))
     stack.enter_context(closing(BackgroundNode(path, settings, Invite.decode(invite))))
     model = stack.enter_context(closing(kind(home := Home(path))))
     model.switch(eventually(lambda: home.refresh() and home.newest_held()))
@@ -38,6 +38,7 @@ def volunteer(stack, path, invite, kind):
 def test_a_cheats_reply_is_kept_as_evidence_and_another_volunteer_answers(tmp_path):
     options = {"tokenizer": byte_tokenizer(), "listen": LOOPBACK, "gateway": {"check": 0.01}}
     ask = {"prompt": "Once", "n": 4, "max_tokens": 16, "ignore_eos": True, "seed": 1}
+    ask["logprobs_mode"] = "raw_logprobs"  # which do not show the temperature
     with Publisher(tmp_path / "run", **options) as trainer, ExitStack() as stack:
         trainer.publish(tiny())
         volunteer(stack, tmp_path / "eve", trainer.invite, Colder)

@@ -12,9 +12,10 @@ from pulse_p2p.api.requests import Completion
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.protocols.records.signed import Epoch
-from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job
+from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job, run_label
 
 JOB = Completion(prompt=[1, 2], max_tokens=2, logprobs=0)
+LIMITS = Limits(vocab_size=10, context=100)
 START = Start(0, None, bytes(32), [[1, 2]])
 
 
@@ -27,9 +28,8 @@ def spelt(*events):
     return b"".join(struct.pack("!I", len(body)) + body for body in bodies)
 
 
-def read(data, job=b"job"):
-    transcript = Transcript(JOB, job)
-    transcript.hold_to(Limits(vocab_size=10))
+def read(data, job=b"job", asked=JOB):
+    transcript = Transcript(asked, job, LIMITS)
     return transcript, [
         e for at in range(0, len(data), 50) for e in transcript.read(data[at:][:50])
     ]
@@ -41,11 +41,21 @@ def read(data, job=b"job"):
         ([piece()], "naming a version"),
         ([Start(0, None, b"", [[1, 3]])], "other prompts"),
         ([Start(0, None, b"", [])], "other prompts"),
+        ([START, piece(), Start(1, None, bytes(32), [[1, 3]])], "other prompts"),
+        ([START, Start(0, None, bytes(32), [[1, 2]], {"seeded": False})], "sampler"),
+        ([Start(0, None, bytes(32), [[1, 2]], {"checked": True})], "sampler"),
+        ([Start(1, None, bytes(32), [[1, 2]]), START], "went back"),
+        ([START, [Piece(0, "", [Token(3, "", -1.0, top=[Token(4, "", -1.0)])])]], "alternatives"),
+        ([START, [Piece(0, "", [Token(3, "", -1.0, offset=-1)])]], "offset"),
+        ([START, [Piece(0, "", [Token(3, "", -1.0)], "stop", "never asked")]], "not true"),
+        ([START, [Piece(0, "", [Token(3, "", -1.0)], "tool_calls")]], "given none"),
+        ([START, [Piece(0, "", [], read_by=[(1, 1)])]], "does not allow"),
+        ([START, [Piece(0, "", [], read_by=[(0, 3)])]], "does not have"),
         ([START, piece(choice=1)], "not open"),
         ([START, piece(choice=-1)], "not open"),
         ([START, piece(10)], "model lacks"),
         ([START, piece(-1)], "model lacks"),
-        *(([START, piece(logprob=x)], "logprob") for x in (None, math.nan, -math.inf, 0.5)),
+        *(([START, piece(logprob=x)], "logprob") for x in (None, math.nan, -math.inf, -1e300, 0.5)),
         ([START, piece(), piece()], "more tokens"),
         ([START, piece(finish="length")], "not true"),
         ([START, [Piece(0, "", [], "stop")]], "not true"),
@@ -61,12 +71,35 @@ def test_a_reply_that_breaks_a_rule_is_refused(events, cause):
         read(spelt(*events))
 
 
-def test_a_receipt_binds_the_worker_the_run_the_job_and_every_byte():
-    key, run, events = SigningKey(bytes(32)), bytes(32), [START, piece(), piece(finish="length")]
-    name, written = peer_id_from_key(bytes(key.verify_key)), Transcript(JOB, b"job")
+@pytest.mark.parametrize(
+    "alternative",
+    [
+        Token(-5, "", -1.0),
+        Token(4, "", 99.0),
+        Token(4),
+        Token(4, "", -1.0, top=[Token(4, "", -1.0)]),
+    ],
+)
+def test_alternatives_are_held_to_the_rules_of_tokens(alternative):
+    pieces = [Piece(0, "", [Token(3, "", -1.0, top=[alternative])])]
+    with pytest.raises(BadInput):
+        read(spelt(START, pieces), asked=Completion(prompt=[1, 2], logprobs=2))
+
+
+def test_a_reply_ends_for_length_where_the_context_does():
+    asked, start = Completion(prompt=[1] * 99, max_tokens=8), Start(0, None, b"", [[1] * 99])
+    assert not read(spelt(start, piece(finish="length")), asked=asked)[0].open
+    with pytest.raises(BadInput, match="more tokens"):
+        read(spelt(start, piece()), asked=asked)
+
+
+def test_a_receipt_binds_the_volunteer_the_run_the_job_and_every_byte():
+    key, run, events = SigningKey(bytes(32)), b"r" * 32, [START, piece(), piece(finish="length")]
+    name, written = peer_id_from_key(bytes(key.verify_key)), Transcript(JOB, b"job", LIMITS)
     data = b"".join(map(written.write, events))
-    raw = written.sign(key, Epoch(run=run, epoch=0, time_ms=0, publishing_key=run)).raw
-    transcript, heard = read(data)
+    raw = written.sign(key, Epoch(run=run, epoch=0, time_ms=0, publishing_key=run), 0).raw
+    assert run not in raw
+    run, (transcript, heard) = run_label(run), read(data)
     assert heard == events
     transcript.check_receipt(raw, run, name)
     for other, *arguments in [

@@ -9,10 +9,12 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
+from msgspec.structs import replace
+
+from pulse_p2p.api.backend import Capacity
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.core import messages
-from pulse_p2p.rollouts.core.events import Served
-from pulse_p2p.rollouts.core.messages import Assign, Declined, Done, Made, Ready, Recall
+from pulse_p2p.rollouts.core.messages import Assign, Declined, Done, Made, Ready, Recall, Served
 from pulse_p2p.rollouts.core.share import IDLE, Load, Share
 
 SPEAK_EVERY_S = 1.0  # while it has jobs, so that the gateway can tell slow from gone
@@ -26,7 +28,7 @@ class Conditions:
     """How the node stands."""
 
     served: Served | None
-    slots: int
+    capacity: Capacity
     up: Load = IDLE
     down: Load = IDLE
     budget_is_spent: bool = False
@@ -63,9 +65,9 @@ Event = Assign | Recall | Made | Done | Declined | Conditions | Sent | Tick
 Action = Run | Stop | Send
 
 
-class Worker:
+class Session:
     def __init__(self) -> None:
-        self._conditions = Conditions(None, 0)
+        self._conditions = Conditions(None, Capacity(0))
         self._said: Ready | None = None
         self._arriving = bytearray()
         self._running: set[int] = set()
@@ -145,7 +147,10 @@ class Worker:
             return []
         data, self._arriving = bytes(self._arriving), bytearray()
         self._gather_s = part.gather_ms / 1000
-        if len(self._running) >= self._conditions.slots or self._conditions.budget_is_spent:
+        if (
+            len(self._running) >= self._conditions.capacity.slots
+            or self._conditions.budget_is_spent
+        ):
             self._endings[part.job] = Declined(part.job, "it has no free slot")
             return []
         self._running.add(part.job)
@@ -173,7 +178,9 @@ class Worker:
         outgoing = self._take_replies(now) if now >= self._replies_at() else []
         is_choked = self._unsent_bytes >= _CHOKED_BYTES or now < self._down.free_at - _AHEAD_S
         has_room = not (is_choked or self._conditions.budget_is_spent)
-        ready = Ready(self._conditions.served, self._conditions.slots if has_room else 0)
+        capacity = self._conditions.capacity
+        slots = min(capacity.slots, messages.MAX_SLOTS) if has_room else 0
+        ready = Ready(self._conditions.served, replace(capacity, slots=slots))
         if ready != self._said or (self._running and now >= self._speak_at):
             self._said = ready
             outgoing.insert(0, ready)
