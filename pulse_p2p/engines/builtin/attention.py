@@ -50,8 +50,8 @@ class Table:
 
     def write(self, number: int, cells: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         if number == len(self.tensors):
-            self.tensors.append(new.new_empty(len(new), self.room, new.shape[2]))
-        return self.tensors[number].index_copy_(1, cells, new)
+            self.tensors.append(new.new_empty(1, new.shape[1], self.room, new.shape[3]))
+        return self.tensors[number].index_copy_(2, cells, new)
 
 
 class Pass:
@@ -71,16 +71,17 @@ class Pass:
     ) -> torch.Tensor:
         """The tensors have the shape (1, heads, tokens, width), as transformers gives them."""
         table, outputs, at = self._table, [], 0
-        stored = [table.write(next(self._numbers), self._written, each[0]) for each in new]
+        stored = [table.write(next(self._numbers), self._written, each) for each in new]
         usual = _eager_attention(type(module).__module__) if table.is_eager else _SDPA
         for call in self._calls[table.windows[module.layer_idx]]:
-            own = query[0, :, at : (at := at + call.row_count * call.new_count)]
-            joined = own, *(each.index_select(1, call.cells) for each in stored)
-            by_row = (
-                t.view(len(t), call.row_count, -1, t.shape[2]).transpose(0, 1) for t in joined
-            )
-            outputs.append(usual(module, *by_row, call.mask, **options)[0].flatten(0, 1))
-        return (torch.cat(outputs) if outputs[1:] else outputs[0])[None]
+            own = query.narrow(2, at, token_count := call.row_count * call.new_count)
+            tensors = [own, *(each.index_select(2, call.cells) for each in stored)]
+            if call.row_count > 1:
+                tensors = [_by_row(each, call.row_count) for each in tensors]
+            output = usual(module, *tensors, call.mask, **options)[0]
+            outputs.append(output.flatten(0, 1)[None] if call.row_count > 1 else output)
+            at += token_count
+        return torch.cat(outputs, 1) if outputs[1:] else outputs[0]
 
     def _plan(self, parts: Sequence[Part], window: int | None) -> Iterator[_Call]:
         most = _CPU_GATHERED if self._table.device.type == "cpu" else _GATHERED
@@ -123,6 +124,10 @@ class Pass:
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values).to(self._table.device)
+
+
+def _by_row(joined: torch.Tensor, row_count: int) -> torch.Tensor:
+    return torch.unflatten(joined[0], 1, (row_count, -1)).transpose(0, 1)
 
 
 def _windows(config: Any) -> list[int | None]:
