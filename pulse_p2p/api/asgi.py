@@ -12,6 +12,9 @@ from starlette.types import ASGIApp
 from pulse_p2p.errors import Unavailable, describe
 from pulse_p2p.node.threads import TaskStatus, TrioThread
 
+log = logging.getLogger(__name__)
+
+USUAL_PORT = 8000
 _UNREAD_TIMEOUT_MS = 60_000
 
 
@@ -41,9 +44,18 @@ async def serve(app: ASGIApp, bound: socket.socket) -> None:
 
 
 @contextmanager
-def listening(app: ASGIApp, host: str, port: int) -> Iterator[str]:
-    """Serve on a thread while the body runs. The body is given the URL."""
-    bound, url = bind(host, port)
+def listening(app: ASGIApp, host: str, port: int | None) -> Iterator[str]:
+    """Serve on a thread while the body runs. The body is given the URL.
+
+    With no port, this takes the usual one, or a free one if another program has that.
+    """
+    try:
+        bound, url = bind(host, USUAL_PORT if port is None else port)
+    except Unavailable:
+        if port is not None:
+            raise
+        bound, url = bind(host, 0)
+        log.warning("port %d is taken, so the API is at %s", USUAL_PORT, url)
 
     async def run(task_status: TaskStatus) -> None:
         task_status.started()

@@ -16,7 +16,6 @@ from pulse_p2p.cli.options import (
     HostOption,
     MinIntervalOption,
     ModelNameOption,
-    PortOption,
     WorkOption,
 )
 from pulse_p2p.common.units import parse_duration
@@ -36,7 +35,15 @@ class Dtype(StrEnum):
 @with_node_options
 def serve(
     options: NodeOptions,
-    port: PortOption = 8000,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="P",
+            min=0,
+            max=65535,
+            help="The API's port. Default: 8000, or a free one if that is taken.",
+        ),
+    ] = None,
     host: HostOption = "127.0.0.1",
     api_key: ApiKeyOption = None,
     model_name: ModelNameOption = "pulse-p2p",
@@ -51,7 +58,8 @@ def serve(
         int, typer.Option(metavar="N", min=0, help="Refuse requests once this many wait.")
     ] = 64,
     on_switch: Annotated[
-        OnSwitch, typer.Option(help="Whether requests in flight finish first, or go on after it.")
+        OnSwitch,
+        typer.Option(help="Whether direct requests finish before a switch, or go on after it."),
     ] = OnSwitch.DRAIN,
     drain: DrainOption = "30s",
     pin: Annotated[
