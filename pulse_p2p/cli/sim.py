@@ -22,7 +22,13 @@ def sim(
     rtt: Annotated[str | None, typer.Option(metavar="TIME", help="100ms, or 20-200ms.")] = None,
     up: Annotated[str | None, typer.Option(metavar="RATE", help="Every node's: 20Mb/s.")] = None,
     down: Annotated[str | None, typer.Option(metavar="RATE", help="Every node's.")] = None,
-    tcp: Annotated[str | None, typer.Option(metavar="bbr|reno", help="The TCP model.")] = None,
+    tcp: Annotated[
+        str | None, typer.Option(metavar="cubic|bbr|reno", help="The TCP model; cubic unless set.")
+    ] = None,
+    line: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="Every node's: cable, fibre, dsl, mobile or satellite."),
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace any other key.")
     ] = None,
@@ -57,7 +63,7 @@ def sim(
     if report and not report.parent.is_dir():
         raise BadInput(f"there is no folder {report.parent} for the report")
     flags = {"nodes": nodes, "patch": patch, "loss": loss, "rtt": rtt, "tcp": tcp}
-    flags |= {"up": up, "down": down}
+    flags |= {"kind": line, "up": up, "down": down}
     overrides = study.sizes_from_home(home) if home else {}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     overrides |= dict(map(study.assignment, settings or ()))

@@ -1,6 +1,7 @@
 """Other ways to deliver over the same links, worked out as steady flows.
 
-They meet no faults, no jitter and no control traffic, so the comparison favours them.
+They meet no faults, no jitter, no control traffic and no change in a line, so the
+comparison favours them.
 """
 
 import math
@@ -8,8 +9,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pulse_p2p.sim.link import FIRST_WINDOW_BYTES, HEADER_BYTES, MSS_BYTES, Path, steady_bytes_per_s
+from pulse_p2p.sim.congestion import FIRST_PACKETS
+from pulse_p2p.sim.link import Path
 from pulse_p2p.sim.population import Member, path_between
+from pulse_p2p.sim.port import HEADER_BYTES, MSS_BYTES
 from pulse_p2p.sim.scenario import Scenario
 
 PULSE_FACTOR = 3.5  # PULSE's encoding over ours, on the typical reference update
@@ -76,7 +79,7 @@ def _can_relay(node: Member) -> bool:
 
 
 def _limit(path: Path, receiver: Member) -> float:
-    return min(_goodput(receiver.down_bytes_per_s, path.loss), steady_bytes_per_s(path))
+    return min(_goodput(receiver.down_bytes_per_s, path.loss), path.steady_bytes_per_s)
 
 
 def _goodput(bytes_per_s: float, loss: float) -> float:
@@ -86,5 +89,5 @@ def _goodput(bytes_per_s: float, loss: float) -> float:
 def _transfer_s(size_bytes: float, bytes_per_s: float, path: Path) -> float:
     """Slow start wastes a round trip for each doubling of the window but the last."""
     window_bytes = min(bytes_per_s * path.rtt_s, size_bytes)
-    doublings = math.log2(max(2, window_bytes / FIRST_WINDOW_BYTES))
+    doublings = math.log2(max(2, window_bytes / MSS_BYTES / FIRST_PACKETS))
     return size_bytes / bytes_per_s + (doublings - 1) * path.rtt_s

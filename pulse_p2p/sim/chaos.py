@@ -4,8 +4,9 @@ import random
 
 import msgspec
 
+from pulse_p2p.sim.quantities import Size
 from pulse_p2p.sim.results import Outcome
-from pulse_p2p.sim.scenario import Scenario, Size, parse
+from pulse_p2p.sim.scenario import Scenario, parse
 
 _INDEX_BYTES = 1000  # more than a small base's table takes
 _BASES_TO_JOIN = 5  # a base of three blocks meets many duplicates, and may be pruned meanwhile
@@ -38,7 +39,7 @@ def mixed_faults(seed: int) -> Scenario:
             "rtt": pick(["0 ms", "20-200 ms", "600 ms"]),
             "jitter": pick(["0 ms", "30 ms"]),
             "loss": pick(["0%", "1%", "10%"]),
-            "tcp": pick(["bbr", "reno"]),
+            "tcp": pick(["bbr", "cubic"]),
             "patches": [pick(["1 B", "40 kB", "300 kB"]) for _ in range(3)],
             "versions": versions,
             "interval": pick(["0.2 s", "2 s"]),

@@ -1,9 +1,9 @@
-"""Links, and TCP over them.
+"""TCP between two nodes' ports.
 
-Each node has one first-in, first-out queue up and one down, shared by all its connections. A flow
-sends its byte stream in *bursts* of packets, as far as its congestion window allows. A burst waits
-in the sender's queue, travels, waits in the receiver's, and is delivered in order. A lost packet
-holds up its burst, and all behind it, for as long as TCP takes to notice and resend it.
+A flow sends its byte stream in *bursts* of packets, as far as its congestion window allows. A burst
+waits in the sender's queue, travels, waits in the receiver's, and is delivered in order. Packets
+are lost at random, at a full queue, or while a line drops everything. A lost packet holds up its
+burst, and all behind it, for as long as TCP takes to notice and resend it.
 
 This code runs for every burst, so it compares where a call of `min` or `max` would read better.
 """
@@ -18,14 +18,14 @@ from typing import Any
 import simpy
 from simpy.events import NORMAL
 
-MSS_BYTES = 1448
-HEADER_BYTES = 66  # Ethernet, IP and TCP; also the size of an ACK, sent for every other packet
-FIRST_WINDOW_BYTES = 10 * MSS_BYTES
-MAX_WINDOW_BYTES = 3_000_000  # what Linux's 4 MiB send buffer lets fly
+from pulse_p2p.sim.congestion import Algorithm, new_window, steady_packets
+from pulse_p2p.sim.port import HEADER_BYTES, MSS_BYTES, Port, Queue
+
 MIN_RTO_S = 0.2
 MIN_RTT_S = 0.0005
 UNSENT_BYTES = 16 * 1024  # the kernel takes more only when less than this waits
-BURST_S = 0.02  # a burst may fill the uplink for this long: more is cheaper, and coarser
+_PACKET_BYTES = MSS_BYTES + HEADER_BYTES
+_FEW_PACKETS = 4  # in a window so small that no later packet reveals the loss of a resent one
 
 
 class _Call:
@@ -46,42 +46,40 @@ class Clock(simpy.Environment):
         heappush(self._queue, (time, NORMAL, next(self._eid), call))
 
 
-@dataclass(slots=True)
-class Port:
-    """A node's two queues, each known by the time at which it will be empty."""
-
-    up_bytes_per_s: float
-    down_bytes_per_s: float
-    up_free_at: float = 0.0
-    down_free_at: float = 0.0
-    sent_bytes: float = 0.0
-    received_bytes: float = 0.0
-
-    @property
-    def burst_bytes(self) -> int:
-        return min(max(int(self.up_bytes_per_s * BURST_S), 17 * 1024), 256 * 1024)
-
-    def download(self, size_bytes: int, now: float) -> float:
-        """Queue bytes from a server that is faster than we are. Returns when they are through."""
-        packets = -(-size_bytes // MSS_BYTES)
-        wire_s = (size_bytes + packets * HEADER_BYTES) / self.down_bytes_per_s
-        acks_s = (packets + 1) // 2 * HEADER_BYTES / self.up_bytes_per_s
-        self.up_free_at = max(self.up_free_at, now) + acks_s
-        self.down_free_at = max(self.down_free_at, now) + wire_s
-        return max(self.down_free_at, now + acks_s)
-
-
 @dataclass(frozen=True, slots=True)
 class Path:
     rtt_s: float
     jitter_s: float
     loss: float
-    buffer_s: float  # a queue longer than this tells TCP to slow down
-    reno: bool
+    tcp: Algorithm
+
+    @property
+    def steady_bytes_per_s(self) -> float:
+        """A long flow's rate, if the lines at both ends were unlimited."""
+        rtt_s = max(self.rtt_s, MIN_RTT_S)
+        return steady_packets(self.tcp, rtt_s, self.loss) * MSS_BYTES / rtt_s
+
+
+@dataclass(slots=True)
+class _Burst:
+    size_bytes: int
+    packets: int
+    payloads: list[object]
+    sent_at: float
+    rtt_s: float  # of its first packet, with the queues that it has met so far
+    wire_bytes: float
+    leaving_s: float = 0.0  # from its first packet's leaving the sender's queue until its last's
+    overflow_bytes: float = 0.0  # that full queues dropped
+    lost_packets: int = 0
+    timed_out: bool = False
+    acked_at: float = 0.0
 
 
 class Flow:
-    """One direction of a TCP connection. It carries objects, each with a size."""
+    """One direction of a TCP connection. It carries objects, each with a size.
+
+    Its public figures are those that a kernel reports. Call `take_acks` to bring them up to date.
+    """
 
     def __init__(
         self,
@@ -95,26 +93,35 @@ class Flow:
         self._clock, self._rng, self._path = clock, rng, path
         self._source, self._sink = ports
         self._deliver, self._refill = deliver, refill
-        self._rtt_s = max(path.rtt_s, MIN_RTT_S)
+        self.rtt_s = self.min_rtt_s = max(path.rtt_s, MIN_RTT_S)  # the first is smoothed
+        rate = min(self._source.up.bytes_per_s, self._sink.down.bytes_per_s)
+        self.window = new_window(path.tcp, rate * self.min_rtt_s / MSS_BYTES)
+        self.sent_packets = self.lost_packets = self.flying_bytes = 0
+        self.stopped, self.unsent_limit_bytes = False, UNSENT_BYTES
         self._burst_bytes = self._source.burst_bytes
-        self._written = 0  # offsets in the stream
-        self._sent = 0
+        self._written = self._sent = 0  # offsets in the stream
         self._ends: list[tuple[int, object]] = []
-        self._acks: list[tuple[float, int, bool, bool]] = []  # when, bytes, lost, queue overflowed
-        self._flying_bytes = 0
-        self._window_bytes = float(FIRST_WINDOW_BYTES)
-        self._threshold_bytes = math.inf
-        self._recovering_until = 0.0
-        self._sent_at = self._arrives_at = self._delivers_at = 0.0
+        self._arrived: list[_Burst] = []  # whose ACKs are on their way
+        self._full_at = self._round_at = self._slowed_at = -math.inf
+        self._used_at, self._used_bytes = clock.now, 0  # the most in flight since that time
+        self._arrives_at = self._delivers_at = 0.0
         self._waking = self._sending = False
-        self.stopped = False
-        rate = min(self._source.up_bytes_per_s, self._sink.down_bytes_per_s)
-        bbr_bytes = max(2 * rate * self._rtt_s, FIRST_WINDOW_BYTES)
-        self._max_window_bytes = min(math.inf if path.reno else bbr_bytes, MAX_WINDOW_BYTES)
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._written - self._sent
+
+    @property
+    def acked_bytes(self) -> int:
+        return self._sent - self.flying_bytes
+
+    @property
+    def window_bytes(self) -> int:
+        return int(self.window.packets) * MSS_BYTES
 
     @property
     def writable(self) -> bool:
-        return self._written - self._sent < UNSENT_BYTES
+        return self._written - self._sent < self.unsent_limit_bytes
 
     def write(self, payload: object, size_bytes: int) -> None:
         self._written += size_bytes
@@ -126,133 +133,173 @@ class Flow:
             return
         self._sending = True
         now = self._clock.now
-        self._take_acks(now)
+        self.take_acks()
+        if (timeouts := (now - self._used_at) / (MIN_RTO_S + self.rtt_s)) > 1:
+            self.window.rest(timeouts, self._used_bytes / MSS_BYTES)
+            self._used_at, self._used_bytes = now, 0
+        window_bytes = self.window_bytes
         while True:
-            if self._written - self._sent < UNSENT_BYTES:
+            if self._written - self._sent < self.unsent_limit_bytes:
                 self._refill()
             if not (ready := self._written - self._sent):
                 break
             size_bytes = ready if ready < self._burst_bytes else self._burst_bytes
-            if (room := int(self._window_bytes) - self._flying_bytes) < size_bytes:
-                if room < self._window_bytes // 2:
-                    break
-                size_bytes = room
+            room = window_bytes - self.flying_bytes
+            if room < size_bytes and 4 * room < window_bytes:
+                break
+            if room < 1.5 * size_bytes:  # a sliver of the window is not worth a burst of its own
+                size_bytes = room if room < ready else ready
             self._send(size_bytes, now)
         self._sending = False
         if ready:
+            self._full_at = now
             self._await_ack()
 
+    def take_acks(self) -> None:
+        arrived, window, now = self._arrived, self.window, self._clock.now
+        while arrived and arrived[0].acked_at <= now + 1e-9:
+            burst = arrived.pop(0)
+            at, was_full = burst.acked_at, burst.sent_at <= self._full_at
+            self.rtt_s += (burst.rtt_s - self.rtt_s) * (1 - 0.875 ** ((burst.packets + 1) // 2))
+            self.lost_packets += burst.lost_packets
+            if was_full:
+                self._used_at, self._used_bytes = at, 0
+            if burst.timed_out and window.heeds_random_loss:
+                window.time_out()
+                self._slowed_at = at
+            elif burst.sent_at < self._slowed_at:  # it slows down once for each window with losses
+                pass
+            elif burst.overflow_bytes or (burst.lost_packets and window.heeds_random_loss):
+                window.lose()
+                self._slowed_at = at
+            elif window.packets < window.threshold:
+                if burst.sent_at >= self._round_at:
+                    self._round_at = at
+                    window.begin_round(burst.rtt_s, self.min_rtt_s)
+                if was_full or 2 * self.flying_bytes > window.packets * MSS_BYTES:
+                    window.grow(burst.size_bytes / MSS_BYTES, at, self.rtt_s)
+            elif was_full:
+                window.grow(burst.size_bytes / MSS_BYTES, at, self.rtt_s)
+            self.flying_bytes -= burst.size_bytes
+
     def _await_ack(self) -> None:
-        if self._acks and not self._waking:
+        if self._arrived and not self._waking:
             self._waking = True
-            self._clock.call_at(self._acks[0][0], self._wake)
+            self._clock.call_at(self._arrived[0].acked_at, self._wake)
 
     def _wake(self, _: object) -> None:
         self._waking = False
         self.flush()
 
-    def _take_acks(self, now: float) -> None:
-        acks = self._acks
-        while acks and acks[0][0] <= now + 1e-9:
-            at, size_bytes, lost, overflowed = acks.pop(0)
-            if overflowed or (lost and self._path.reno):
-                self._slow_down(at)
-            elif 2 * self._flying_bytes >= self._window_bytes or self._written > self._sent:
-                self._speed_up(size_bytes)
-            self._flying_bytes -= size_bytes
-        if not self._path.reno or self._flying_bytes:
-            return
-        if (idle_rtos := (now - self._sent_at) / (MIN_RTO_S + self._rtt_s)) > 1:
-            restart_bytes = min(self._window_bytes, FIRST_WINDOW_BYTES)
-            self._window_bytes = max(restart_bytes, self._window_bytes * 0.5**idle_rtos)
-            self._sent_at = now
-
-    def _speed_up(self, acked_bytes: int) -> None:
-        slow_start = self._window_bytes < self._threshold_bytes
-        growth = acked_bytes if slow_start else MSS_BYTES * acked_bytes / self._window_bytes
-        self._window_bytes = min(self._window_bytes + growth, self._max_window_bytes)
-
-    def _slow_down(self, at: float) -> None:
-        """At most once a round trip. BBR ignores random loss, and soon probes upwards again."""
-        if at >= self._recovering_until:
-            self._recovering_until = at + self._rtt_s
-            if self._path.reno:
-                self._window_bytes = max(self._window_bytes / 2, 2 * MSS_BYTES)
-                self._threshold_bytes = self._window_bytes
-            else:
-                self._window_bytes = max(self._window_bytes * 0.7, 4 * MSS_BYTES)
-
     def _send(self, size_bytes: int, now: float) -> None:
-        source, path = self._source, self._path
+        up, path = self._source.up, self._path
         self._sent += size_bytes
-        self._flying_bytes += size_bytes
-        self._sent_at = now
+        self.flying_bytes += size_bytes
+        if self.flying_bytes > self._used_bytes:
+            self._used_bytes = self.flying_bytes
         payloads = []
         while self._ends and self._ends[0][0] <= self._sent:
             payloads.append(self._ends.pop(0)[1])
         packets = -(-size_bytes // MSS_BYTES)
+        self.sent_packets += packets
         wire_bytes = (size_bytes + packets * HEADER_BYTES) / (1 - path.loss)
-        starts_at = source.up_free_at if source.up_free_at > now else now
-        overflowed = starts_at - now > path.buffer_s
-        source.up_free_at = starts_at + wire_bytes / source.up_bytes_per_s
-        source.sent_bytes += wire_bytes
-        arrives_at = source.up_free_at + self._rtt_s / 2 + path.jitter_s * self._rng.random()
+        self._source.sent_bytes += wire_bytes
+        wait_s, jitter_s = up.wait_s(now), path.jitter_s * self._rng.random()
+        rtt_s = self.min_rtt_s + wait_s + jitter_s
+        burst = _Burst(size_bytes, packets, payloads, now, rtt_s, wire_bytes)
+        left_at = up.add(wire_bytes - (_overflow(up, burst, now) if wait_s else 0), now)
+        burst.leaving_s = left_at - now - wait_s
+        arrives_at = left_at + self.min_rtt_s / 2 + jitter_s
         self._arrives_at = arrives_at if arrives_at > self._arrives_at else self._arrives_at + 1e-9
-        burst = (size_bytes, packets, wire_bytes, overflowed, payloads)
         self._clock.call_at(self._arrives_at, self._arrive, burst)
 
     def _arrive(self, event: simpy.Event) -> None:
         burst: Any = event.value
-        size_bytes, packets, wire_bytes, overflowed, payloads = burst
-        sink, now = self._sink, self._clock.now
+        source, sink, now = self._source, self._sink, self._clock.now
         # A burst's packets cross the downlink while later ones still leave the sender.
-        started_at = now - wire_bytes / self._source.up_bytes_per_s
-        started_at = started_at if started_at > sink.down_free_at else sink.down_free_at
-        through_at = sink.down_free_at = started_at + wire_bytes / sink.down_bytes_per_s
-        overflowed = overflowed or started_at - now > self._path.buffer_s
-        ack_bytes = (packets + 1) // 2 * HEADER_BYTES
-        sink.received_bytes += wire_bytes
-        sink.sent_bytes += ack_bytes
-        self._source.received_bytes += ack_bytes
-        acks_start_at = sink.up_free_at if sink.up_free_at > now else now
-        sink.up_free_at = acks_start_at + ack_bytes / sink.up_bytes_per_s
+        first_at = now - burst.leaving_s
+        if wait_s := sink.down.wait_s(first_at):
+            _overflow(sink.down, burst, now)
+        through_at = sink.down.add(burst.wire_bytes - burst.overflow_bytes, first_at)
         through_at = through_at if through_at > now else now
-        repair_s = self._repair_s(packets, size_bytes) if self._path.loss else 0.0
-        acked_at = through_at if through_at > sink.up_free_at else sink.up_free_at
-        acked_at += self._rtt_s / 2
-        if repair_s > self._rtt_s:  # the sender waited for a timer
-            acked_at += repair_s - self._rtt_s
-        self._acks.append((acked_at, size_bytes, repair_s > 0, overflowed))
+        ack_bytes = (burst.packets + 1) // 2 * HEADER_BYTES
+        sink.received_bytes += burst.wire_bytes
+        sink.sent_bytes += ack_bytes
+        source.received_bytes += ack_bytes
+        # The first ACKs release the next burst. They wait behind the receiver's own uploads, and
+        # then behind the sender's downloads.
+        burst.rtt_s += wait_s + sink.up.wait_s(now) + source.down.wait_s(now)
+        sink.up.add(ack_bytes, now)
+        acked_at = burst.sent_at + burst.rtt_s
+        repair_s = 0.0
+        if self._path.loss or burst.overflow_bytes or source.loss_bursts or sink.loss_bursts:
+            repair_s, stall_s = self._repair(burst, now)
+            acked_at += stall_s
+        burst.acked_at = acked_at
+        self._arrived.append(burst)
         if self._written > self._sent:
             self._await_ack()
         in_order = self._delivers_at < now
         whole_at, earliest = through_at + repair_s, self._delivers_at + 1e-9
         self._delivers_at = whole_at if whole_at > earliest else earliest
         if in_order and self._delivers_at <= now:
-            self._deliver(payloads)
-        elif payloads:
-            self._clock.call_at(self._delivers_at, self._delivered, payloads)
+            self._deliver(burst.payloads)
+        elif burst.payloads:
+            self._clock.call_at(self._delivers_at, self._delivered, burst.payloads)
 
     def _delivered(self, event: simpy.Event) -> None:
         self._deliver(event.value)
 
-    def _repair_s(self, packets: int, size_bytes: int) -> float:
-        """How much longer a burst takes because packets of it were lost."""
-        loss, rng = self._path.loss, self._rng
-        chance = 1 - (1 - loss) ** packets
-        if rng.random() >= chance:
-            return 0.0
-        rto_s = MIN_RTO_S + self._rtt_s
-        is_tail = self._flying_bytes == size_bytes and rng.random() < loss / chance
-        repair_s = max(2 * self._rtt_s, rto_s if packets == 1 else 0) if is_tail else self._rtt_s
-        while rng.random() < loss:
-            repair_s, rto_s = repair_s + rto_s, 2 * rto_s
-        return repair_s
+    def _repair(self, burst: _Burst, now: float) -> tuple[float, float]:
+        """How much later its losses make a burst whole, and for how much of that no ACK comes.
+
+        The ACKs of later packets reveal a loss in one round trip. Without any, the sender probes
+        after two, and if that fails too, it waits for a timeout that doubles each time.
+        """
+        loss, rng, rtt_s, first_at = self._path.loss, self._rng, burst.rtt_s, now - burst.leaving_s
+        chance = 1 - (1 - loss) ** burst.packets
+        is_unlucky = rng.random() < chance
+        lost = loss * (burst.packets - 1) + 1 if is_unlucky else 0.0
+        drops_from, drops_until = self._next_drop(first_at)
+        if drops_from < now:
+            dropping_s = min(drops_until, now) - max(drops_from, first_at)
+            lost += burst.packets * dropping_s / max(burst.leaving_s, 1e-9)
+        else:
+            drops_until = 0.0
+        lost += math.ceil(burst.overflow_bytes / _PACKET_BYTES)
+        burst.lost_packets = min(int(lost + rng.random()), burst.packets) if lost else 0
+        if not burst.lost_packets:
+            return 0.0, 0.0
+        if burst.overflow_bytes:
+            self._clock.call_at(now + self.min_rtt_s / 2, self._resend, burst.overflow_bytes)
+        is_last = self.flying_bytes == burst.size_bytes and self._written == self._sent
+        is_unseen = is_last and (drops_until > now or (is_unlucky and rng.random() < loss / chance))
+        is_unseen = is_unseen or drops_until > first_at + rtt_s
+        rto_s = MIN_RTO_S + rtt_s
+        repair_s = max(2 * rtt_s, rto_s if burst.packets == 1 else 0) if is_unseen else rtt_s
+        stall_s = repair_s - rtt_s
+        while rng.random() < loss or self._next_drop(now + repair_s)[0] < now + repair_s:
+            if is_last or is_unseen or self.window.packets < _FEW_PACKETS:
+                repair_s, stall_s, rto_s = repair_s + rto_s, stall_s + rto_s, 2 * rto_s
+                burst.timed_out = True
+            else:
+                repair_s += rtt_s
+        return repair_s, stall_s
+
+    def _next_drop(self, time: float) -> tuple[float, float]:
+        """The next burst of loss on either line. Times are of arrival at the receiver's."""
+        way_s = self.min_rtt_s / 2
+        starts_at, ends_at = self._source.next_drop(time - way_s)
+        return min((starts_at + way_s, ends_at + way_s), self._sink.next_drop(time))
+
+    def _resend(self, event: simpy.Event) -> None:
+        size_bytes: Any = event.value
+        self._source.up.add(size_bytes, self._clock.now)
+        self._sink.down.add(size_bytes, self._clock.now)
 
 
-def steady_bytes_per_s(path: Path) -> float:
-    """A long flow's rate on an unlimited link: the send buffer's limit, and Mathis's for Reno."""
-    window_bytes = float(MAX_WINDOW_BYTES)
-    if path.reno and path.loss:
-        window_bytes = min(window_bytes, MSS_BYTES * math.sqrt(1.5 / path.loss))
-    return window_bytes / max(path.rtt_s, MIN_RTT_S)
+def _overflow(queue: Queue, burst: _Burst, now: float) -> float:
+    """A queue that is over its limit drops that much of a burst. Returns all that it has lost."""
+    if (excess_bytes := queue.queued_bytes(now) - queue.limit_bytes) > 0:
+        burst.overflow_bytes = min(burst.overflow_bytes + excess_bytes, burst.wire_bytes)
+    return burst.overflow_bytes

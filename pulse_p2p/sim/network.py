@@ -129,7 +129,7 @@ class Network:
             node.tell(events.NotCached(job))
             return
         while not node.has_origin:
-            piece_bytes = int(port.down_bytes_per_s * HUB_PIECE_S) + 1
+            piece_bytes = int(port.down.bytes_per_s * HUB_PIECE_S) + 1
             yield self.clock.timeout(port.download(piece_bytes, self.clock.now) - self.clock.now)
             if node.program is not program:
                 return

@@ -19,8 +19,9 @@ from pulse_p2p.protocols.messages.link import Part, encode_message
 from pulse_p2p.protocols.records.addresses import Address, peer_id_from_key
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.sim.disk import Disk
-from pulse_p2p.sim.link import Clock, Flow, Port
-from pulse_p2p.sim.population import Member
+from pulse_p2p.sim.link import Clock, Flow
+from pulse_p2p.sim.population import Member, port_of
+from pulse_p2p.sim.scenario import Scenario
 
 FRAME_BYTES = 34  # a length, and the headers of yamux and Noise
 PART_HEADER_BYTES = 40
@@ -57,6 +58,7 @@ class Tally:
 class World(Protocol):
     """What a node needs of the network around it."""
 
+    scenario: Scenario
     rng: random.Random
     clock: Clock
 
@@ -97,7 +99,7 @@ class Node:
             identity=identity, port=PORT, bootstrap=not disk, upload=member.uploads
         )
         self.member, self.network, self.disk = member, network, disk
-        self.port = Port(member.up_bytes_per_s, member.down_bytes_per_s)
+        self.port = port_of(network.scenario, member)
         self._part_bytes = max(16 * 1024, self.port.burst_bytes - 1024)
         self.ends: dict[str, End] = {}
         self.mesh: dict[str, End] = {}  # the links that gossip is passed on over

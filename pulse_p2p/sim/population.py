@@ -3,15 +3,19 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
+from pulse_p2p.sim.lines import Line, Quality
 from pulse_p2p.sim.link import Path
+from pulse_p2p.sim.patterns import Profile, Spells
+from pulse_p2p.sim.port import Port, Queue, VaryingQueue
 from pulse_p2p.sim.scenario import Scenario
 
 Nat = Literal["reachable", "punchable", "outbound-only"]
 Conduct = Literal["honest", "lying", "stalling"]
 T = TypeVar("T")
+_PERFECT = Quality()
 _REACHABLE = "the uplinks of reachable nodes"
 
 
@@ -25,6 +29,11 @@ class Member:
     uploads: bool = True
     newcomer: bool = False
     has_origin: bool = False  # in its cache
+    line: Quality = _PERFECT
+    phase: float = 0.0  # how far it starts into each of its line's patterns, from 0 to 1
+
+    def offset_s(self, pattern: Profile | Spells | None) -> float:
+        return self.phase * pattern.period_s if pattern else 0.0
 
     @property
     def is_reachable(self) -> bool:
@@ -58,22 +67,35 @@ def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
     newcomers = deal([(True, s.newcomers)], False)
     cached = deal([(True, s.origin_cached)], False) if s.origin_cached else [False] * s.nodes
     traits = zip(lines, regions, nats, conducts, uploads, newcomers, cached, strict=True)
-    return [Member(s.publisher.up, s.publisher.down)] + [
-        Member(line.up, line.down, region, nat, conduct, uploading, newcomer, has_origin)
-        for line, region, nat, conduct, uploading, newcomer, has_origin in traits
-    ]
+
+    def member(line: Line, *rest: Any) -> Member:
+        phase = rng.random() if line.changes_over_time else 0.0
+        return replace(Member(line.up, line.down, *rest), line=line, phase=phase)
+
+    return [member(s.publisher), *(member(*each) for each in traits)]
+
+
+def port_of(scenario: Scenario, member: Member) -> Port:
+    buffer_s, bursts = member.line.buffer or scenario.buffer, member.line.loss_bursts.spells
+    rates = member.up_bytes_per_s, member.down_bytes_per_s
+    up, down = (
+        VaryingQueue(rate, buffer_s, p, member.offset_s(p)) if p else Queue(rate, buffer_s)
+        for rate, p in zip(rates, member.line.profiles, strict=True)
+    )
+    return Port(up, down, bursts, member.offset_s(bursts))
 
 
 def rtt_s(scenario: Scenario, a: Member, b: Member) -> float:
     """Regions lie on a ring: the least RTT within one, and the greatest across the ring."""
     steps = abs(a.region - b.region)
     distance = min(steps, scenario.regions - steps) / max(1, scenario.regions // 2)
-    return scenario.rtt.low_s + distance * (scenario.rtt.high_s - scenario.rtt.low_s)
+    between_s = scenario.rtt.low_s + distance * (scenario.rtt.high_s - scenario.rtt.low_s)
+    return a.line.latency + between_s + b.line.latency
 
 
 def path_between(scenario: Scenario, a: Member, b: Member) -> Path:
-    reno = scenario.tcp != "bbr"
-    return Path(rtt_s(scenario, a, b), scenario.jitter, scenario.loss, scenario.buffer, reno)
+    loss = 1 - (1 - scenario.loss) * (1 - a.line.loss) * (1 - b.line.loss)
+    return Path(rtt_s(scenario, a, b), scenario.jitter, loss, scenario.tcp)
 
 
 def limits_s(

@@ -1,71 +1,36 @@
 """Scenario files: the conditions under which a swarm is tried, in the simulator or in the lab."""
 
+import copy
 import difflib
 import math
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from pulse_p2p.common import units
 from pulse_p2p.errors import BadInput
+from pulse_p2p.sim import lines
+from pulse_p2p.sim.congestion import Algorithm
+from pulse_p2p.sim.lines import Line, LineClass
+from pulse_p2p.sim.quantities import NONE, Duration, Range, Share, Size, Table, enforce, quantity
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_FILE_BYTES = 1 << 20
+_ONLY_IN_LINES = set(Line.__struct_fields__) - {"loss", "buffer"}
+_REPLACES = {  # the keys of a file that an override takes the place of
+    "patch": ["patches"],
+    "patches": ["patch"],
+    "kind": ["up", "down"],
+    "up_trace": ["up"],
+    "down_trace": ["down"],
+}
 
 
-class Size(int):
-    """Bytes."""
-
-
-class Rate(float):
-    """Bytes per second."""
-
-
-class Duration(float):
-    """Seconds."""
-
-
-class Share(float):
-    """A fraction from 0 to 1."""
-
-
-class Range:
-    """One duration, or a range such as `20-200 ms`."""
-
-    def __init__(self, text: str) -> None:
-        low, dash, high = text.partition("-")
-        self.high_s = units.parse_duration(high if dash else low)
-        if dash and not re.search("[a-zA-Z]", low):
-            low += high.lstrip("0123456789. ")
-        self.low_s = units.parse_duration(low)
-        if not self.low_s <= self.high_s <= 10:
-            raise BadInput(f"{text!r} must go from low to high, and end within 10 s")
-
-
-_NONE = Share(0)
-
-
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Line(_Table, frozen=True, kw_only=True):
-    """A node's connection to the internet."""
-
-    up: Rate
-    down: Rate
-
-
-class LineClass(Line, frozen=True, kw_only=True):
-    share: Share = Share(1)
-
-
-class Partition(_Table, frozen=True, kw_only=True):
+class Partition(Table, frozen=True, kw_only=True):
     """A share of the nodes is cut off from the publisher and the rest."""
 
     at: Duration
@@ -73,7 +38,7 @@ class Partition(_Table, frozen=True, kw_only=True):
     share: Share
 
 
-class Scenario(_Table, frozen=True, kw_only=True):
+class Scenario(Table, frozen=True, kw_only=True):
     """docs/simulator.md explains each key. Shares are of `nodes`: the publisher is not one."""
 
     about: str = ""
@@ -84,9 +49,9 @@ class Scenario(_Table, frozen=True, kw_only=True):
     rtt: Range = Range("0 ms")
     regions: Annotated[int, Meta(ge=1, le=100)] = 6
     jitter: Duration = Duration(0)
-    loss: Share = _NONE
+    loss: Share = NONE
     buffer: Duration = Duration(0.2)
-    tcp: Literal["cubic", "bbr", "reno"] = "bbr"
+    tcp: Algorithm = "cubic"
 
     patch: Size | None = None
     patches: tuple[Size, ...] = ()
@@ -102,23 +67,23 @@ class Scenario(_Table, frozen=True, kw_only=True):
     max_disk: Size | None = None
     revoked: tuple[int, ...] = ()
 
-    outbound_only: Share = _NONE
-    punchable: Share = _NONE
-    failed_punches: Share = _NONE
+    outbound_only: Share = NONE
+    punchable: Share = NONE
+    failed_punches: Share = NONE
     relay: bool = False
-    download_only: Share = _NONE
-    newcomers: Share = _NONE
-    origin_cached: Share = _NONE
-    restarting: Share = _NONE
+    download_only: Share = NONE
+    newcomers: Share = NONE
+    origin_cached: Share = NONE
+    restarting: Share = NONE
     downtime: Duration = Duration(5)
-    lying: Share = _NONE
-    stalling: Share = _NONE
+    lying: Share = NONE
+    stalling: Share = NONE
     partitions: tuple[Partition, ...] = ()
 
     def __post_init__(self) -> None:
         sizes = [self.patch, *self.patches, self.weights, self.base]
         sizes += [self.origin_patch, self.pulse_patch]
-        rules = {
+        rules: dict[str, object] = {
             "give either `patch` or `patches`": (self.patch is None) == bool(self.patches),
             "sizes must be from 1 B to 2 TB": all(s is None or 0 < s <= 2e12 for s in sizes),
             "the shares of `lines` must add up to 100%": math.isclose(
@@ -144,9 +109,7 @@ class Scenario(_Table, frozen=True, kw_only=True):
                 1 <= version <= self.versions for version in self.revoked
             ),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(rule)
+        enforce(rules)
 
     def count(self, share: float) -> int:
         return round(share * self.nodes)
@@ -178,29 +141,51 @@ def load(name: str | Path, overrides: Mapping[str, object] | None = None) -> Sce
         raise BadInput(f"{name} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"cannot read {name} as TOML: {error}") from None
+    for line in _lines_in(keys, with_publisher=True):  # a trace is found from the file's folder
+        for key in line.keys() & lines.TRACE_KEYS:
+            line[key] = path.parent / str(line[key])
     for key, value in (overrides or {}).items():
         _override(keys, key, value)
     return parse(keys, str(name))
 
 
 def parse(keys: Mapping[str, object], name: str = "scenario") -> Scenario:
+    whole: dict[str, Any] = copy.deepcopy(dict(keys))
+    for line in _lines_in(whole, with_publisher=True):
+        line |= lines.completed(line)
     try:
-        return msgspec.convert(keys, Scenario, strict=False, dec_hook=_quantity)
+        return msgspec.convert(whole, Scenario, strict=False, dec_hook=quantity)
     except msgspec.ValidationError as error:
         raise BadInput(f"{name}: {_explain(str(error))}") from None
 
 
+def _lines_in(keys: dict[str, Any], *, with_publisher: bool = False) -> list[dict[str, Any]]:
+    listed = keys["lines"] if isinstance(keys.get("lines"), list) else []
+    tables = [*listed, keys.get("publisher") if with_publisher else None]
+    return [table for table in tables if isinstance(table, dict)]
+
+
 def _override(keys: dict[str, Any], key: str, value: object) -> None:
-    """`up` and `down` stand for those of every line, and `publisher.up` for one in a table."""
-    table, dot, inner = key.partition(".")
-    if key in ("up", "down") and isinstance(lines := keys.get("lines"), list):
-        keys["lines"] = [line | {key: value} if isinstance(line, dict) else line for line in lines]
-    elif dot and isinstance(keys.get(table), dict):
-        keys[table][inner] = value
+    """A key that only lines have, such as `up`, is set in all of `lines`, as is `lines.loss`.
+
+    `publisher.up` names a key in a table.
+    """
+    outer, dot, inner = key.partition(".")
+    if (outer == "lines" and dot) or outer in _ONLY_IN_LINES:
+        for line in _lines_in(keys):
+            _set(line, inner if outer == "lines" else key, value)
     else:
-        if key in ("patch", "patches"):
-            keys.pop("patches" if key == "patch" else "patch", None)
-        keys[key] = value
+        _set(keys, key, value)
+
+
+def _set(table: dict[str, Any], key: str, value: object) -> None:
+    outer, dot, inner = key.partition(".")
+    if dot and isinstance(table.setdefault(outer, {}), dict):
+        _set(table[outer], inner, value)
+        return
+    for replaced in _REPLACES.get(key, ()):
+        table.pop(replaced, None)
+    table[key] = value
 
 
 def _find(name: str) -> Path:
@@ -209,22 +194,6 @@ def _find(name: str) -> Path:
     if name in presets():
         return PRESETS / f"{name}.toml"
     raise BadInput(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
-
-
-_PARSERS: dict[type, Callable[[str], object]] = {
-    Size: units.parse_bytes,
-    Rate: units.parse_rate,
-    Duration: units.parse_duration,
-    Share: units.parse_share,
-    Range: str,
-}
-
-
-def _quantity(kind: type, value: object) -> Any:
-    try:
-        return kind(_PARSERS[kind](str(value)))
-    except BadInput as error:
-        raise ValueError(str(error)) from None
 
 
 def _explain(error: str) -> str:

@@ -13,7 +13,7 @@ from pulse_p2p.protocols.core.events import Drafted
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.protocols.trust.ledger import Ledger
-from pulse_p2p.sim import population
+from pulse_p2p.sim import household, population
 from pulse_p2p.sim.disk import Disk
 from pulse_p2p.sim.drafts import draft
 from pulse_p2p.sim.network import Network, Script
@@ -77,10 +77,11 @@ class _Swarm:
             self._clock.process(script)
         for partition in self._scenario.partitions:
             self._clock.process(self._partition(partition))
+        for node in self._nodes:
+            household.start(self._clock, self._rng, self._scenario, node.member, node.port)
         self._clock.run(self._done)
         for node in self._nodes:
-            queued_s = max(node.port.up_free_at - self._clock.now, 0)  # it never left
-            node.port.sent_bytes -= queued_s * node.port.up_bytes_per_s
+            node.port.sent_bytes -= node.port.up.queued_bytes(self._clock.now)  # it never left
             node.tally.most_disk_bytes = node.disk.most_bytes if node.disk else 0
         return [
             Trace(

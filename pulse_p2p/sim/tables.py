@@ -25,7 +25,7 @@ def conditions(study: Study) -> str:
         f"one every {show_duration(s.interval)}",
         f"RTT {rtt}",
         f"{100 * s.loss:g}% loss",
-        "Reno" if s.tcp == "reno" else "BBR",
+        "Reno" if s.tcp == "reno" else s.tcp.upper(),
         _count(seeds, "seed") if seeds > 1 else f"seed {point.outcomes[0].seed}",
     ]
     return ", ".join(facts)

@@ -36,7 +36,7 @@ def lab(
     json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON.")] = False,
 ) -> None:
     """Run real nodes on a scenario's links, in network namespaces."""
-    scenario = slowed(load_with(name, changes, {"tcp": "cubic"}), slow)
+    scenario = slowed(load_with(name, changes, {}), slow)
     check_scenario(scenario)
     check_machine(scenario, libtorrent=libtorrent)
     with TemporaryDirectory(prefix="pulse-lab-", dir=under) as folder:

@@ -1,9 +1,11 @@
 """Delay between regions, from netem or, where the kernel lacks it, from a program.
 
 The wan routes each packet through a *lane*: a device that gives back, later, whatever it is sent.
-There is one for each distance between regions.
+There is one for each distance between regions. Only the program can add what netem would do
+wrongly or not at all: jitter that keeps a flow in order, and a line's latency and bursts of loss.
 """
 
+import json
 from contextlib import ExitStack, suppress
 from itertools import product
 
@@ -17,15 +19,18 @@ _HELD_PACKETS = 1_000_000  # by netem, for the whole delay
 _UNREAD_PACKETS = 30_000  # by the delay line, which takes them every millisecond
 
 
-def add_delay(wan: Namespace, setup: Setup, cleanup: ExitStack) -> str:
-    """Returns the name of what provides it."""
+def add_delay(wan: Namespace, setup: Setup, cleanup: ExitStack) -> str | None:
+    """Returns the name of what provides it, if the scenario has any."""
+    needs_program = setup.scenario.jitter or _lines(setup)
+    if not (needs_program or setup.scenario.rtt.high_s):
+        return None
     regions = range(setup.scenario.regions)
     one_way_s = {
         (a, b): path_between(setup.scenario, Member(0, 0, a), Member(0, 0, b)).rtt_s / 2
         for a, b in product(regions, regions)
     }
     lanes = {delay_s: f"lane{n}" for n, delay_s in enumerate(set(one_way_s.values()))}
-    use_netem = not setup.scenario.jitter and _has_netem(wan)  # its jitter would reorder a flow
+    use_netem = not needs_program and _has_netem(wan)
     exits = _netem(wan, lanes) if use_netem else _delay_line(wan, lanes, setup, cleanup)
     wan.batch(
         "ip",
@@ -37,6 +42,19 @@ def add_delay(wan: Namespace, setup: Setup, cleanup: ExitStack) -> str:
         ),
     )
     return "netem" if use_netem else "delay line"
+
+
+def _lines(setup: Setup) -> dict[str, tuple[float, ...]]:
+    """The delay line's arguments for each line that has a latency or bursts of loss."""
+    found: dict[str, tuple[float, ...]] = {}
+    for host in setup.swarm:
+        latency_s, bursts = host.member.line.latency, host.member.line.loss_bursts
+        if latency_s or bursts.share:
+            offset_s = host.member.offset_s(bursts.spells)
+            found[host.subnet] = tuple(
+                map(float, (latency_s, bursts.share, bursts.lasts, offset_s))
+            )
+    return found
 
 
 def _has_netem(wan: Namespace) -> bool:
@@ -58,8 +76,10 @@ def _netem(wan: Namespace, lanes: dict[float, str]) -> list[str]:
 def _delay_line(
     wan: Namespace, lanes: dict[float, str], setup: Setup, cleanup: ExitStack
 ) -> list[str]:
-    delays = [f"{lane}={delay_s}" for delay_s, lane in lanes.items()]
-    command = [*program("delay_line"), setup.scenario.jitter, *delays]
+    delays_s = {lane: delay_s for delay_s, lane in lanes.items()}
+    given = {"jitter_s": setup.scenario.jitter, "lanes": delays_s, "lines": _lines(setup)}
+    (file := setup.folder / "delays.json").write_text(json.dumps(given))
+    command = [*program("delay_line"), file]
     wan.start(cleanup, setup.folder / "delay-line", command).wait_for("ready", setup.patience_s())
     for lane in lanes.values():
         wan.batch("ip", f"link set {lane} txqueuelen {_UNREAD_PACKETS} up")

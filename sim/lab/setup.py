@@ -13,8 +13,10 @@ from msgspec import structs
 
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.sim import population
+from pulse_p2p.sim.lines import Line
 from pulse_p2p.sim.population import Member, Nat
-from pulse_p2p.sim.scenario import Line, Rate, Scenario, load
+from pulse_p2p.sim.quantities import Rate
+from pulse_p2p.sim.scenario import Scenario, load
 
 MAX_NODES = 200  # each is a process of about 100 MB
 MAX_VERSIONS = 500  # so that none is a base

@@ -1,10 +1,12 @@
-"""delay_line.py JITTER_S LANE=DELAY_S...: TUN devices that give each packet back after a delay.
+"""delay_line.py FILE: TUN devices that give each packet back after a delay, or lose it in a burst.
 
+FILE is JSON, with `jitter_s`, the one-way delay of each of the `lanes`, and the `lines` by subnet.
 It wakes once a millisecond, not once a packet, and leaves checksums and bundles of packets as they
 are, so a packet costs two system calls. Jitter never reorders the packets between two hosts.
 """
 
 import fcntl
+import json
 import os
 import random
 import struct
@@ -12,6 +14,9 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
+
+from pulse_p2p.sim.patterns import spells
 
 TICK_S = 0.001
 
@@ -21,39 +26,74 @@ IFF_TUN, IFF_NO_PI, IFF_VNET_HDR = 0x1, 0x1000, 0x4000
 TUN_F_CSUM, TUN_F_TSO4 = 0x1, 0x2
 HEADER_BYTES = 10  # struct virtio_net_hdr, before the IP packet
 ADDRESSES = slice(HEADER_BYTES + 12, HEADER_BYTES + 20)
+SOURCE_SUBNET, SINK_SUBNET = slice(0, 3), slice(4, 7)  # of those
+
+
+class Line:
+    def __init__(
+        self, latency_s: float = 0, share: float = 0, lasts_s: float = 0, offset_s: float = 0
+    ) -> None:
+        self.delay_s = latency_s / 2
+        self._bursts = spells(share, lasts_s) if share else None
+        self._offset_s = offset_s - time.monotonic()
+        self._starts_at = self._ends_at = 0.0
+
+    def drops(self, tick: int) -> bool:
+        if not self._bursts:
+            return False
+        if (now := tick * TICK_S + self._offset_s) > self._ends_at:
+            self._starts_at, self._ends_at = self._bursts.first_after(now)
+        return now >= self._starts_at
+
+
+class Route:
+    """From one host to another."""
+
+    def __init__(self, source: Line, sink: Line, lane_s: float) -> None:
+        self.source, self.sink, self.last_due = source, sink, 0
+        # It is rounded down, since a packet also waits to be read.
+        self.delay_ticks = int((source.delay_s + lane_s + sink.delay_s) / TICK_S + 1e-6)
 
 
 class Lane:
-    def __init__(self, name: str, delay_s: float, jitter_s: float) -> None:
+    def __init__(
+        self, name: str, delay_s: float, jitter_s: float, lines: dict[bytes, Line]
+    ) -> None:
         self._device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
         flags = IFF_TUN | IFF_NO_PI | IFF_VNET_HDR
         fcntl.ioctl(self._device, TUNSETIFF, struct.pack("16sH22x", name.encode(), flags))
         fcntl.ioctl(self._device, TUNSETOFFLOAD, TUN_F_CSUM | TUN_F_TSO4)
-        self._delay_ticks = int(delay_s / TICK_S)  # down, since a packet also waits to be read
-        self._jitter_ticks = jitter_s / TICK_S
-        self._due: defaultdict[int, list[bytes]] = defaultdict(list)
-        self._last_due: defaultdict[bytes, int] = defaultdict(int)
+        self._delay_s, self._jitter_ticks, self._lines = delay_s, jitter_s / TICK_S, lines
+        self._due: defaultdict[int, list[tuple[bytes, Line]]] = defaultdict(list)
+        self._routes: dict[bytes, Route] = {}
 
     def take(self, tick: int) -> None:
         with suppress(BlockingIOError):
             while True:
                 packet = os.read(self._device, HEADER_BYTES + 0xFFFF)
-                due = tick + self._delay_ticks
+                route = self._routes.get(hosts := packet[ADDRESSES]) or self._new_route(hosts)
+                due = tick + route.delay_ticks
                 if self._jitter_ticks:
                     due += round(self._jitter_ticks * random.random())
-                    hosts = packet[ADDRESSES]
-                    due = self._last_due[hosts] = max(due, self._last_due[hosts])
-                self._due[due].append(packet)
+                    due = route.last_due = max(due, route.last_due)
+                if not route.source.drops(tick):
+                    self._due[due].append((packet, route.sink))
 
     def give(self, ticks: range) -> None:
         for tick in ticks:
-            for packet in self._due.pop(tick, ()):
-                os.write(self._device, packet)
+            for packet, sink in self._due.pop(tick, ()):
+                if not sink.drops(tick):
+                    os.write(self._device, packet)
+
+    def _new_route(self, hosts: bytes) -> Route:
+        source, sink = (self._lines.get(hosts[at]) or Line() for at in (SOURCE_SUBNET, SINK_SUBNET))
+        return self._routes.setdefault(hosts, Route(source, sink, self._delay_s))
 
 
-def main(jitter_s: str, *delays: str) -> None:
-    named = (delay.split("=") for delay in delays)
-    lanes = [Lane(name, float(delay_s), float(jitter_s)) for name, delay_s in named]
+def main(file: str) -> None:
+    given = json.loads(Path(file).read_text())
+    lines = {bytes(map(int, net.split("."))): Line(*line) for net, line in given["lines"].items()}
+    lanes = [Lane(*lane, given["jitter_s"], lines) for lane in given["lanes"].items()]
     with suppress(PermissionError):  # a wire does not wait for the hosts' CPU
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     print('{"event": "ready"}', flush=True)
