@@ -24,6 +24,7 @@ from starlette.types import Message, Receive, Scope, Send
 from pulse_p2p.api.backend import (
     NO_MODEL,
     Backend,
+    CheckFailed,
     Event,
     Json,
     LogitsNotFinite,
@@ -55,6 +56,7 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no
 _CODES: dict[type, str] = {
     PromptTooLong: "context_length_exceeded",
     LogitsNotFinite: "logits_not_finite",
+    CheckFailed: "check_failed",
     RunEnded: "run_ended",
 }
 _encode = msgspec.json.encode

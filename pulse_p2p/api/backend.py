@@ -23,6 +23,10 @@ class RunEnded(Unavailable):
     """No volunteer will answer again, so the client should not wait."""
 
 
+class CheckFailed(Unavailable):
+    """The gateway could not run the check of a reply, so asking again soon only wastes work."""
+
+
 class LogitsNotFinite(PulseError):
     """The version is at fault, so another volunteer would do no better. The client gets 500."""
 

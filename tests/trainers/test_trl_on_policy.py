@@ -57,6 +57,7 @@ def new_trainer(folder, callbacks, rollouts=rollout_func, prompts=PROMPTS, **set
 
 @contextmanager
 def publishing(folder, every=1, **gateway):
+    gateway = {"check": 0} | gateway
     callback = PublishCallback(folder / "run", every=every, listen=LOOPBACK, gateway=gateway)
     with callback.publisher:
         yield callback
@@ -138,7 +139,8 @@ def test_a_prompt_that_is_too_long_is_not_learnt_from_and_training_goes_on(tmp_p
         publishing(tmp_path, check=1.0) as callback,
         volunteer(tmp_path / "ann", callback.publisher.invite),
     ):
-        trainer = new_trainer(tmp_path, [callback], prompts=["x" * 5000, "1 + 2 ="], max_steps=2)
+        prompts = ["x" * 5000, "1 + 2 ="]
+        trainer = new_trainer(tmp_path, [callback], prompts=prompts, max_steps=2, logging_steps=1)
         trainer.train()
 
     second = trainer.state.log_history[1]

@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 LOOK_EVERY_S = 1.0
 _RETRY_S = 1.0  # on average, so that thousands of requests do not all come back together
+_AFTER_WASTE = 8  # times the last pause, so that a request is generated about five times an hour
 _WARN_EVERY_S = 30.0
 _PROMPT_ANSWER_S = 10.0  # for connecting, and for the routes that involve no volunteer
 _MAX_UNSENT_REWARDS = 1 << 16
@@ -48,6 +49,10 @@ class Overlong(BadInput):
 
 class _Trouble(Exception):
     """An attempt failed for a reason that may pass."""
+
+
+class _Waste(_Trouble):
+    """The same, but only after a volunteer had done the work."""
 
 
 class _Volunteer(Struct):
@@ -113,7 +118,7 @@ class Connection:
 
     async def post(self, route: str, body: bytes, read: Callable[[bytes], T]) -> T:
         """Sends a request until `read` accepts a reply."""
-        deadline = math.inf
+        deadline, pause_s = math.inf, _RETRY_S
         while True:
             try:
                 async with self._sockets:
@@ -127,7 +132,8 @@ class Connection:
                 if now - self._warned_at >= _WARN_EVERY_S:
                     self._warned_at = now
                     log.warning("still waiting for rollouts: %s", trouble)
-            await trio.sleep(_RETRY_S * random.SystemRandom().uniform(0.5, 1.5))
+                pause_s = pause_s * _AFTER_WASTE if isinstance(trouble, _Waste) else _RETRY_S
+            await trio.sleep(min(pause_s * random.SystemRandom().uniform(0.5, 1.5), deadline - now))
 
     async def look(self) -> None:
         """Brings `swarm` and `suspects` up to date, if the gateway answers."""
@@ -210,6 +216,8 @@ class Connection:
             return Overlong(reason)
         if status in (400, 401):
             return BadInput(f"the gateway refused a request: {reason}")
+        if error.code in ("check_failed", "logits_not_finite"):
+            return _Waste(reason)
         return Unavailable(reason) if error.code == "run_ended" else _Trouble(reason)
 
     def _close(self) -> None:

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import assert_never
 
-from pulse_p2p.api.backend import LogitsNotFinite, Overloaded, RunEnded
+from pulse_p2p.api.backend import CheckFailed, LogitsNotFinite, Overloaded, RunEnded
 from pulse_p2p.api.requests import BadField
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
 from pulse_p2p.rollouts.core import events, messages
@@ -315,7 +315,7 @@ class Dispatcher:
             job.failed_checks += 1
             job.retry_check_at = now + _CHECK_AGAIN_S * job.failed_checks
             if job.failed_checks == CHECK_TRIES:
-                self._end(request, Unavailable(self.accusing.trouble), now)
+                self._end(request, CheckFailed(self.accusing.trouble), now)
             return
         self.accusing.ran(now, has_passed=not (result.fault or result.doubt))
         if result.fault:

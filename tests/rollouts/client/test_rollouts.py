@@ -90,6 +90,16 @@ def test_waiting_ends_at_the_timeout_with_the_last_reason(gateway):
         next(rollouts.batches([[1]], 1))
 
 
+def test_a_request_whose_reply_cannot_be_checked_is_seldom_generated_again(gateway):
+    gateway.faults = [refusal(503, "out of memory", "check_failed")] * 1000
+    with (
+        Rollouts(gateway.url, timeout_s=0.5) as rollouts,
+        pytest.raises(Unavailable, match="out of memory"),
+    ):
+        rollouts.generate([5])
+    assert len(gateway.requests) <= 4
+
+
 def test_a_gateway_that_hangs_is_given_up_on(gateway, monkeypatch):
     monkeypatch.setattr("pulse_p2p.rollouts.client.connection._PROMPT_ANSWER_S", 0.1)
     with Rollouts(gateway.url, timeout_s=0.1) as rollouts:
