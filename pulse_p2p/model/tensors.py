@@ -50,11 +50,6 @@ def describe_tensor(name: str, dtype: torch.dtype, shape: torch.Size) -> Tensor:
     return Tensor(name, DTYPE_NAMES[dtype], tuple(shape))
 
 
-def as_bytes(tensor: torch.Tensor) -> Block:
-    """The memory of a contiguous CPU tensor, shared and writable."""
-    return tensor.detach().view(-1).view(torch.uint8).numpy()
-
-
 def as_torch(data: Block, tensor: Tensor) -> torch.Tensor:
     """A torch tensor that shares `data`, which must be writable and aligned for its dtype."""
     if tensor.dtype not in TORCH_DTYPES:

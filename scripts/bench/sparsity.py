@@ -18,7 +18,7 @@ import torch
 
 from pulse_p2p.cli.output import print_table
 from pulse_p2p.common.units import show_bytes
-from pulse_p2p.model.tensors import as_bytes, describe_tensor
+from pulse_p2p.model.tensors import describe_tensor
 from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask, grade
@@ -60,7 +60,10 @@ AUTHORS = {  # percent at k = 1, 8 and 32; docs/benchmarks.md says where from
 
 
 def in_memory(weights: dict[str, torch.Tensor]) -> InMemory:
-    arrays = {describe_tensor(name, w.dtype, w.shape): as_bytes(w) for name, w in weights.items()}
+    arrays = {
+        describe_tensor(name, w.dtype, w.shape): w.detach().view(-1).view(torch.uint8).numpy()
+        for name, w in weights.items()
+    }
     return InMemory(arrays, {})
 
 
