@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_NUDGE = 2**-8  # at most, as a share of a value; this changes about a quarter of BF16 values
+_NUDGE = 0.75 * 2**-8  # at most, as a share of a value; its effect is that of one BF16 rounding
 _POOL_VALUES = 1 << 16  # random numbers cost more than the layers do, so we reuse a pool of them
 _CLASSES = 64
 _MEASURED_LOGITS = 8  # the highest of each row, since the others are seldom picked

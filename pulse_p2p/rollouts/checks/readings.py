@@ -129,7 +129,9 @@ class Findings:
         contexts = list(accumulate(track.ids, lambda context, id_: hash((context, id_))))
         gaps, levers, *of_sampler = torch.cat(list(self._columns.values()), 1).tolist()
         noises = repeat(None) if self._noises is None else self._noises.tolist()
-        readings = list(map(Reading, contexts[track.first :], gaps, levers, noises, *of_sampler))
+        readings = list(
+            map(Reading, contexts[track.first - 1 :], gaps, levers, noises, *of_sampler)
+        )
         seed = None if track.choice is None else hash((self._request.seed, track.choice))
         return Sample(seed, readings, is_routed)
 

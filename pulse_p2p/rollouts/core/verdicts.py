@@ -66,7 +66,7 @@ class Verdict(NamedTuple):
 class Reading(NamedTuple):
     """One claimed token, beside what our copy of the model makes of its position."""
 
-    context: int  # a hash of the tokens up to and including this one
+    context: int  # a hash of the tokens before this one
     gap: float  # between the claimed logprob and ours
     lever: float  # how far that logprob moves for a unit of noise in every logit
     noise: float | None  # at this position, if it was measured
@@ -90,9 +90,8 @@ class _Test(NamedTuple):
     fault: str
     limit: float
     score: Callable[[Reading, float], float]
-    is_of_chance: bool = (
-        False  # an honest volunteer's scores come from its draws, not from rounding
-    )
+    is_of_chance: bool = False  # whether honest scores come from the draws, not from rounding
+    is_of_openings: bool = False  # whether it looks only at the first token after each prompt
 
 
 def _distance_test(fault: str, distance: Callable[[Reading], float]) -> _Test:
@@ -111,11 +110,14 @@ def _likelihood_test(fault: str, ratio: Callable[[Reading], float]) -> _Test:
     return _Test(fault, _LIKELIHOOD_LIMIT, score, is_of_chance=True)
 
 
+_LOGPROBS = _distance_test(
+    "its logprobs are not this version's for this prompt",
+    lambda r: r.gap / (r.lever + _LEAST_LEVER),
+)
 TESTS = (
-    _distance_test(
-        "its logprobs are not this version's for this prompt",
-        lambda r: r.gap / (r.lever + _LEAST_LEVER),
-    ),
+    _LOGPROBS,
+    # A changed prompt shows most in the first token, which the rest of a reply would forgive.
+    _LOGPROBS._replace(is_of_openings=True),
     _distance_test("its tokens are not those that the sampler would pick", lambda r: r.margin),
     _likelihood_test("it samples at a lower temperature than was asked", lambda r: r.colder),
     _likelihood_test("it samples at a higher temperature than was asked", lambda r: r.hotter),
@@ -132,11 +134,13 @@ class _Sum:
 
     def add(self, samples: Sequence[Sample], noise: float) -> float:
         """Returns the highest total that these samples brought about."""
+        if self.test.is_of_openings:
+            samples = list({sample.readings[0].context: sample for sample in samples}.values())
         return max((self._add(sample, noise) for sample in samples), default=0.0)
 
     def _add(self, sample: Sample, noise: float) -> float:
         test, peak, noise = self.test, 0.0, max(noise, _root_mean_square(_measured([sample])))
-        for reading in sample.readings:
+        for reading in sample.readings[: 1 if test.is_of_openings else None]:
             score = test.score(reading, max(noise, reading.noise or 0.0))
             if sample.is_routed and not test.is_of_chance and score < math.inf:
                 score = min(score, _MOST_IF_ROUTED)
@@ -152,7 +156,7 @@ class _Sum:
         return peak
 
     def _unseen(self, score: float, context: int) -> float:
-        """Rounding errors repeat when a prompt does, so a token in one context counts only once."""
+        """One rounding error moves all the logits of a context, and recurs. So it counts once."""
         if self.test.is_of_chance:
             return score
         before = self._counted.get(context, 0.0)

@@ -1,21 +1,29 @@
 """Replies that span versions, on each kind of model."""
 
 import copy
+import itertools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
+import trio
 from msgspec.structs import replace
 
-from pulse_p2p.api.backend import LogitsNotFinite
+from pulse_p2p.api.backend import LogitsNotFinite, Start
+from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.errors import PulseError
 from pulse_p2p.rollouts.checks import forward, passes
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
+from pulse_p2p.store.home import Home
 from tests.model.following import revoke_after
 from tests.model.models import tiny
+from tests.processes import PATIENCE_S, eventually
 from tests.rollouts.checks.architectures import ARCHITECTURES
-from tests.rollouts.checks.replies import Run, names, request_of
+from tests.rollouts.checks.replies import Run, names, pieces, request_of
 
 TWENTY = {3 * version: version for version in range(20)}
 LONG = request_of(prompt="Once upon a time there was", max_tokens=60)
@@ -66,6 +74,32 @@ def test_a_reply_over_twenty_versions_passes_only_with_its_true_history(run):
     assert run.check(LONG, kept) == run.check(LONG, reread) == Verdict()
     assert run.check(LONG, saying(kept, lambda step: [] if step in TWENTY else None)).fault
     assert run.check(LONG, saying(reread, lambda _: None)).fault
+
+
+@pytest.mark.parametrize("max_batch", [1, 8])
+def test_the_built_in_servers_reply_over_twenty_versions_passes(run, max_batch):
+    home, events, steps = Home(run.training.home), [], itertools.count(1)
+    request, may_switch = replace(LONG, max_tokens=100), threading.Semaphore(0)
+
+    def hold(*_):
+        """Every third step waits until the next switch is queued for the model's thread."""
+        if next(steps) in range(3, 60, 3):
+            may_switch.release()
+            eventually(server._scheduler._thread._work_queue.qsize)
+
+    with closing(ServedModel(home, max_batch=max_batch)) as server, ThreadPoolExecutor(1) as pool:
+        server.switch(home.ledger.line[0])
+        server._live.model.register_forward_hook(hold)
+        made = pool.submit(trio.run, server.run, request, events.append)
+        for version in range(1, 20):
+            assert may_switch.acquire(timeout=PATIENCE_S)
+            server.switch(home.ledger.line[version])
+        made.result()
+    assert [event.version for event in events if isinstance(event, Start)] == list(range(20))
+    for choice in range(request.n):  # only a first piece may have a history: nothing is read again
+        _, *later = (piece for piece in pieces(events) if piece.choice == choice)
+        assert all(piece.read_by is None for piece in later)
+    assert run.check(request, events) == Verdict()
 
 
 def test_a_volunteer_that_only_says_that_it_switched_is_at_fault(run):

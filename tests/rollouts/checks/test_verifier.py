@@ -198,6 +198,13 @@ def test_a_likely_alternative_may_not_be_said_to_be_cut_off(run):
     assert "logprobs" in run.check(request, events).fault
 
 
+def test_one_wrong_position_that_many_choices_share_is_only_a_doubt(run):
+    events = run.answer(request := request_of(n=64, max_tokens=1))
+    for piece in pieces(events):
+        piece.tokens[0].logprob -= 20
+    assert run.check(request, events).doubt
+
+
 def test_a_reply_that_is_cut_at_the_context_passes(run):
     request = request_of(prompt=[5] * 4090, n=1, max_tokens=8)
     events = run.answer(request)

@@ -93,6 +93,15 @@ def test_a_long_reply_is_not_measured_again_for_an_excursion_that_has_died_away(
     assert not judge.suspicion("w").is_alarmed_by(wild + reply(1000), judge.noise)
 
 
+def test_errors_in_the_first_token_add_up_however_long_the_replies_are():
+    def make():
+        (sample,) = reply(1000)
+        sample.readings[0] = sample.readings[0]._replace(gap=10 * NOISE)
+        return [sample]
+
+    assert checks_until_fault(calibrated(), "w", make) < 25
+
+
 def test_a_volunteer_starts_afresh_after_a_fault():
     judge = calibrated()
     assert judge.weigh("w", reply(size=100)).fault
