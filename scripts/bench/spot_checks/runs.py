@@ -1,0 +1,41 @@
+"""Homes with a few versions of a model, kept so that a second run need not make them again."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from pulse_p2p.store.home import Home
+from pulse_p2p.tools.demo.models import load_model
+from tests.model.following import publish_folder
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CHANGED_SHARE, _STEP = 0.01, 0.05  # of the weights in a version, and of each one's size
+
+transformers.logging.disable_progress_bar()
+
+
+def real(name: str) -> tuple[Any, Any]:
+    return load_model(name, torch.bfloat16)
+
+
+@torch.no_grad()
+def published(path: Path, load: Callable[[], tuple[Any, Any]], versions: int = 1) -> Path:
+    """`load` gives the first version and its tokenizer."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        model, tokenizer = load()
+        with tempfile.TemporaryDirectory(dir=path.parent) as root:
+            home, folder = Home.create(Path(root, "home"), []).path, Path(root, "step")
+            for _ in range(versions):
+                model.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+                publish_folder(home, folder)
+                for flat in (weight.view(-1) for weight in model.parameters()):
+                    where = torch.randint(len(flat), (int(_CHANGED_SHARE * len(flat)),))
+                    flat[where] *= 1 + _STEP * torch.randn(len(where))
+            home.rename(path)
+    return path
