@@ -19,10 +19,11 @@ import trio
 from pulse_p2p.common.disk import is_locked, locked
 from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.protocols.policy.pace import Skipping
+from pulse_p2p.store.index import ALIVE_LOCK
 
 T = TypeVar("T")
 
-_CLAIM, _ALIVE = "node.lock", "alive.lock"
+_CLAIM = "node.lock"
 LIVE, FLEET, SPREAD, VOLUNTEERS = "status.json", "fleet.json", "spread.json", "workers.json"
 LASTING = FLEET, SPREAD, VOLUNTEERS  # these outlast the node, and go with the run
 MAX_SPREADS = 1000
@@ -134,12 +135,12 @@ def claim(home: Path, *, wait: bool = False) -> Iterator[None]:
     busy = None if wait else f"{home} is in use by another node; name another --home"
     with locked(home / _CLAIM, busy):
         (home / LIVE).unlink(missing_ok=True)
-        with locked(home / _ALIVE):
+        with locked(home / ALIVE_LOCK):
             yield
 
 
 def is_running(home: Path) -> bool:
-    return is_locked(home / _ALIVE)
+    return is_locked(home / ALIVE_LOCK)
 
 
 def write(path: Path, value: object) -> None:

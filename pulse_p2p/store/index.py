@@ -3,15 +3,19 @@
 Several processes share it. A row is written only once what it describes is durable.
 """
 
+import os
+import shutil
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from pulse_p2p.common.disk import is_locked
 from pulse_p2p.errors import Damaged, NewerFormat, Unavailable
 from pulse_p2p.protocols.records.signed import Record, Span
 from pulse_p2p.store.filesystem import can_share_memory
@@ -19,6 +23,7 @@ from pulse_p2p.store.state import Change, Key
 
 T = TypeVar("T")
 
+ALIVE_LOCK = "alive.lock"  # a node of any release holds this for as long as it runs
 _VERSION = 2
 # This makes a new index, and brings one of format 1 up to date. Running it twice does no harm.
 _SCHEMA = f"""
@@ -71,18 +76,18 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self._path, self._writing = path, threading.Lock()
+        # From Python 3.12, threads that run one statement on one connection get each other's rows.
+        self._reading = threading.Lock()
         self._writer: sqlite3.Connection | None = None
+        self._copied: dict[Path, int] | None = None  # the files' times, if we read from a copy
         with self._explained():
             self._reader = self._connect()
-            ((version,),) = self._query("PRAGMA user_version")
-            if version > _VERSION:
-                raise NewerFormat(f"the home {path.parent}", version)
-            if not can_share_memory(path.parent):  # WAL mode would let two machines corrupt it
-                self._query("PRAGMA journal_mode = DELETE")
-            elif version == 0:
-                self._query("PRAGMA journal_mode = WAL")
-            if version < _VERSION:
-                self._reader.executescript(_SCHEMA)
+            try:
+                self._bring_up_to_date()
+            except sqlite3.OperationalError:
+                if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+                    raise
+                self._read_from_a_copy()
 
     def __del__(self) -> None:
         for connection in filter(None, (self._writer, getattr(self, "_reader", None))):
@@ -91,6 +96,8 @@ class Index:
     @property
     def generation(self) -> int:
         """A number that changes after any write by any process. It is cheap enough to poll."""
+        if self._copied and self._copied != self._file_times():
+            raise Unavailable(f"{self._path} is read-only here, and has changed; open it again")
         return int(self._query("PRAGMA data_version")[0][0])
 
     def records(self, after: int = 0) -> list[tuple[int, bytes, bytes]]:
@@ -163,11 +170,42 @@ class Index:
     def set(self, *changes: Change) -> None:
         self.add((), (), *changes)
 
+    def _bring_up_to_date(self) -> None:
+        db, home = self._reader, self._path.parent
+        ((version,),) = db.execute("PRAGMA user_version")
+        if version > _VERSION:
+            raise NewerFormat(f"the home {home}", version)
+        if 0 < version < _VERSION and is_locked(home / ALIVE_LOCK):  # it could not open format 2
+            raise Unavailable(f"a node of an earlier release is running on {home}; stop it first")
+        if not can_share_memory(home):  # WAL mode would let two machines corrupt it
+            db.execute("PRAGMA journal_mode = DELETE").fetchall()
+        elif version == 0:
+            db.execute("PRAGMA journal_mode = WAL").fetchall()
+        if version < _VERSION:
+            db.executescript(_SCHEMA)
+
+    def _read_from_a_copy(self) -> None:
+        """A backup may be read-only, but SQLite must write to migrate it or to replay its log."""
+        self._reader.close()
+        self._copied = self._file_times()
+        self._reader = self._writer = sqlite3.connect(":memory:", check_same_thread=False)
+        with tempfile.TemporaryDirectory() as folder:
+            for file in self._copied:
+                shutil.copyfile(file, Path(folder, file.name))
+            with closing(sqlite3.connect(Path(folder, self._path.name))) as copy:
+                copy.backup(self._reader)
+        self._bring_up_to_date()
+        self._reader.execute("PRAGMA query_only = ON")
+
+    def _file_times(self) -> dict[Path, int]:
+        logs = (self._path.with_name(self._path.name + end) for end in ("-wal", "-journal"))
+        return {file: file.stat().st_mtime_ns for file in (self._path, *filter(Path.exists, logs))}
+
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
 
     def _query(self, sql: str, *arguments: object) -> list[Any]:
-        with self._explained():
+        with self._reading, self._explained():
             return self._reader.execute(sql, arguments).fetchall()
 
     @contextmanager
