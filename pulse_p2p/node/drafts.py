@@ -1,9 +1,6 @@
-"""Carries out the core's actions on drafts. None syncs, so none needs a thread."""
+"""Carries out the core's actions on drafts."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import trio
 
@@ -18,13 +15,13 @@ _POLL_S, _IDLE_POLL_S = 0.02, 1.0  # with and without a key to publish with
 class Drafts:
     def __init__(self, driver: TrioDriver, storage: Storage) -> None:
         self._driver, self._storage = driver, storage
-        folder = self._folder = DraftFolder(storage.home)
-        folder.clear()  # after a kill
+        self._folder = DraftFolder(storage.home)
+        self._folder.clear()  # after a kill
         driver.performers |= {
             events.OpenDraft: self._open,
-            events.KeepSegment: partial(_try, lambda it: folder.add(it.segment)),
-            events.Promote: partial(_try, lambda it: folder.promote(it.draft, it.patch)),
-            events.DropDrafts: partial(_try, lambda it: folder.clear(it.but)),
+            events.KeepSegment: self._keep,
+            events.Promote: self._promote,
+            events.DropDrafts: self._drop,
         }
 
     async def watch(self) -> None:
@@ -35,7 +32,7 @@ class Drafts:
                     self._driver.tell(events.Drafted(segment))
                 await trio.sleep(_POLL_S if self._is_publisher else _IDLE_POLL_S)
         finally:
-            self._folder.clear()
+            self._drop(events.DropDrafts(but=None))
 
     @property
     def _is_publisher(self) -> bool:
@@ -44,7 +41,12 @@ class Drafts:
     def _open(self, action: events.OpenDraft) -> None:
         self._storage.items[action.draft.item] = DraftItem(self._folder, action.draft)
 
+    def _keep(self, action: events.KeepSegment) -> None:
+        self._storage.chores.add(action.segment.item, partial(self._folder.add, action.segment))
 
-def _try(perform: Callable[[Any], None], action: events.Action) -> None:
-    with suppress(OSError):  # it costs only the head start
-        perform(action)
+    def _promote(self, action: events.Promote) -> None:
+        promote = partial(self._folder.promote, action.draft, action.patch)
+        self._storage.chores.add(action.patch.item, promote)
+
+    def _drop(self, action: events.DropDrafts) -> None:
+        self._storage.chores.add(action.but, partial(self._folder.clear, action.but))

@@ -115,13 +115,13 @@ class Reporter:
         return report
 
     def _find_trouble(self) -> str:
-        sections, home = status.sections(self._path).values(), self._home
+        try:
+            sections = status.sections(self._path).values()
+            error = self._home and self._home.index.get(state.SERVING_ERROR)
+        except (PulseError, OSError):  # such as too many open files; the next look may succeed
+            return self.trouble
         if any(section.is_dropped for section in sections):
             return DROPPED
-        try:
-            error = home and home.index.get(state.SERVING_ERROR)
-        except PulseError:  # which reaches the core as a failure of the store
-            return self.trouble
         return FAILING if error or any(section.trouble for section in sections) else ""
 
     async def _save_fleet(self, neighbours: list[status.Neighbour]) -> None:

@@ -10,6 +10,7 @@ import trio
 
 from pulse_p2p.codec.chain import Chain
 from pulse_p2p.errors import Damaged, PulseError, Unavailable, describe
+from pulse_p2p.node.chores import Chores
 from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.home_thread import HomeThread, write_to
 from pulse_p2p.node.origin import find_origin
@@ -40,6 +41,7 @@ class Storage:
         """`checkpoint` is the user's own copy of some version."""
         self.home = home
         self.items: dict[bytes, Item] = {}
+        self.chores = Chores(driver.nursery)
         self._driver, self._checkpoint = driver, checkpoint
         self._origins: dict[bytes, Snapshot] = {}  # by weights id
         self._scans: dict[bytes, events.Scan] = {}  # those that are running, and still wanted
@@ -96,6 +98,7 @@ class Storage:
         item = self.items[item_id]
 
         async def finish() -> None:
+            await self.chores.wait(item_id)
             with self._writing(peer, item, index):
                 await trio.to_thread.run_sync(item.write, index, envelope)
 
@@ -103,7 +106,7 @@ class Storage:
             item.open(index, envelope)
             behind.add(index, envelope)
             self._driver.tell(events.ChunkStored(peer, item_id, index))
-        elif item.size_bytes(index) > _INLINE_BYTES:
+        elif item.size_bytes(index) > _INLINE_BYTES or self.chores.are_pending(item_id):
             return finish
         else:
             with self._writing(peer, item, index):
@@ -154,6 +157,7 @@ class Storage:
         """A patch is usually complete or not yet begun, and then needs neither task nor thread."""
         home, is_complete = self.home, job.item in self.home.complete
         is_quick = job.blob and isinstance(job.blob.digests, bytes)
+        is_quick = is_quick and not self.chores.are_pending(job.item)
         if is_quick and (is_complete or not home.item_path(job.item).exists()):
             self._opened.add(item := self.items.setdefault(job.item, self._open(job)))
             count = item.chunk_count
@@ -169,6 +173,7 @@ class Storage:
                 raise Unavailable("it is no longer shared")
             return not item.has(index)
 
+        await self.chores.wait(job.item)
         try:
             item = self.items.get(job.item) or await in_thread(partial(self._open, job))
         except (Damaged, FileNotFoundError):  # in an item that holds the hashes of this one
@@ -195,11 +200,14 @@ class Storage:
         self._scans.pop(action.item, None)
 
     def _discard(self, action: events.Discard) -> None:
-        for item in self._opened:
-            if item.id == action.item:
-                item.file.retire()
-        with suppress(OSError):  # pruning will delete it
+        files = [item.file for item in self._opened if item.id == action.item]
+
+        def delete() -> None:
+            for file in files:
+                file.retire()
             self.home.item_path(action.item).unlink()
+
+        self.chores.add(action.item, delete)
 
     async def _save(self, job: events.Save) -> None:
         await write_to(self.home, partial(guestlist.save, self.home, job.records, sync=job.sync))

@@ -11,6 +11,7 @@ import trio
 
 from pulse_p2p.codec.envelope import pack
 from pulse_p2p.common.formats import digest_of
+from pulse_p2p.node.driver import TrioDriver
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.core import discovery, events
 from pulse_p2p.protocols.records.metainfo import Metainfo
@@ -88,3 +89,28 @@ async def test_a_discarded_item_stays_gone_though_a_write_was_pending(tmp_path, 
             await finish()
     assert not home.item_path(blob.item).exists()
     assert told == []
+
+
+async def test_a_slow_deletion_stalls_no_link_and_the_item_is_then_fetched_afresh(
+    tmp_path, monkeypatch
+):
+    home, told, chunk = Home(Run(tmp_path).path), [], bytes(range(256)) * 16
+    blob = Metainfo(len(chunk), len(chunk), digest_of(chunk))
+    home.item_path(blob.item).write_bytes(chunk)
+    is_deleting, may_finish = threading.Event(), threading.Event()
+
+    def unlink(path, real=os.unlink):
+        is_deleting.set()
+        assert may_finish.wait(10)
+        real(path)
+
+    monkeypatch.setattr(os, "unlink", unlink)
+    async with trio.open_nursery() as nursery:
+        driver = TrioDriver(Mock(), nursery)
+        driver.tell = told.append
+        Storage(driver, home, None)
+        driver.performers[events.Discard](events.Discard(blob.item))
+        driver.performers[events.Scan](events.Scan(blob.item, Mock(), blob))
+        await until(is_deleting.is_set)
+        may_finish.set()
+    assert [scanned.missing for scanned in told] == [{0}]
