@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption, option
 from pulse_p2p.cli.output import note, print_json, print_table
 from pulse_p2p.common.units import parse_duration
 from pulse_p2p.errors import BadInput, printable
@@ -20,8 +20,8 @@ _WHEN = "A date or time such as 2027-01-31, or how long ago, such as 7d."
 
 def credits(
     home: HomeOption = DEFAULT_HOME,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help=_WHEN)] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Not included.")] = None,
+    since: Annotated[str | None, option("WHEN", _WHEN)] = None,
+    until: Annotated[str | None, option("WHEN", "Not included.")] = None,
     json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:

@@ -4,20 +4,14 @@ import time
 from contextlib import suppress
 from typing import Annotated
 
-import typer
-
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption, option
 from pulse_p2p.cli.output import note, print_json
 
 
 def dashboard(
     home: HomeOption = DEFAULT_HOME,
-    port: Annotated[
-        int, typer.Option(metavar="P", min=0, max=65535, help="The port; 0 picks a free one.")
-    ] = 8470,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The address to serve on.")
-    ] = "127.0.0.1",
+    port: Annotated[int, option("P", "The port; 0 picks a free one.", min=0, max=65535)] = 8470,
+    host: Annotated[str, option("ADDRESS", "The address to serve on.")] = "127.0.0.1",
     json: JsonOption = False,
 ) -> None:
     """Serve a live, read-only web page about this node. On the publisher, it shows the fleet."""

@@ -3,8 +3,7 @@
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from pulse_p2p.cli.options import option
 from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.errors import printable
 
@@ -35,10 +34,9 @@ What to try next (after scripts/demo, first run `. .venv/bin/activate`):
 
 def demo(
     model: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="Train this Hugging Face model or folder instead."),
+        str | None, option("ID", "Train this Hugging Face model or folder instead.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to train.")] = 12,
+    steps: Annotated[int, option("N", "How many steps to train.", min=1)] = 12,
 ) -> None:
     """Train a small model on rollouts from three volunteers. All run on this machine."""
     from rich.console import Console

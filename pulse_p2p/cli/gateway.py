@@ -13,6 +13,7 @@ from pulse_p2p.cli.options import (
     HostOption,
     ModelNameOption,
     PortOption,
+    option,
 )
 from pulse_p2p.cli.output import note
 from pulse_p2p.common.units import parse_duration
@@ -27,26 +28,15 @@ def gateway(
     api_key: ApiKeyOption = None,
     model_name: ModelNameOption = "pulse-p2p",
     check: Annotated[
-        float,
-        typer.Option(
-            metavar="SHARE", min=0, max=1, help="Check this share of replies; 0 for none."
-        ),
+        float, option("SHARE", "Check this share of replies; 0 for none.", min=0, max=1)
     ] = 0.1,
     device: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME", help="For checks; repeatable. Default: a GPU with room, or cpu."
-        ),
+        option("NAME", "For checks; repeatable. Default: a GPU with room, or cpu."),
     ] = None,
-    max_lag: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Use volunteers at most N versions behind.")
-    ] = 2,
-    max_wait: Annotated[
-        str, typer.Option(metavar="DURATION", help="How long to wait for such a volunteer.")
-    ] = "60s",
-    max_queue: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Refuse requests once this many wait.")
-    ] = 4096,
+    max_lag: Annotated[int, option("N", "Use volunteers at most N versions behind.", min=0)] = 2,
+    max_wait: Annotated[str, option("DURATION", "How long to wait for such a volunteer.")] = "60s",
+    max_queue: Annotated[int, option("N", "Refuse requests once this many wait.", min=1)] = 4096,
     named_only: Annotated[
         bool, typer.Option("--named-only", help="Give work only to nodes with a named invite.")
     ] = False,

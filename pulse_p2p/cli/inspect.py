@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pulse_p2p.cli.checkpoints import open_checkpoint
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption, option
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.common.paths import expanded
 from pulse_p2p.common.units import show_bytes
@@ -23,8 +23,7 @@ def inspect(
     ] = None,
     home: HomeOption = DEFAULT_HOME,
     old: Annotated[
-        str | None,
-        typer.Option(metavar="CHECKPOINT", help="What PATCH applies to, for full counts."),
+        str | None, option("CHECKPOINT", "What PATCH applies to, for full counts.")
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
     json: JsonOption = False,

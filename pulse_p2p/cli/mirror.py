@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, option
 from pulse_p2p.cli.output import note, showing_progress
 from pulse_p2p.cli.runs import OwnerKeyOption, note_joinable
 
@@ -37,10 +37,8 @@ def mirror(
 
 def mirrors(
     home: HomeOption = DEFAULT_HOME,
-    add: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="Where a mirror is served. Repeatable.")
-    ] = None,
-    remove: Annotated[list[str] | None, typer.Option(metavar="URL", help="Repeatable.")] = None,
+    add: Annotated[list[str] | None, option("URL", "Where a mirror is served. Repeatable.")] = None,
+    remove: Annotated[list[str] | None, option("URL", "Repeatable.")] = None,
     owner_key: OwnerKeyOption = None,
 ) -> None:
     """List or change the mirrors that the run names."""

@@ -14,7 +14,7 @@ from pulse_p2p.cli.options import (
     HostCopyOption,
     MinIntervalOption,
     WorkOption,
-    folder_option,
+    option,
 )
 from pulse_p2p.cli.output import note
 from pulse_p2p.cli.steer import print_invitees
@@ -29,36 +29,30 @@ from pulse_p2p.store import state
 def node(
     options: NodeOptions,
     out: Annotated[
-        Path | None, folder_option("Keep DIR/current at the newest version's folder.")
+        Path | None, option("DIR", "Keep DIR/current at the newest version's folder.")
     ] = None,
     on_update: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Run by the shell after each switch.")
+        str | None, option("COMMAND", "Run by the shell after each switch.")
     ] = None,
     on_withdraw: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Run by the shell if a version is withdrawn."),
+        str | None, option("COMMAND", "Run by the shell if a version is withdrawn.")
     ] = None,
     min_interval: MinIntervalOption = "0",
     allow_code: AllowCodeOption = False,
     engine: Annotated[
-        str | None,
-        typer.Option(
-            metavar="|".join(external.names()), help="Keep this engine at the newest version."
-        ),
+        str | None, option("|".join(external.names()), "Keep this engine at the newest version.")
     ] = None,
     engine_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="Default: its usual port on 127.0.0.1.")
+        str | None, option("URL", "Default: its usual port on 127.0.0.1.")
     ] = None,
     engine_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Its admin key; or PULSE_P2P_ENGINE_KEY.")
+        str | None, option("KEY", "Its admin key; or PULSE_P2P_ENGINE_KEY.")
     ] = None,
     engine_api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="Its clients' key; or PULSE_P2P_ENGINE_API_KEY."),
+        str | None, option("KEY", "Its clients' key; or PULSE_P2P_ENGINE_API_KEY.")
     ] = None,
     engine_dir: Annotated[
-        Path | None,
-        folder_option("Where it reads weights, without --out. Default: H/engine."),
+        Path | None, option("DIR", "Where it reads weights, without --out. Default: H/engine.")
     ] = None,
     on_switch: Annotated[
         OnSwitch, typer.Option(help="Whether requests in flight finish first, or go on after it.")
@@ -66,9 +60,7 @@ def node(
     drain: DrainOption = "30s",
     host_copy: HostCopyOption = None,
     work: WorkOption = False,
-    max_batch: Annotated[
-        int, typer.Option(metavar="N", min=1, max=1024, help="With --work: choices at once.")
-    ] = 64,
+    max_batch: Annotated[int, option("N", "With --work: choices at once.", min=1, max=1024)] = 64,
 ) -> None:
     """Follow and seed a run, until Ctrl-C or SIGTERM. Can keep a folder or an engine up to date."""
     from pulse_p2p.cli.running import running
@@ -128,8 +120,7 @@ def invite(
         ),
     ] = None,
     expires: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="How long it waits to be used, such as 7d."),
+        str | None, option("DURATION", "How long it waits to be used, such as 7d.")
     ] = None,
     list_: Annotated[bool, typer.Option("--list", help="Show the named invites instead.")] = False,
 ) -> None:

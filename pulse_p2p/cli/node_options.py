@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption, option
 from pulse_p2p.cli.runs import KeepAllOption, MaxDiskOption
 from pulse_p2p.errors import BadInput
 
@@ -37,34 +37,30 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
     options = {p.opts[0].lstrip("-"): p for p in context.command.params if p.name != "config"}
     context.default_map = {}
     for key, value in table.items():
-        if not (option := options.get(key.replace("_", "-"))) or not option.name:
+        if not (setting := options.get(key.replace("_", "-"))) or not setting.name:
             close = difflib.get_close_matches(key, options, 1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise BadInput(f"{path} has the unknown setting {key!r}{hint}")
-        values = value if option.multiple and isinstance(value, list) else [value]
+        values = value if setting.multiple and isinstance(value, list) else [value]
         if any(isinstance(each, list | dict) for each in values):
             raise BadInput(f"{path} must give {key!r} one value")
         texts = [str(each) for each in values]
-        context.default_map[option.name] = texts if option.multiple else texts[0]
-
-
-def _option(metavar: str, help_text: str) -> Any:
-    return typer.Option(metavar=metavar, help=help_text)
+        context.default_map[setting.name] = texts if setting.multiple else texts[0]
 
 
 @dataclass
 class NodeOptions:
     home: HomeOption = DEFAULT_HOME
-    join: Annotated[str | None, _option("INVITE", "An invite, or a file that holds one.")] = None
+    join: Annotated[str | None, option("INVITE", "An invite, or a file that holds one.")] = None
     listen: Annotated[
         list[str] | None,
-        _option("MULTIADDR", "Where to listen, or 'none'. Default: all IPv4, on the home's port."),
+        option("MULTIADDR", "Where to listen, or 'none'. Default: all IPv4, on the home's port."),
     ] = None
     announce: Annotated[
-        list[str] | None, _option("MULTIADDR", "An outside address that leads here.")
+        list[str] | None, option("MULTIADDR", "An outside address that leads here.")
     ] = None
-    mirror: Annotated[list[str] | None, _option("URL", "For when peers are slow or gone.")] = None
-    have: Annotated[str | None, _option("CHECKPOINT", "Weights that need not be fetched.")] = None
+    mirror: Annotated[list[str] | None, option("URL", "For when peers are slow or gone.")] = None
+    have: Annotated[str | None, option("CHECKPOINT", "Weights that need not be fetched.")] = None
     origin: Annotated[
         bool | None,
         typer.Option(
@@ -72,24 +68,23 @@ class NodeOptions:
         ),
     ] = None
     max_up: Annotated[
-        str | None, _option("RATE", "Cap uploads, such as 10Mb/s, or 'none'. Remembered.")
+        str | None, option("RATE", "Cap uploads, such as 10Mb/s, or 'none'. Remembered.")
     ] = None
-    max_down: Annotated[str | None, _option("RATE", "Cap downloads, or 'none'. Remembered.")] = None
+    max_down: Annotated[str | None, option("RATE", "Cap downloads, or 'none'. Remembered.")] = None
     monthly_data: Annotated[
-        str | None,
-        _option("SIZE", "Data for a month, up and down together, or 'none'. Remembered."),
+        str | None, option("SIZE", "Data for a month, up and down together, or 'none'. Remembered.")
     ] = None
     every: Annotated[
-        int | None, _option("N", "Follow every Nth version. Default: as many as the link allows.")
+        int | None, option("N", "Follow every Nth version. Default: as many as the link allows.")
     ] = None
     upload: Annotated[
         bool | None, typer.Option("--upload/--no-upload", help="Give chunks to peers. Remembered.")
     ] = None
     max_disk: MaxDiskOption = None
     keep_all: KeepAllOption = None
-    name: Annotated[
-        str | None, _option("NAME", "The name that the publisher sees. Remembered.")
-    ] = None
+    name: Annotated[str | None, option("NAME", "The name that the publisher sees. Remembered.")] = (
+        None
+    )
     report: Annotated[
         bool | None,
         typer.Option("--report/--no-report", help="Tell the publisher our versions. Remembered."),
@@ -98,11 +93,10 @@ class NodeOptions:
         bool, typer.Option("--exit-at-end", help="Exit with the last version, once the run ends.")
     ] = False
     metrics: Annotated[
-        str | None, _option("[HOST:]PORT", "Serve /metrics and /health; on loopback by default.")
+        str | None, option("[HOST:]PORT", "Serve /metrics and /health; on loopback by default.")
     ] = None
     config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="TOML settings.", is_eager=True, callback=_read_config),
+        Path | None, option("FILE", "TOML settings.", is_eager=True, callback=_read_config)
     ] = None
     json: JsonOption = False
 
@@ -123,7 +117,7 @@ def with_node_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _with_variable(parameter: inspect.Parameter) -> inspect.Parameter:
-    kind, option = get_args(parameter.annotation)
-    option = copy.copy(option)
-    option.envvar, option.show_envvar = f"PULSE_P2P_{parameter.name.upper()}", False
-    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])
+    kind, info = get_args(parameter.annotation)
+    info = copy.copy(info)
+    info.envvar, info.show_envvar = f"PULSE_P2P_{parameter.name.upper()}", False
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, info])

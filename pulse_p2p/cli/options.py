@@ -25,6 +25,12 @@ try:
 except RuntimeError:  # this user has no home folder, which matters only if --home is not given
     DEFAULT_HOME = Path("~/.local/share/pulse-p2p")
 
+
+def option(metavar: str, help_text: str, **rules: Any) -> Any:
+    """An option that takes a value, which `--help` calls `metavar`."""
+    return typer.Option(metavar=metavar, help=help_text, **rules)
+
+
 HomeOption = Annotated[
     Path,
     typer.Option(
@@ -34,36 +40,25 @@ HomeOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputOption = Annotated[Path, typer.Option("-o", "--output", help="What to create.")]
 IncludeOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATTERN", help="Also take the folder's files that match, such as code."),
+    list[str] | None, option("PATTERN", "Also take the folder's files that match, such as code.")
 ]
 AllowCodeOption = Annotated[
     bool, typer.Option("--allow-code", help="Write files that may be code or pickles.")
 ]
 
 
-def folder_option(help_text: str, metavar: str = "DIR") -> object:
-    return typer.Option(metavar=metavar, help=help_text)
-
-
 DrainOption = Annotated[
-    str, typer.Option(metavar="DURATION", help="How long requests in flight have before a switch.")
+    str, option("DURATION", "How long requests in flight have before a switch.")
 ]
-MinIntervalOption = Annotated[
-    str, typer.Option(metavar="DURATION", help="Switch at most this often, such as 10min.")
-]
+MinIntervalOption = Annotated[str, option("DURATION", "Switch at most this often, such as 10min.")]
 WorkOption = Annotated[bool, typer.Option("--work", help="Generate for the run's gateway.")]
 HostCopyOption = Annotated[
-    Path | None, folder_option("Keep the host copy of the weights in a file here, not in memory.")
+    Path | None, option("DIR", "Keep the host copy of the weights in a file here, not in memory.")
 ]
-PortOption = Annotated[
-    int, typer.Option(metavar="P", min=0, max=65535, help="The API's port; 0 picks a free one.")
-]
-HostOption = Annotated[str, typer.Option(metavar="ADDRESS", help="The API's address.")]
-ApiKeyOption = Annotated[
-    str | None, typer.Option(metavar="KEY", help="Required of clients; or PULSE_P2P_API_KEY.")
-]
-ModelNameOption = Annotated[str, typer.Option(metavar="NAME", help="Shown to clients.")]
+PortOption = Annotated[int, option("P", "The API's port; 0 picks a free one.", min=0, max=65535)]
+HostOption = Annotated[str, option("ADDRESS", "The API's address.")]
+ApiKeyOption = Annotated[str | None, option("KEY", "Required of clients; or PULSE_P2P_API_KEY.")]
+ModelNameOption = Annotated[str, option("NAME", "Shown to clients.")]
 
 
 def parse_option(name: str, text: str | None, parse: Callable[[str], T]) -> T | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pulse_p2p.cli.checkpoints import note_skipped
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption, folder_option
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, IncludeOption, JsonOption, option
 from pulse_p2p.cli.output import note, print_json, showing_progress
 from pulse_p2p.cli.runs import manifest_facts, manifest_line
 from pulse_p2p.common.units import show_bytes
@@ -29,26 +29,22 @@ def publish(
     home: HomeOption = DEFAULT_HOME,
     step: Annotated[int | None, typer.Option(min=0, help="The trainer's step, as a label.")] = None,
     watch: Annotated[
-        Path | None, folder_option("Publish each numbered checkpoint that appears in DIR.")
+        Path | None, option("DIR", "Publish each numbered checkpoint that appears in DIR.")
     ] = None,
     marker: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="What marks a watched one as finished, or 'none'."),
+        str | None, option("FILE", "What marks a watched one as finished, or 'none'.")
     ] = None,
     dtype: Annotated[
         Cast | None, typer.Option(case_sensitive=False, help="Cast the weights on the way.")
     ] = None,
     keep_fp32: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Tensors that --dtype leaves alone.")
+        list[str] | None, option("PATTERN", "Tensors that --dtype leaves alone.")
     ] = None,
     base_every: Annotated[
-        int | None, typer.Option(min=1, max=512, help="Mark a base every N versions.", metavar="N")
+        int | None, option("N", "Mark a base every N versions.", min=1, max=512)
     ] = None,
     origin: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HF_ID", help="The model that the run began from, or 'none'. Remembered."
-        ),
+        str | None, option("HF_ID", "The model that the run began from, or 'none'. Remembered.")
     ] = None,
     include: IncludeOption = None,
     allow_partial: Annotated[

@@ -13,6 +13,7 @@ from pulse_p2p.cli.options import (
     HomeOption,
     JsonOption,
     OutputOption,
+    option,
     parse_option,
 )
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
@@ -24,8 +25,7 @@ if TYPE_CHECKING:
     from pulse_p2p.protocols.records.signed import Manifest
 
 MaxDiskOption = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Keep less history above this size, or 'none'. Remembered."),
+    str | None, option("SIZE", "Keep less history above this size, or 'none'. Remembered.")
 ]
 KeepAllOption = Annotated[
     bool | None, typer.Option("--keep-all/--no-keep-all", help="Archive every version. Remembered.")
@@ -36,11 +36,9 @@ OwnerKeyOption = Annotated[Path | None, typer.Option(help="If it is not in the h
 def init(
     home: HomeOption = DEFAULT_HOME,
     bootstrap: Annotated[
-        list[str] | None, typer.Option(metavar="MULTIADDR", help="A bootstrap node, for invites.")
+        list[str] | None, option("MULTIADDR", "A bootstrap node, for invites.")
     ] = None,
-    mirror: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="Where a mirror will be served.")
-    ] = None,
+    mirror: Annotated[list[str] | None, option("URL", "Where a mirror will be served.")] = None,
     private: Annotated[
         bool, typer.Option("--private", help="Admit only those who have an invite.")
     ] = False,
@@ -101,9 +99,7 @@ def checkout(
     output: OutputOption,
     version: Annotated[int | None, typer.Argument(help="The newest held, by default.")] = None,
     home: HomeOption = DEFAULT_HOME,
-    step: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="The newest version with this step.")
-    ] = None,
+    step: Annotated[int | None, option("N", "The newest version with this step.", min=0)] = None,
     start: Annotated[
         str | None,
         typer.Option("--from", metavar="CHECKPOINT", help="An earlier version to start from."),
@@ -150,10 +146,7 @@ def rotate_key(
     home: HomeOption = DEFAULT_HOME,
     owner_key: OwnerKeyOption = None,
     after: Annotated[
-        str | None,
-        typer.Option(
-            metavar="VERSION|HASH|none", help="The last manifest to keep; the head by default."
-        ),
+        str | None, option("VERSION|HASH|none", "The last manifest to keep; the head by default.")
     ] = None,
 ) -> None:
     """Replace the publishing key. This starts a new epoch, and revokes the old key."""

@@ -17,6 +17,7 @@ from pulse_p2p.cli.options import (
     MinIntervalOption,
     ModelNameOption,
     WorkOption,
+    option,
 )
 from pulse_p2p.common.units import parse_duration
 from pulse_p2p.engines.choices import OnSwitch
@@ -37,34 +38,27 @@ def serve(
     options: NodeOptions,
     port: Annotated[
         int | None,
-        typer.Option(
-            metavar="P",
-            min=0,
-            max=65535,
-            help="The API's port. Default: 8000, or a free one if that is taken.",
+        option(
+            "P", "The API's port. Default: 8000, or a free one if that is taken.", min=0, max=65535
         ),
     ] = None,
     host: HostOption = "127.0.0.1",
     api_key: ApiKeyOption = None,
     model_name: ModelNameOption = "pulse-p2p",
     device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Such as cpu or cuda:1. Default: the best.")
+        str | None, option("NAME", "Such as cpu or cuda:1. Default: the best.")
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="What the model computes in.")] = Dtype.AUTO,
     max_batch: Annotated[
-        int, typer.Option(metavar="N", min=1, max=1024, help="Generate this many choices at once.")
+        int, option("N", "Generate this many choices at once.", min=1, max=1024)
     ] = 32,
-    max_queue: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Refuse requests once this many wait.")
-    ] = 64,
+    max_queue: Annotated[int, option("N", "Refuse requests once this many wait.", min=0)] = 64,
     on_switch: Annotated[
         OnSwitch,
         typer.Option(help="Whether direct requests finish before a switch, or go on after it."),
     ] = OnSwitch.DRAIN,
     drain: DrainOption = "30s",
-    pin: Annotated[
-        int | None, typer.Option(metavar="VERSION", min=0, help="Serve only this version.")
-    ] = None,
+    pin: Annotated[int | None, option("VERSION", "Serve only this version.", min=0)] = None,
     min_interval: MinIntervalOption = "0",
     host_copy: HostCopyOption = None,
     work: WorkOption = False,

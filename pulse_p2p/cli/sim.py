@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli.options import JsonOption, folder_option
+from pulse_p2p.cli.options import JsonOption, option
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.errors import BadInput, Unavailable, printable
 
@@ -17,38 +17,29 @@ def sim(
         typer.Argument(help="A TOML file or a preset. Leave it out to list the presets."),
     ] = None,
     nodes: Annotated[int | None, typer.Option(help="How many, besides the publisher.")] = None,
-    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 30MB.")] = None,
-    loss: Annotated[str | None, typer.Option(metavar="SHARE", help="Such as 1%.")] = None,
-    rtt: Annotated[str | None, typer.Option(metavar="TIME", help="100ms, or 20-200ms.")] = None,
-    up: Annotated[str | None, typer.Option(metavar="RATE", help="Every node's: 20Mb/s.")] = None,
-    down: Annotated[str | None, typer.Option(metavar="RATE", help="Every node's.")] = None,
-    tcp: Annotated[
-        str | None, typer.Option(metavar="cubic|bbr|reno", help="The TCP model; cubic unless set.")
-    ] = None,
+    patch: Annotated[str | None, option("SIZE", "Such as 30MB.")] = None,
+    loss: Annotated[str | None, option("SHARE", "Such as 1%.")] = None,
+    rtt: Annotated[str | None, option("TIME", "100ms, or 20-200ms.")] = None,
+    up: Annotated[str | None, option("RATE", "Every node's: 20Mb/s.")] = None,
+    down: Annotated[str | None, option("RATE", "Every node's.")] = None,
+    tcp: Annotated[str | None, option("cubic|bbr|reno", "The TCP model; cubic unless set.")] = None,
     line: Annotated[
-        str | None,
-        typer.Option(metavar="KIND", help="Every node's: cable, fibre, dsl, mobile or satellite."),
+        str | None, option("KIND", "Every node's: cable, fibre, dsl, mobile or satellite.")
     ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace any other key.")
     ] = None,
     home: Annotated[
-        Path | None, folder_option("Take the sizes from this run's newest patches.", metavar="H")
+        Path | None, option("H", "Take the sizes from this run's newest patches.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")] = 0,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many to run, from --seed.")] = 1,
-    sweep: Annotated[
-        str | None, typer.Option(metavar="KEY=A,B,...", help="Such as loss=0%,1%,5%.")
-    ] = None,
+    sweep: Annotated[str | None, option("KEY=A,B,...", "Such as loss=0%,1%,5%.")] = None,
     least: Annotated[
         str | None,
-        typer.Option(
-            metavar="KEY", help="Find the least publisher.up, up, down or interval that keeps up."
-        ),
+        option("KEY", "Find the least publisher.up, up, down or interval that keeps up."),
     ] = None,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write an HTML report.")
-    ] = None,
+    report: Annotated[Path | None, option("FILE", "Write an HTML report.", dir_okay=False)] = None,
     json: JsonOption = False,
 ) -> None:
     """Simulate a swarm on slow, lossy links."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pulse_p2p.cli.options import JsonOption
+from pulse_p2p.cli.options import JsonOption, option
 from pulse_p2p.cli.output import note, print_json, print_table, showing_progress
 from pulse_p2p.cli.publish import Cast
 from pulse_p2p.common.units import parse_duration, show_bytes, show_duration, show_rate
@@ -26,13 +26,9 @@ def sparsity(
     dtype: Annotated[
         Cast | None, typer.Option(case_sensitive=False, help="Cast the weights first.")
     ] = None,
-    interval: Annotated[
-        str, typer.Option(metavar="TIME", help="From one of these checkpoints to the next.")
-    ] = "60s",
-    nodes: Annotated[int, typer.Option(metavar="N", help="How many would follow the run.")] = 100,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw a PNG, SVG or PDF.")
-    ] = None,
+    interval: Annotated[str, option("TIME", "From one of these checkpoints to the next.")] = "60s",
+    nodes: Annotated[int, option("N", "How many would follow the run.")] = 100,
+    plot: Annotated[Path | None, option("FILE", "Draw a PNG, SVG or PDF.", dir_okay=False)] = None,
     json: JsonOption = False,
 ) -> None:
     """Measure a run's changes, patches and bandwidth."""
