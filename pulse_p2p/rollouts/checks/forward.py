@@ -16,7 +16,7 @@ import transformers
 from pulse_p2p.engines.builtin.widening import widened
 from pulse_p2p.rollouts.checks.tracks import long_ropes, rope_boundary
 
-SLICE_TOKENS = 256  # each has a row of logits, which is as long as the vocabulary
+SLICE_TOKENS = 512  # each has a row of logits, which is as long as the vocabulary
 _OF_A_MIXTURE = re.compile("expert|router|moe")
 
 
