@@ -27,7 +27,7 @@ if __name__ == "__main__":  # TRL computes rewards in a second process, which im
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         reward_funcs=[right, brief],
         args=AsyncGRPOConfig(
-            max_steps=20, learning_rate=1e-5, max_completion_length=16, token_budget=256, bf16=False
+            max_steps=20, learning_rate=2e-5, max_completion_length=16, token_budget=384, bf16=False
         ),
         train_dataset=Dataset.from_list(sums).shuffle(seed=0),
         callbacks=[callback],

@@ -9,12 +9,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+
+pytest.importorskip("trl", minversion="1.21")
+
 from datasets import Dataset
+from peft import LoraConfig
 from trl import AsyncGRPOConfig, chat_template_utils
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TreeRow, unpad_tree
 
 from pulse_p2p import AsyncGRPOTrainer, PublishCallback, PulseError, Rollouts
 from pulse_p2p.rollouts.client.tally import Provenance
+from pulse_p2p.store.home import Home
 from pulse_p2p.trainers.trl.cpu import use_portable_attention
 from pulse_p2p.trainers.trl.loop import Sample
 from pulse_p2p.trainers.trl.samples import Samples
@@ -140,6 +145,17 @@ def test_an_episodes_turns_share_a_session_and_its_reward(tmp_path):
         assert f"<tool_response>\n{rewards[first['id']][0]:g}\n" in tokenizer.decode(
             second["prompt"]
         )
+
+
+@pytest.mark.slow
+def test_an_adapter_is_published_merged(tmp_path):
+    callback = PublishCallback(tmp_path / "run", listen=LOOPBACK, gateway={"check": 0})
+    lora, texts = LoraConfig(target_modules="all-linear"), [f"{n} + 2 =" for n in range(8)]
+    with callback.publisher, volunteer(tmp_path / "ann", callback.publisher.invite):
+        trainer = new_trainer(tmp_path, callback, texts, {"max_staleness": 0}, peft_config=lora)
+        trainer.train()
+    assert len({Home(tmp_path / "run").require(version).weights_id for version in range(3)}) == 3
+    assert trainer.state.log_history[1]["pulse/staleness_max"] == 0
 
 
 def test_what_it_cannot_work_with_is_refused_by_name(tmp_path):

@@ -37,6 +37,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
     """
 
     loop_cls = SwarmLoop
+    _rollout_loop_kwargs: dict[str, Any]
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
         self._callback = PublishCallback.among(given.get("callbacks"), "AsyncGRPOTrainer")
         if not issubclass(self.loop_cls, SwarmLoop):
             raise BadInput("`loop_cls` must derive from pulse_p2p.AsyncGRPOTrainer.loop_cls")
-        self._client = {"url": url, "api_key": api_key, "timeout_s": timeout_s}
+        self._client: dict[str, Any] = {"url": url, "api_key": api_key, "timeout_s": timeout_s}
         self._samples: Samples | None = None  # on the main process, while it trains
         self._rollout_loop_kwargs = {**self._rollout_loop_kwargs, "client": self._client}
         with ExitStack() as stack:

@@ -27,7 +27,7 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """The tensors are (1, heads, tokens, width). The result has its tokens before its heads."""
     if "tree_kv_index" not in options:  # as when a callback runs the model itself
-        attend = AttentionInterface()["sdpa"]
+        attend = AttentionInterface()["sdpa"]  # type: ignore[no-untyped-call]
         return attend(module, query, key, value, None, **options)[0], None
     for name in ("softcap", "indices", "position_bias"):
         if options.get(name) is not None:
