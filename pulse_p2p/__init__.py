@@ -52,6 +52,12 @@ if not TYPE_CHECKING:  # to a type checker, it would make every name seem to exi
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from pulse_p2p.common.releases import require_supported
+
+        if _MODULES[name].startswith(("model.", "publishing.", "trainers.")):
+            require_supported("transformers")
+        if name == "AsyncGRPOTrainer":  # before an import fails on an older TRL
+            require_supported("trl", ">=1.21,<1.22", needer=name)
         try:
             return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
         except ModuleNotFoundError as error:

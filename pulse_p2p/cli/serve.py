@@ -19,6 +19,7 @@ from pulse_p2p.cli.options import (
     WorkOption,
     option,
 )
+from pulse_p2p.common.releases import require_supported
 from pulse_p2p.common.units import parse_duration
 from pulse_p2p.engines.choices import OnSwitch
 from pulse_p2p.errors import Unavailable
@@ -76,6 +77,7 @@ def serve(
     drain_s, min_interval_s = parse_duration(drain), parse_duration(min_interval)
     if not (find_spec("torch") and find_spec("transformers")):
         raise Unavailable("serve needs torch and transformers: pip install 'pulse-p2p[torch]'")
+    require_supported("transformers")
     if pin is not None:
         options.every = 1  # or a span could pass over that version
     api = Api(model_name, key=api_key, max_requests=max_batch + max_queue)

@@ -9,20 +9,19 @@ from importlib.metadata import PackageNotFoundError, version
 from pulse_p2p.errors import Unavailable
 
 RANGES = {
-    "transformers": ">=5.27.1",
-    "trl": ">=1.21,<1.22",  # `AsyncGRPOTrainer` overrides private methods, so each release is run
+    "transformers": ">=5.9",
+    "trl": ">=1.20,<1.22",  # `AsyncGRPOTrainer` overrides private methods, so each release is run
 }
 
 
-def require_supported(name: str) -> None:
-    """A library that is not installed is left for its import to report."""
+def require_supported(name: str, wanted: str | None = None, *, needer: str = "pulse-p2p") -> None:
+    """`wanted` narrows the range. A library that is missing is left for its import to report."""
+    wanted = wanted or RANGES[name]
     try:
         found = version(name)
     except PackageNotFoundError:
         return
     from packaging.specifiers import SpecifierSet  # both libraries depend on it
 
-    if not SpecifierSet(RANGES[name]).contains(found, prereleases=True):
-        raise Unavailable(
-            f"pulse-p2p does not support {name} {found}: pip install '{name}{RANGES[name]}'"
-        )
+    if not SpecifierSet(wanted).contains(found, prereleases=True):
+        raise Unavailable(f"{needer} does not support {name} {found}: pip install '{name}{wanted}'")

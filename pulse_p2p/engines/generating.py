@@ -22,6 +22,7 @@ from pulse_p2p.api.backend import (
 )
 from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.api.requests import Generation
+from pulse_p2p.common.releases import require_supported
 from pulse_p2p.engines.engine import Engine, label_of
 from pulse_p2p.engines.job import POLL_S, Job, Look
 from pulse_p2p.engines.stints import Phase, Stint
@@ -37,6 +38,7 @@ class EngineBackend:
     def __init__(self, home: Path, engine: Callable[[], Engine | None]) -> None:
         if not find_spec("transformers"):
             raise Unavailable("--work needs transformers to tokenize: pip install transformers")
+        require_supported("transformers")
         self._engine, self._small_files = engine, SmallFiles(home)
         self._looking, self._looked_at = trio.Lock(), -math.inf
         self._last_look: Look | None = None

@@ -9,6 +9,7 @@ import trio
 
 from pulse_p2p.api import asgi
 from pulse_p2p.api.app import Api
+from pulse_p2p.common.releases import require_supported
 from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node import status
@@ -47,6 +48,7 @@ def _verifier(home: Path, settings: GatewaySettings) -> Checker | None:
             "checking replies needs torch and transformers: pip install 'pulse-p2p[torch]', "
             "or take volunteers at their word with --check 0"
         )
+    require_supported("transformers")
     verifier = VerifierProcess(home, settings.devices, settings.max_lag)
     with ExitStack() as undo:
         undo.callback(verifier.close)
