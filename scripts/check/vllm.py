@@ -232,7 +232,9 @@ async def drive(root: Path, training: Training, server: Server) -> None:
 
 def work(root: Path, server: Server, stack: ExitStack) -> None:
     def start(home: Path, *flags: object, **options: str) -> NodeProcess:
-        return stack.enter_context(closing(NodeProcess(home, *flags, **options)))
+        started = stack.enter_context(closing(NodeProcess(home, *flags, **options)))
+        stack.callback(lambda: print(started.log.read_text(), end="", file=sys.stderr))
+        return started
 
     def ask(**fields: object) -> dict:
         route = "/chat/completions" if "messages" in fields else "/completions"
@@ -272,8 +274,6 @@ def work(root: Path, server: Server, stack: ExitStack) -> None:
     began_at, reply = time.monotonic(), ask(prompt="a")
     took_s = time.monotonic() - began_at
     report(reply.get("worker") not in (None, engines_id), f"dead, it gets no job ({took_s:.1f} s)")
-    if failures:
-        print(gateway.log.read_text(), node.log.read_text(), file=sys.stderr)
 
 
 def main() -> None:
