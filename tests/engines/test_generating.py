@@ -220,11 +220,10 @@ async def test_a_preemption_within_one_version_changes_nothing(rig):
 @both
 @pytest.mark.parametrize("on_switch", OnSwitch)
 async def test_jobs_are_read_again_so_that_other_clients_get_no_old_prefix(rig, on_switch):
-    rig.start(on_switch=on_switch)
+    rig.start(on_switch=on_switch, drain_s=0.05)  # a stand-in that is held back sees no hang-up
     async with rig.generating() as reply:
         rig.engine.start_request()
         rig.engine.finish_request()
-        rig.engine.steps_left = 5  # it notices that we hung up only when it writes
         await rig.update()
     assert rig.engine.generate() == read_weights(rig.folders[1])
     assert reply.rereads == 2 and reply.versions[0][-1] == 1
