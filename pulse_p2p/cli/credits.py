@@ -25,7 +25,7 @@ def credits(
     json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
-    """List each volunteer's accepted replies and tokens, without the suspect ones."""
+    """List each volunteer's accepted replies and tokens."""
     from pulse_p2p.rollouts.gateway import accounts
     from pulse_p2p.store.home import Home
 
@@ -51,7 +51,7 @@ def pardon(
     worker: Annotated[str, typer.Argument(metavar="WORKER", help="Its peer id or invite's name.")],
     home: HomeOption = DEFAULT_HOME,
 ) -> None:
-    """Let a dropped volunteer work again, and credit its suspect replies."""
+    """Let a dropped volunteer work again."""
     from pulse_p2p.rollouts.core.policy import Run
     from pulse_p2p.rollouts.gateway import accounts
     from pulse_p2p.rollouts.gateway.evidence import Evidence
