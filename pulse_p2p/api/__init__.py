@@ -6,6 +6,7 @@ requests    what a client may ask
 backend     what the app asks of whatever generates, and the events that it gets back
 text        a choice's tokens as text, up to its stop string
 replies     the events in OpenAI's shapes, whole or streamed
+dialects/   the same requests and replies, as vLLM and SGLang spell them for trainers
 app         the routes, the key and the limits
 asgi        runs an app on a port
 files       a version's small files, for those who hold no model

@@ -32,7 +32,9 @@ from pulse_p2p.api.backend import (
     RunEnded,
     Start,
 )
-from pulse_p2p.api.replies import Reply
+from pulse_p2p.api.dialects import sglang, vllm
+from pulse_p2p.api.dialects.companions import Answer, Companions
+from pulse_p2p.api.replies import Asked, Reply
 from pulse_p2p.api.requests import (
     BadField,
     Chat,
@@ -53,6 +55,7 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 4 << 20  # half a million token ids
 _CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take one part of a reply
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_SESSION_HEADERS = "x-session-id", "x-smg-routing-key"  # as the engines' routers name them
 _CODES: dict[type, str] = {
     PromptTooLong: "context_length_exceeded",
     LogitsNotFinite: "logits_not_finite",
@@ -69,9 +72,12 @@ class Api:
         self.backend: Backend | None = None
         self._name, self._key, self._max_requests = name, key, max_requests
         self._admitted, self._started = 0, int(time.time())
+        self._companions = Companions(lambda: self._backend().card())
         posts = {
-            "/v1/completions": partial(self._generate, Completion),
-            "/v1/chat/completions": partial(self._generate, Chat),
+            "/v1/completions": partial(self._generate, lambda b: Asked(parse(b, Completion))),
+            "/v1/chat/completions": partial(self._generate, lambda b: Asked(parse(b, Chat))),
+            "/inference/v1/generate": partial(self._generate, vllm.read),
+            "/generate": partial(self._generate, sglang.read),
             "/tokenize": partial(self._ask, Tokenize),
             "/detokenize": partial(self._ask, Detokenize),
         }
@@ -82,6 +88,11 @@ class Api:
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._models),
                 Route("/health", self._health),
+                Route("/health_generate", self._health),
+                *(
+                    Route(path, _Raw(partial(self._accompany, answer)), methods=[method])
+                    for (method, path), answer in self._companions.routes.items()
+                ),
             ],
             exception_handlers={HTTPException: _on_error},
         )
@@ -95,30 +106,51 @@ class Api:
 
         self.app.router.routes.append(Route(path, _Raw(route), methods=[method]))
 
-    async def _generate(self, kind: type[Generation], http: Request, send: Send) -> None:
+    async def _generate(self, read: Callable[[bytes], Asked], http: Request, send: Send) -> None:
         with self._admission(http):
-            request = parse(await _read_body(http), kind)
+            request = (asked := read(await _read_body(http))).request
+            for header in _SESSION_HEADERS:
+                request.session_id = request.session_id or http.headers.get(header, "")
             sender, events = trio.open_memory_channel[Event | HTTPException](math.inf)
             async with background_tasks() as nursery:
                 nursery.start_soon(_until_gone, http.receive, nursery.cancel_scope)
-                nursery.start_soon(self._run, request, sender)
-                if isinstance(start := await anext(events), HTTPException):
+                nursery.start_soon(self._run, asked, sender)
+                start = await anext(events, None) or self._start_of_aborted(request)
+                if isinstance(start, HTTPException):
                     raise start
                 assert isinstance(start, Start)
-                reply = Reply(request, self._name, start)
+                reply = asked.reply(request, self._name, start)
                 if request.stream:
-                    await _stream(reply, events, send, request.stream_options.include_usage)
+                    await _stream(reply, events, send)
                 else:
                     await _json(await _gather(reply, events))(http.scope, http.receive, send)
 
     async def _run(
-        self, request: Generation, events: trio.MemorySendChannel[Event | HTTPException]
+        self, asked: Asked, events: trio.MemorySendChannel[Event | HTTPException]
     ) -> None:
-        with events:
+        with events, trio.CancelScope() as scope:
+            if asked.abort_id is not None:
+                self._companions.abortable[scope] = asked.abort_id
             try:
-                await self._backend().run(request, events.send_nowait)
+                await self._backend().run(asked.request, events.send_nowait)
             except Exception as error:
                 events.send_nowait(_refusal(error))
+            finally:
+                self._companions.abortable.pop(scope, None)
+
+    def _start_of_aborted(self, request: Generation) -> Start:
+        assert isinstance(request, Completion)
+        card = self._backend().card()
+        prompts = [[] if isinstance(each, str) else each for each in request.prompts]
+        weights_id = bytes.fromhex(card["system_fingerprint"])
+        return Start(card["version"], card["step"], weights_id, prompts)
+
+    async def _accompany(self, answer: Answer, http: Request, send: Send) -> None:
+        """These take no place in the queue, since a client must be able to abort a full one."""
+        self._check_key(http)
+        with _refusals():
+            body = await answer(await _read_body(http), str(http.base_url).rstrip("/"))
+            await _json(body)(http.scope, http.receive, send)
 
     async def _ask(self, kind: type[Question], http: Request, send: Send) -> None:
         with self._admission(http):
@@ -156,11 +188,8 @@ class Api:
             raise HTTPException(429, "too many requests are waiting; try again soon")
         self._admitted += 1
         try:
-            yield
-        except (BadInput, Unavailable) as error:
-            raise _refusal(error) from None
-        except (ClientDisconnect, trio.TooSlowError):
-            pass
+            with _refusals():
+                yield
         finally:
             self._admitted -= 1
 
@@ -191,7 +220,7 @@ class _Raw:
         await self._answer(Request(scope, receive), send_in_time)
 
 
-async def _gather(reply: Reply, events: AsyncIterator[Event | HTTPException]) -> Json:
+async def _gather(reply: Reply, events: AsyncIterator[Event | HTTPException]) -> Json | list[Json]:
     async for event in events:
         if isinstance(event, HTTPException):
             raise event
@@ -203,9 +232,7 @@ async def _gather(reply: Reply, events: AsyncIterator[Event | HTTPException]) ->
     return reply.whole()
 
 
-async def _stream(
-    reply: Reply, events: AsyncIterator[Event | HTTPException], send: Send, with_usage: bool
-) -> None:
+async def _stream(reply: Reply, events: AsyncIterator[Event | HTTPException], send: Send) -> None:
     async def write(*chunks: bytes, more: bool = True) -> None:
         body = b"".join(b"data: %b\n\n" % chunk for chunk in chunks)
         await send({"type": "http.response.body", "body": body, "more_body": more})
@@ -216,10 +243,9 @@ async def _stream(
             return await write(_encode(_error_body(event)), more=False)
         if isinstance(event, Start):
             reply.restart(event)
-        else:
-            await write(*(_encode(reply.chunk(piece)) for piece in event))
-    usage = [_encode(reply.usage_chunk())] if with_usage else []
-    return await write(*usage, b"[DONE]", more=False)
+        elif chunks := reply.chunks(event):
+            await write(*map(_encode, chunks))
+    return await write(*map(_encode, reply.last_chunks()), b"[DONE]", more=False)
 
 
 async def _read_body(http: Request) -> bytes:
@@ -247,6 +273,16 @@ class _Refusal(HTTPException):
         self.cause = cause
 
 
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (BadInput, Unavailable) as error:
+        raise _refusal(error) from None
+    except (ClientDisconnect, trio.TooSlowError):
+        pass
+
+
 def _refusal(error: Exception) -> HTTPException:
     for kind, status in (BadInput, 400), (Overloaded, 429), (Unavailable, 503):
         if isinstance(error, kind):
@@ -255,7 +291,7 @@ def _refusal(error: Exception) -> HTTPException:
     return _Refusal(500, error)
 
 
-def _json(body: Json, status: int = 200) -> Response:
+def _json(body: Json | list[Json], status: int = 200) -> Response:
     return Response(_encode(body), status, media_type="application/json")
 
 

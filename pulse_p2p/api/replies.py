@@ -2,17 +2,21 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pulse_p2p.api.backend import Json, Piece, Start, Token, version_fields
+from pulse_p2p.api.backend import Finish, Json, Piece, Start, Token, version_fields
 from pulse_p2p.api.requests import Chat, Generation
 
 
 @dataclass
-class _Choice:
+class Progress:
+    """What a reply knows of one choice."""
+
     pieces: list[Piece] = field(default_factory=list)  # a stream keeps none, to spare the collector
     has_begun: bool = False
+    finish: Finish | None = None
     versions: list[Json] = field(default_factory=list)  # which one made which of its tokens
     token_count: int = 0
     call_count: int = 0  # tool calls that have been sent
@@ -23,7 +27,7 @@ class Reply:
 
     def __init__(self, request: Generation, model_name: str, start: Start) -> None:
         self._request, self._first, self._is_chat = request, start, isinstance(request, Chat)
-        self._choices = [_Choice() for _ in range(request.n * len(start.prompts))]
+        self._choices = [Progress() for _ in range(request.n * len(start.prompts))]
         self._names_versions = request.return_weight_versions
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: Json = {
@@ -42,25 +46,35 @@ class Reply:
     def add(self, piece: Piece) -> None:
         self._count(piece).pieces.append(piece)
 
-    def chunk(self, piece: Piece) -> Json:
-        choice = self._count(piece)
-        is_first, choice.has_begun = not choice.has_begun, True
-        return self._body([self._choice([piece], is_first)], is_first)
+    def chunks(self, pieces: list[Piece]) -> list[Json]:
+        return list(map(self._chunk, pieces))
 
-    def usage_chunk(self) -> Json:
-        return self._body([], False) | self._usage()
+    def last_chunks(self) -> list[Json]:
+        wants_usage = self._request.stream_options.include_usage
+        return [self._body([], False) | self._usage()] if wants_usage else []
 
-    def whole(self) -> Json:
+    def whole(self) -> Json | list[Json]:
         body = self._body([self._choice(each.pieces, True) for each in self._choices], True)
         if (top_count := self._request.prompt_top_count) is not None:
-            places = [body] if self._is_chat else body["choices"]
+            places = [body] if self._has_one_prompt else body["choices"]
             for place, choice in zip(places, self._choices, strict=False):
                 scored = choice.pieces[0].tokens
                 place["prompt_logprobs"] = _prompt_logprobs(scored, top_count)
         return body | self._usage()
 
-    def _count(self, piece: Piece) -> _Choice:
+    @property
+    def _has_one_prompt(self) -> bool:
+        """Whether what concerns the prompt goes at the top of the reply, and not in each choice."""
+        return self._is_chat
+
+    def _chunk(self, piece: Piece) -> Json:
+        choice = self._count(piece)
+        is_first, choice.has_begun = not choice.has_begun, True
+        return self._body([self._choice([piece], is_first)], is_first)
+
+    def _count(self, piece: Piece) -> Progress:
         choice = self._choices[piece.choice]
+        choice.finish = piece.finish
         if piece.tokens and not piece.is_prompt:
             if not choice.versions or choice.versions[-1]["version"] != self._label:
                 choice.versions.append({"version": self._label, "start": choice.token_count})
@@ -70,7 +84,7 @@ class Reply:
 
     def _body(self, choices: list[Json], is_first: bool) -> Json:
         body = {**self._head, "choices": choices}
-        if self._is_chat and is_first and self._request.return_token_ids:
+        if self._has_one_prompt and is_first and self._request.return_token_ids:
             body["prompt_token_ids"] = self._first.prompts[0]
         return body
 
@@ -81,8 +95,18 @@ class Reply:
         return {"usage": counts}
 
     def _choice(self, pieces: Sequence[Piece], is_first: bool) -> Json:
-        request, last, text = self._request, pieces[-1], "".join(piece.text for piece in pieces)
+        last = pieces[-1]
         choice: Json = {"index": last.choice, "finish_reason": last.finish, "logprobs": None}
+        choice |= self._content(pieces, is_first)
+        if last.stop_reason is not None:
+            choice["stop_reason"] = last.stop_reason
+        if last.finish and self._names_versions:
+            choice["weight_versions"] = self._choices[last.choice].versions
+        return choice
+
+    def _content(self, pieces: Sequence[Piece], is_first: bool) -> Json:
+        request, text = self._request, "".join(piece.text for piece in pieces)
+        choice: Json = {}
         if self._is_chat:
             choice["delta" if request.stream else "message"] = self._message(pieces, text, is_first)
         else:
@@ -94,11 +118,7 @@ class Reply:
         if request.return_token_ids:
             choice["token_ids"] = [t.id for p in pieces if not p.is_prompt for t in p.tokens]
             if is_first and not self._is_chat:
-                choice["prompt_token_ids"] = self._first.prompts[last.choice // request.n]
-        if last.stop_reason is not None:
-            choice["stop_reason"] = last.stop_reason
-        if last.finish and self._names_versions:
-            choice["weight_versions"] = self._choices[last.choice].versions
+                choice["prompt_token_ids"] = self._first.prompts[pieces[0].choice // request.n]
         return choice
 
     def _message(self, pieces: Sequence[Piece], text: str, is_first: bool) -> Json:
@@ -131,11 +151,20 @@ class Reply:
         }
 
     def _chat_logprobs(self, tokens: Sequence[Token]) -> Json:
-        def entry(token: Token) -> Json:
-            spelt = list(token.raw or token.text.encode())
-            return {"token": self._name(token), "logprob": token.logprob, "bytes": spelt}
-
+        entry = self._entry
         return {"content": [entry(t) | {"top_logprobs": list(map(entry, t.top))} for t in tokens]}
+
+    def _entry(self, token: Token) -> Json:
+        spelt = list(token.raw or token.text.encode())
+        return {"token": self._name(token), "logprob": token.logprob, "bytes": spelt}
+
+
+class Asked(NamedTuple):
+    """A request as a route has read it, and how that route spells the reply."""
+
+    request: Generation
+    reply: Callable[[Generation, str, Start], Reply] = Reply
+    abort_id: str | None = None  # None if the client cannot abort it, except by hanging up
 
 
 def _prompt_logprobs(tokens: Sequence[Token], top_count: int) -> list[Json | None]:

@@ -1,6 +1,8 @@
 """OpenAI's requests, with vLLM's extra fields. A field that we cannot honour is refused by name."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -27,7 +29,7 @@ _NEUTRAL: dict[str, list[object]] = {
     **{name: [False] for name in ("use_beam_search", "early_stopping", "watermarking", "echo")},
     **{name: [False] for name in ("return_prompt_text", "return_token_offsets")},
     **{name: [1] for name in ("best_of", "length_penalty", "stream_interval")},
-    **{name: [0] for name in ("priority", "routed_experts_prompt_start")},
+    "priority": [0],
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     "tools": [[]],
     "suffix": [""],
@@ -101,6 +103,7 @@ class Generation(_Request, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
+    routed_experts_prompt_start: _Count = 0
     min_version: _Count | None = None
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
@@ -307,26 +310,33 @@ class TokenizerInfo(_Request, kw_only=True, tag=True):
 
 Question = Tokenize | Detokenize | TokenizerInfo
 R = TypeVar("R", bound=_Request)
+S = TypeVar("S", bound=Struct)
 
 
 def parse(body: bytes, kind: type[R]) -> R:
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-        if kind is Tokenize:
-            strings = fields.pop("return_token_strs", None) or False
-            request = (
-                _convert(fields, Chat) if "messages" in fields else _convert(fields, Completion)
-            )
-            fields = {"of": request, "version": request.version, "return_token_strs": strings}
-        return _convert(fields, kind)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        if field := re.search(r" - at `(?:key` in `)?\$\.(\w+)[^`]*`$", str(error)):
-            raise BadField(field[1], f"bad request: {error}") from None
-        raise BadInput(f"bad request: {error}") from None
+    fields = fields_of(body)
+    if kind is Tokenize:
+        strings = fields.pop("return_token_strs", None) or False
+        request = convert(fields, Chat) if "messages" in fields else convert(fields, Completion)
+        fields = {"of": request, "version": request.version, "return_token_strs": strings}
+    return convert(fields, kind)
 
 
-def _convert(fields: dict[str, Any], kind: type[R]) -> R:
-    given = {}
+def fields_of(body: bytes) -> dict[str, Any]:
+    with _explained():
+        return msgspec.json.decode(body, type=dict[str, Any])
+
+
+def taken(fields: dict[str, Any], kind: type[S]) -> S:
+    """Removes the fields that `kind` has, and leaves the others."""
+    own = {name: fields.pop(name, None) for name in kind.__struct_fields__}
+    with _explained():
+        return msgspec.convert({k: v for k, v in own.items() if v is not None}, kind)
+
+
+def convert(fields: dict[str, Any], kind: type[R], **defaults: Any) -> R:
+    """A field that is null or missing has its value in `defaults`, or else its usual one."""
+    given = defaults
     for name, value in fields.items():
         if value is None or name in _LABELS:
             continue
@@ -334,4 +344,15 @@ def _convert(fields: dict[str, Any], kind: type[R]) -> R:
             given[name] = value
         elif value not in _NEUTRAL.get(name, []):
             raise BadField(name[:100], f"this server does not support the field `{name[:100]}`")
-    return msgspec.convert(given, kind, str_keys=True)
+    with _explained():
+        return msgspec.convert(given, kind, str_keys=True)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        if field := re.search(r" - at `(?:key` in `)?\$\.(\w+)[^`]*`$", str(error)):
+            raise BadField(field[1], f"bad request: {error}") from None
+        raise BadInput(f"bad request: {error}") from None
