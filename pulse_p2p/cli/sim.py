@@ -37,12 +37,16 @@ def sim(
     sweep: Annotated[str | None, option("KEY=A,B,...", "Such as loss=0%,1%,5%.")] = None,
     least: Annotated[
         str | None,
-        option("KEY", "Find the least publisher.up, up, down or interval that keeps up."),
+        option(
+            "KEY",
+            "Find the least publisher.up, up, down or interval that keeps up, "
+            "or the least nodes that keep the trainer fed.",
+        ),
     ] = None,
     report: Annotated[Path | None, option("FILE", "Write an HTML report.", dir_okay=False)] = None,
     json: JsonOption = False,
 ) -> None:
-    """Simulate a swarm on slow, lossy links."""
+    """Simulate a swarm on slow, lossy links, and its training."""
     from pulse_p2p.sim import study, tables
     from pulse_p2p.sim.scenario import load, presets
 
@@ -69,7 +73,7 @@ def sim(
         print_json(found.as_json())
     else:
         print(printable(f"{found.name}: {tables.conditions(found)}"))
-        for table in tables.tables(found):
+        for table in (*tables.tables(found), *tables.training(found)):
             print(f"\n{printable(table.title)}")
             print_table(table.rows)
         print(f"\n{printable(tables.conclusion(found))}")

@@ -1,8 +1,26 @@
-"""The simulator: the node's own core, driven by SimPy over modelled links.
+"""The simulator: the node's own core and the gateway's own dispatcher, driven by SimPy.
 
-A `scenario` names the conditions, and `population` draws the nodes from it. `link` models TCP, and
-`network` what lies between nodes. `node` drives the core, with a modelled `disk`, and `swarm` runs
-them all on a `run` without weights. `results` sums that up beside the `baselines`; `study` repeats
-it over seeds and sweeps, for `tables`, `verdicts` and `report`. `chaos` makes random scenarios, and
-`work` simulates a gateway and its volunteers.
+The conditions
+    scenario, quantities    a scenario's file, and its units
+    lines, patterns         a home's line, and how it changes over time
+    training                the trainer's appetite, the rollouts and the volunteers' machines
+    population              the nodes that a scenario and a seed give
+
+The links
+    port, link, congestion  a line's queues, TCP between two of them, and TCP's windows
+    household, network      a home's other traffic, and what lies between nodes
+
+Delivery
+    node, disk              the core's driver
+    run, drafts, swarm      a run without weights, and all its nodes
+    chaos                   random scenarios
+
+Training
+    volunteers, gateway     the dispatcher's driver
+    client, work            the client's pacing, and the forecast of a whole run
+
+The answers
+    results, baselines      one run summed up, beside other ways to deliver
+    study                   runs over seeds, sweeps and searches
+    verdicts, tables, report
 """

@@ -68,6 +68,7 @@ class _Burst:
     sent_at: float
     rtt_s: float  # of its first packet, with the queues that it has met so far
     wire_bytes: float
+    waited_s: float  # in the sender's queue
     leaving_s: float = 0.0  # from its first packet's leaving the sender's queue until its last's
     overflow_bytes: float = 0.0  # that full queues dropped
     lost_packets: int = 0
@@ -206,7 +207,7 @@ class Flow:
         self._source.sent_bytes += wire_bytes
         wait_s, jitter_s = up.wait_s(now), path.jitter_s * self._rng.random()
         rtt_s = self.min_rtt_s + wait_s + jitter_s
-        burst = _Burst(size_bytes, packets, payloads, now, rtt_s, wire_bytes)
+        burst = _Burst(size_bytes, packets, payloads, now, rtt_s, wire_bytes, wait_s)
         left_at = up.add(wire_bytes - (_overflow(up, burst, now) if wait_s else 0), now)
         burst.leaving_s = left_at - now - wait_s
         arrives_at = left_at + self.min_rtt_s / 2 + jitter_s
@@ -235,7 +236,7 @@ class Flow:
         if self._path.loss or burst.overflow_bytes or source.loss_bursts or sink.loss_bursts:
             repair_s, stall_s = self._repair(burst, now)
             acked_at += stall_s
-        burst.acked_at = acked_at
+        burst.acked_at = self._heard_at(acked_at) if source.loss_bursts else acked_at
         self._arrived.append(burst)
         if self._written > self._sent:
             self._await_ack()
@@ -260,8 +261,12 @@ class Flow:
         chance = 1 - (1 - loss) ** burst.packets
         is_unlucky = rng.random() < chance
         lost = loss * (burst.packets - 1) + 1 if is_unlucky else 0.0
-        drops_from, drops_until = self._next_drop(first_at)
-        if drops_from < now:
+        # A full window sends only as ACKs come. When the sender's own line drops those too, it
+        # loses little more than what was already in its queue.
+        is_clocked = burst.sent_at <= self._full_at and self.acked_bytes
+        queue_s = burst.waited_s + burst.leaving_s / burst.packets if is_clocked else math.inf
+        drops_from, drops_until = self._next_drop(first_at, queue_s)
+        if drops_from < now and drops_until > first_at:
             dropping_s = min(drops_until, now) - max(drops_from, first_at)
             lost += burst.packets * dropping_s / max(burst.leaving_s, 1e-9)
         else:
@@ -286,10 +291,22 @@ class Flow:
                 repair_s += rtt_s
         return repair_s, stall_s
 
-    def _next_drop(self, time: float) -> tuple[float, float]:
-        """The next burst of loss on either line. Times are of arrival at the receiver's."""
+    def _heard_at(self, acked_at: float) -> float:
+        """A later ACK stands for a lost one. If all are lost, a probe must find the end."""
+        starts_at, ends_at = self._source.next_drop(acked_at)
+        if starts_at > acked_at:
+            return acked_at
+        lasts_s = ends_at - starts_at
+        return ends_at + (self.rtt_s + lasts_s / 2 if lasts_s > self.rtt_s else 0)
+
+    def _next_drop(self, time: float, source_s: float = math.inf) -> tuple[float, float]:
+        """The next burst of loss on either line. Times are of arrival at the receiver's.
+
+        One on the sender's line counts for `source_s` at most.
+        """
         way_s = self.min_rtt_s / 2
         starts_at, ends_at = self._source.next_drop(time - way_s)
+        ends_at = min(ends_at, starts_at + source_s)
         return min((starts_at + way_s, ends_at + way_s), self._sink.next_drop(time))
 
     def _resend(self, event: simpy.Event) -> None:
@@ -299,7 +316,11 @@ class Flow:
 
 
 def _overflow(queue: Queue, burst: _Burst, now: float) -> float:
-    """A queue that is over its limit drops that much of a burst. Returns all that it has lost."""
-    if (excess_bytes := queue.queued_bytes(now) - queue.limit_bytes) > 0:
+    """A queue that is over its limit drops that much of a burst. Returns all that it has lost.
+
+    Real packets come one by one, so even the shortest queue has room for a burst ahead of this one.
+    """
+    limit_bytes = max(queue.limit_bytes, 1.5 * burst.wire_bytes)
+    if (excess_bytes := queue.queued_bytes(now) - limit_bytes) > 0:
         burst.overflow_bytes = min(burst.overflow_bytes + excess_bytes, burst.wire_bytes)
     return burst.overflow_bytes

@@ -44,28 +44,33 @@ class Member:
         return "reachable" in (self.nat, other.nat) or self.nat == other.nat == "punchable"
 
 
-def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
-    """The publisher, then the nodes. Shares are exact; only who gets what is random."""
+def deal(shares: Sequence[tuple[T, float]], rest: T, count: int, rng: random.Random) -> list[T]:
+    """Shares are exact; only who gets what is random."""
+    hand: list[T] = []
+    total = 0.0
+    for value, share in shares:
+        total += share
+        hand += [value] * (min(round(total * count), count) - len(hand))
+    hand += [rest] * (count - len(hand))
+    rng.shuffle(hand)
+    return hand
 
-    def deal(shares: Sequence[tuple[T, float]], rest: T) -> list[T]:
-        hand: list[T] = []
-        total = 0.0
-        for value, share in shares:
-            total += share
-            hand += [value] * (min(scenario.count(total), scenario.nodes) - len(hand))
-        hand += [rest] * (scenario.nodes - len(hand))
-        rng.shuffle(hand)
-        return hand
+
+def draw(scenario: Scenario, rng: random.Random) -> list[Member]:
+    """The publisher, then the nodes."""
+
+    def dealt(shares: Sequence[tuple[T, float]], rest: T) -> list[T]:
+        return deal(shares, rest, scenario.nodes, rng)
 
     s = scenario
-    lines = deal([(line, line.share) for line in s.lines], s.lines[-1])
-    regions = deal([(region, 1 / s.regions) for region in range(s.regions)], 0)
+    lines = dealt([(line, line.share) for line in s.lines], s.lines[-1])
+    regions = dealt([(region, 1 / s.regions) for region in range(s.regions)], 0)
     nats: list[Nat]
-    nats = deal([("outbound-only", s.outbound_only), ("punchable", s.punchable)], "reachable")
-    conducts: list[Conduct] = deal([("lying", s.lying), ("stalling", s.stalling)], "honest")
-    uploads = deal([(False, s.download_only)], True)
-    newcomers = deal([(True, s.newcomers)], False)
-    cached = deal([(True, s.origin_cached)], False) if s.origin_cached else [False] * s.nodes
+    nats = dealt([("outbound-only", s.outbound_only), ("punchable", s.punchable)], "reachable")
+    conducts: list[Conduct] = dealt([("lying", s.lying), ("stalling", s.stalling)], "honest")
+    uploads = dealt([(False, s.download_only)], True)
+    newcomers = dealt([(True, s.newcomers)], False)
+    cached = dealt([(True, s.origin_cached)], False) if s.origin_cached else [False] * s.nodes
     traits = zip(lines, regions, nats, conducts, uploads, newcomers, cached, strict=True)
 
     def member(line: Line, *rest: Any) -> Member:

@@ -59,6 +59,7 @@ def render(study: Study) -> str:
     verdicts, times, others, traffic, *swept = map(_table, tables.tables(study))
     sweep = [_plot(f"Times by {study.swept}", _sweep, study), *swept] if swept else []
     sections = [lag, verdicts, *sweep, completion, times, comparison, others, uploads, traffic]
+    sections[:0] = map(_table, tables.training(study))
     warnings = "".join(f'<p class="warning">{escape(text)}</p>' for text in tables.warnings(study))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">

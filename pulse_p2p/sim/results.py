@@ -9,7 +9,7 @@ import msgspec
 
 from pulse_p2p.common.units import show_rate
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.sim import baselines, population, swarm, verdicts
+from pulse_p2p.sim import baselines, population, swarm, verdicts, work
 from pulse_p2p.sim.run import model_bytes
 from pulse_p2p.sim.scenario import Scenario
 from pulse_p2p.sim.swarm import Trace
@@ -74,6 +74,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     roles: list[Role]
     deliveries: list[Delivery]
     verdicts: list[verdicts.Verdict]
+    training: work.Forecast | None
 
 
 class Outcome:
@@ -141,7 +142,26 @@ class Outcome:
             roles=roles,
             deliveries=[*self._baselines(), ours],
             verdicts=self._verdicts(),
+            training=self._training(),
         )
+
+    def _training(self) -> work.Forecast | None:
+        if not self.scenario.training:
+            return None
+        return work.forecast(self.scenario, self.publisher.member, self.homes(), self.seed)
+
+    def homes(self) -> list[work.Home]:
+        """The nodes that got every version. A newcomer's patches count only once it has joined."""
+        homes, usual_s = [], Times.of(self.times_s).p50_s
+        announced_at = [done * self.scenario.interval for done in range(self.scenario.versions)]
+        for node, arrivals in zip(self.nodes, self._arrivals, strict=True):
+            joined_at, times = node.completed_at.get(0, 0), zip(arrivals, announced_at, strict=True)
+            delays_s = [at - since for at, since in times if since >= joined_at]
+            if arrivals[-1] < math.inf:
+                homes.append(work.Home(node.member, delays_s or [usual_s], joined_at))
+        if not homes:
+            raise Unavailable(f"with seed {self.seed}, no node got every version, so none can work")
+        return homes
 
     def _verdicts(self) -> list[verdicts.Verdict]:
         """A newcomer's patches wait for its base, so it counts only if there are no others."""

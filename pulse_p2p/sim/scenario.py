@@ -17,10 +17,12 @@ from pulse_p2p.sim import lines
 from pulse_p2p.sim.congestion import Algorithm
 from pulse_p2p.sim.lines import Line, LineClass
 from pulse_p2p.sim.quantities import NONE, Duration, Range, Share, Size, Table, enforce, quantity
+from pulse_p2p.sim.training import MachineClass, Training
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_FILE_BYTES = 1 << 20
 _ONLY_IN_LINES = set(Line.__struct_fields__) - {"loss", "buffer"}
+_ONLY_IN_TRAINING = set(Training.__struct_fields__)
 _REPLACES = {  # the keys of a file that an override takes the place of
     "patch": ["patches"],
     "patches": ["patch"],
@@ -79,6 +81,8 @@ class Scenario(Table, frozen=True, kw_only=True):
     lying: Share = NONE
     stalling: Share = NONE
     partitions: tuple[Partition, ...] = ()
+
+    training: Training | None = None
 
     def __post_init__(self) -> None:
         sizes = [self.patch, *self.patches, self.weights, self.base]
@@ -168,12 +172,14 @@ def _lines_in(keys: dict[str, Any], *, with_publisher: bool = False) -> list[dic
 def _override(keys: dict[str, Any], key: str, value: object) -> None:
     """A key that only lines have, such as `up`, is set in all of `lines`, as is `lines.loss`.
 
-    `publisher.up` names a key in a table.
+    `publisher.up` names a key in a table. The keys of `training` need no prefix.
     """
     outer, dot, inner = key.partition(".")
     if (outer == "lines" and dot) or outer in _ONLY_IN_LINES:
         for line in _lines_in(keys):
             _set(line, inner if outer == "lines" else key, value)
+    elif outer in _ONLY_IN_TRAINING:
+        _set(keys, f"training.{key}", value)
     else:
         _set(keys, key, value)
 
@@ -199,8 +205,9 @@ def _find(name: str) -> Path:
 def _explain(error: str) -> str:
     """Put msgspec's message in a scenario's terms."""
     if unknown := re.match(r"Object contains unknown field `(.*?)`(.*)", error, re.DOTALL):
-        known = Scenario.__struct_fields__ + LineClass.__struct_fields__
-        close = difflib.get_close_matches(unknown[1], known + Partition.__struct_fields__, 1)
+        tables = Scenario, LineClass, lines.Recurring, Partition, Training, MachineClass
+        known = [key for table in tables for key in table.__struct_fields__]
+        close = difflib.get_close_matches(unknown[1], known, 1)
         hint = f"; did you mean `{close[0]}`?" if close else ""
         if close == [unknown[1]]:
             hint = "; it belongs elsewhere (top-level keys go above the first [table])"

@@ -5,22 +5,34 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from pulse_p2p.common.units import show_rate
 from pulse_p2p.errors import BadInput
 from pulse_p2p.sim import scenario as scenarios
 from pulse_p2p.sim.results import Outcome, Result
 from pulse_p2p.sim.scenario import Scenario
+from pulse_p2p.sim.work import TOO_FEW, Forecast
 
 _HEADLINES = ("bound_s", "nat_bound_s", "p50_s", "p99_s", "last_s", "duplicate_ratio")
+_TRAINING_FIGURES = [key for key in Forecast.__struct_fields__ if key != "counts"]
 _HOME_VERSIONS = 5  # the newest: enough to show how sizes vary, and quick to simulate
-_PRECISION, _MAX_TRIES = 1.1, 12
-_SEARCHABLE: dict[str, tuple[Callable[[Scenario], float], Callable[[float], str]]] = {
-    # Where a search starts, and how to write a value.
-    "publisher.up": (lambda s: s.publisher.up, show_rate),
-    "up": (lambda s: min(line.up for line in s.lines), show_rate),
-    "down": (lambda s: min(line.down for line in s.lines), show_rate),
-    "interval": (lambda s: s.interval, lambda seconds: f"{float(f'{seconds:.3g}'):g} s"),
+_MAX_TRIES = 12
+
+
+class _Searchable(NamedTuple):
+    value: Callable[[Scenario], float]
+    show: Callable[[float], str]
+    stride: float = 4  # the factor between tries, until the answer lies between two
+    precision: float = 1.1
+
+
+_SEARCHABLE = {
+    "publisher.up": _Searchable(lambda s: s.publisher.up, show_rate),
+    "up": _Searchable(lambda s: min(line.up for line in s.lines), show_rate),
+    "down": _Searchable(lambda s: min(line.down for line in s.lines), show_rate),
+    "interval": _Searchable(lambda s: s.interval, lambda time_s: f"{float(f'{time_s:.3g}'):g} s"),
+    "nodes": _Searchable(lambda s: s.nodes, lambda count: f"{count:.0f}", 1.1, 1.06),
 }
 
 
@@ -40,6 +52,18 @@ class Point:
     def keeps_up(self) -> bool:
         return all(verdict.keeps_up for result in self.results for verdict in result.verdicts)
 
+    @property
+    def forecasts(self) -> list[Forecast]:
+        return [result.training for result in self.results if result.training]
+
+    @property
+    def feeds_trainer(self) -> bool:
+        return all(forecast.feeds_trainer for forecast in self.forecasts)
+
+    def meets_aim_of(self, key: str | None) -> bool:
+        """More nodes are for the trainer's sake, and all else is for delivery's."""
+        return self.feeds_trainer if key == "nodes" else self.keeps_up
+
     def spread(self, figure: Callable[[Result], float]) -> tuple[float, float, float]:
         """The least, the mean and the greatest over the seeds."""
         values = [figure(result) for result in self.results]
@@ -48,7 +72,10 @@ class Point:
     def as_json(self) -> dict[str, object]:
         means = {key: fmean(getattr(r, key) for r in self.results) for key in _HEADLINES}
         stranded = max(result.stranded for result in self.results)
-        rest = {"keeps_up": self.keeps_up, "runs": self.results}
+        rest: dict[str, object] = {"keeps_up": self.keeps_up, "runs": self.results}
+        if forecasts := self.forecasts:
+            figures = {key: fmean(getattr(f, key) for f in forecasts) for key in _TRAINING_FIGURES}
+            rest["training"] = figures | {"feeds_trainer": self.feeds_trainer}
         return {"nodes": self.scenario.nodes, **means, "stranded": stranded} | rest
 
 
@@ -63,7 +90,7 @@ class Study:
         """A search's points by their value, and a sweep's as they were given."""
         if not (self.is_search and self.swept):
             return self.points
-        value_of = _SEARCHABLE[self.swept][0]
+        value_of = _SEARCHABLE[self.swept].value
         return sorted(self.points, key=lambda point: value_of(point.scenario))
 
     def as_json(self) -> dict[str, object]:
@@ -72,7 +99,8 @@ class Study:
             found["swept"] = self.swept
             found["sweep"] = [{"value": point.value, **point.as_json()} for point in self.points]
         if self.is_search:
-            found["least"] = self.points[0].value if self.points[0].keeps_up else None
+            best = self.points[0]
+            found["least"] = best.value if best.meets_aim_of(self.swept) else None
         return found
 
 
@@ -93,24 +121,39 @@ def study(
 
 
 def search(name: str, overrides: Mapping[str, object], seeds: Sequence[int], key: str) -> Study:
-    """Find the least value of `key` with which every class of link keeps up."""
+    """Find the least value of `key` with which every class of link keeps up.
+
+    For `nodes`, find how many volunteers keep the trainer fed.
+    """
     if key not in _SEARCHABLE:
         raise BadInput(f"--least takes one of {', '.join(_SEARCHABLE)}, and not {key!r}")
-    start, show = _SEARCHABLE[key]
+    (value_of, show, stride, precision), given = _SEARCHABLE[key], scenarios.load(name, overrides)
+    low, high, value = 0.0, math.inf, value_of(given)
+    if key == "nodes":
+        if not given.training:
+            raise BadInput("--least nodes needs a [training] table, as in the preset training-8b")
+        value = math.ceil(given.training.volunteers_for(given.interval))
     tried: dict[float, Point] = {}
-    low, high, value = 0.0, math.inf, start(scenarios.load(name, overrides))
-    while high > _PRECISION * low and len(tried) < _MAX_TRIES:
+    while high > precision * low and value and value not in tried and len(tried) < _MAX_TRIES:
         case = scenarios.load(name, {**overrides, key: show(value)})
         point = tried[value] = Point(show(value), case, [Outcome(case, seed) for seed in seeds])
-        before_s = tried[low].spread(lambda r: r.p99_s)[1] if low else math.inf
-        low, high = (low, value) if point.keeps_up else (value, high)
-        is_no_better = point.spread(lambda r: r.p99_s)[1] > before_s / _PRECISION
-        if high == math.inf and is_no_better and key != "interval":
+        is_no_better = low and not _is_better(point, tried[low], key)
+        low, high = (low, value) if point.meets_aim_of(key) else (value, high)
+        if high == math.inf and is_no_better:
             break  # something else is the bottleneck
-        value = 4 * low if high == math.inf else math.sqrt(low * high) if low else high / 4
+        value = stride * low if high == math.inf else math.sqrt(low * high) or high / stride
+        if key == "nodes":
+            value = math.ceil(value) if high == math.inf else math.floor(value)
     first = low if high == math.inf else high
     points = [tried[first], *(tried[value] for value in sorted(tried) if value != first)]
     return Study(Path(name).stem, key, points, is_search=True)
+
+
+def _is_better(point: Point, before: Point, key: str) -> bool:
+    if key == "nodes":
+        return all(forecast.bottleneck == TOO_FEW for forecast in point.forecasts)
+    p99_s, before_s = (each.spread(lambda r: r.p99_s)[1] for each in (point, before))
+    return key == "interval" or p99_s <= before_s / _SEARCHABLE[key].precision
 
 
 def assignment(text: str) -> tuple[str, str]:

@@ -1,12 +1,31 @@
 """A study in words and tables, for the terminal and the report alike. Figures are seeds' means."""
 
 import math
+from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.sim.results import Delivery, Role, Times
 from pulse_p2p.sim.study import Point, Study
+
+_WHOLE, _TENTHS, _SHARE = "{:,.0f}".format, "{:.1f}".format, "{:.1%}".format
+_TRAINING_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "rollouts an hour": ("rollouts_per_hour", _WHOLE),
+    "a step takes": ("step_s", show_duration),
+    "the trainer is idle": ("idle_share", _SHARE),
+    "its wait in the first third": ("warm_up_idle_s", show_duration),
+    "staleness in versions, mean": ("staleness_mean", _TENTHS),
+    "staleness, most": ("staleness_max", _WHOLE),
+    "a token's age in versions, mean": ("token_age_mean", _TENTHS),
+    "volunteers are busy": ("busy_share", _SHARE),
+    "tokens thrown away": ("wasted_share", _SHARE),
+    "short groups that go stale": ("stale_share_short", _SHARE),
+    "long groups that go stale": ("stale_share_long", _SHARE),
+    "replies checked": ("checked_share", _SHARE),
+    "the checker's tokens a second": ("checker_tokens_per_s", _WHOLE),
+    "the checker's load": ("checker_load", _SHARE),
+}
 
 
 class Table(NamedTuple):
@@ -32,6 +51,21 @@ def conditions(study: Study) -> str:
 
 
 def conclusion(study: Study) -> str:
+    if not (point := study.points[0]).forecasts:
+        return _of_delivery(study)
+    worst = max(point.forecasts, key=lambda forecast: forecast.idle_share)
+    waits = f"The trainer waits {worst.idle_share:.1%} of the time."
+    waits += "" if worst.feeds_trainer else f" What holds it back is: {worst.bottleneck}."
+    if not (study.is_search and study.swept == "nodes"):
+        return f"{_of_delivery(study)} {waits}"
+    if worst.feeds_trainer:
+        return (
+            f"The fewest nodes that were found to keep the trainer fed are {point.value}. {waits}"
+        )
+    return f"Raising nodes is not enough to keep the trainer fed, even to {point.value}. {waits}"
+
+
+def _of_delivery(study: Study) -> str:
     point = study.points[0]
     behind = _behind(point)
     limit = f"The bottleneck is: {_bottlenecks(behind)}."
@@ -63,6 +97,18 @@ def tables(study: Study) -> list[Table]:
     point = study.points[0]
     found = [_verdicts(point), _delivery(point), _comparison(point), _traffic(point)]
     return [*found, _sweep(study)] if study.swept else found
+
+
+def training(study: Study) -> list[Table]:
+    """A column for each point, if the scenario trains."""
+    points = study.in_order()
+    if not all(point.forecasts for point in points):
+        return []
+    rows = [[study.swept or "", *(point.value or "forecast" for point in points)]]
+    for name, (key, show) in _TRAINING_ROWS.items():
+        means = (fmean(getattr(each, key) for each in point.forecasts) for point in points)
+        rows.append([name, *map(show, means)])
+    return [Table("Training, after the first third of its steps", rows)]
 
 
 def _behind(point: Point) -> dict[str, str]:

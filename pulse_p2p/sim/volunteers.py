@@ -1,25 +1,27 @@
-"""A simulated volunteer. It speaks the real work protocol, and makes tokens at a steady pace."""
+"""A simulated volunteer. It speaks the real work protocol, and makes tokens at a steady pace.
 
+It knows when each choice will end, so it wakes only then, and to report a job's new tokens. Reports
+are as rare as the dispatcher allows without taking a job for slow or stalled.
+"""
+
+import math
 import random
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
-import simpy
 from nacl.signing import SigningKey
 
 from pulse_p2p.api.backend import Capacity, Piece, Start, Token
+from pulse_p2p.api.requests import Generation
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
-from pulse_p2p.protocols.records.signed import Epoch
 from pulse_p2p.rollouts.core.messages import Assign, Barred, Done, Made, Message, Ready, Recall
-from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job
+from pulse_p2p.rollouts.core.routing import STALL_S
+from pulse_p2p.rollouts.core.transcript import framed, read_job
+from pulse_p2p.sim.link import Clock
 
-Process = Generator[simpy.Event, object, None]
-
-RUN = bytes(32)
-_EPOCH = Epoch(run=RUN, epoch=0, time_ms=0, publishing_key=RUN)
-_REPORT_S = 2.0  # coarser than a real volunteer's reports, which changes no decision
-_TOKEN = [Token(1, logprob=-1.0)]
+_TOKEN = Token(1, logprob=-1.0)
 
 
 def weights_id(version: int) -> bytes:
@@ -30,112 +32,132 @@ def weights_id(version: int) -> bytes:
 class Machine:
     tokens_per_s: float  # for each choice
     slots: int
-    load_s: float = 0.0  # from a version's publication until it serves that version
-    delay_s: float = 0.01  # one way, to the gateway
+    load_s: float = 0.0  # from having a version until it serves that version
     first_token_s: float = 0.0
     cheats: bool = False  # every check of its replies fails
 
 
-@dataclass(eq=False)
-class SimJob:
+class World(Protocol):
+    """What a volunteer needs of the simulated gateway."""
+
+    env: Clock
+    rng: random.Random
+    head: int
+    lengths: Callable[[Generation], Sequence[int]]
+
+    def tell(self, volunteer: "SimVolunteer", message: Message, tokens: int = 0) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class _Choice:
+    number: int
+    length: int
+    begins_at: float = math.inf
+    reported: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
     id: int
-    transcript: Transcript
-    begins_at: float
+    asked: Generation
+    began_at: float
+    choices: list[_Choice] = field(default_factory=list)  # that have not ended
     version: int | None = None  # that its reply last named
-    busy_s: float = 0.0  # of slots, within the measured time
-
-
-@dataclass(eq=False)
-class _Row:
-    job: SimJob
-    choice: int
-    left: int
+    report_at: float = math.inf
 
 
 class SimVolunteer:
-    """A choice has from an eighth of `max_tokens` to all of them, unless `ignore_eos` is set."""
-
-    def __init__(
-        self,
-        env: simpy.Environment,
-        machine: Machine,
-        version: int,
-        rng: random.Random,
-        tell: Callable[["SimVolunteer", Message], None],
-    ) -> None:
-        self.machine, self.version = machine, version
-        self._key = SigningKey(rng.randbytes(32))
-        self.id = peer_id_from_key(bytes(self._key.verify_key))
-        self.jobs: dict[int, SimJob] = {}
-        self.is_online, self.is_barred = True, False
-        self.on_busy: Callable[[SimJob, float], None] = lambda job, duration_s: None
-        self._env, self._tell = env, tell
-        self._rows, self._arriving = deque[_Row](), bytearray()
-        self._is_working = False
-        self.serve(version)
+    def __init__(self, world: World, machine: Machine) -> None:
+        self.machine, self.version = machine, world.head
+        self.key = SigningKey(world.rng.randbytes(32))
+        self.id = peer_id_from_key(bytes(self.key.verify_key))
+        self.jobs: dict[int, _Job] = {}
+        self.used_slots, self.is_barred = 0, False
+        self._world, self._clock = world, world.env
+        self._waiting, self._arriving = deque[tuple[_Job, _Choice]](), bytearray()
 
     def serve(self, version: int) -> None:
-        self.version = max(self.version, version)
-        self._send(Ready((self.version, weights_id(self.version)), Capacity(self.machine.slots)))
+        if version > self.version:
+            self._report_all()
+            self.version = version
+        served = self.version, weights_id(self.version)
+        self._world.tell(self, Ready(served, Capacity(self.machine.slots)))
+
+    def stop(self) -> None:
+        self._report_all()
+        self.jobs.clear()
 
     def receive(self, messages: Iterable[Message]) -> None:
         for message in messages:
             if isinstance(message, Assign):
                 self._arriving += message.data
                 if message.last:
-                    self._begin(message.job, bytes(self._arriving))
+                    self._begin(message.job, read_job(bytes(self._arriving)))
                     self._arriving.clear()
             elif isinstance(message, Recall):
-                self.jobs.pop(message.job, None)
-                self._rows = deque(row for row in self._rows if row.job.id != message.job)
+                if job := self.jobs.pop(message.job, None):
+                    self.used_slots -= sum(choice.begins_at < math.inf for choice in job.choices)
+                    self._fill_slots()
                 self.serve(self.version)
             elif isinstance(message, Barred):
                 self.is_barred = message.reason is not None
 
-    def _begin(self, number: int, data: bytes) -> None:
-        asked = read_job(data)
-        begins_at = self._env.now + self.machine.first_token_s
-        job = self.jobs[number] = SimJob(number, Transcript(asked, data, Limits()), begins_at)
-        rng, most = random.Random(asked.seed), asked.max_tokens or 1
-        for choice in range(asked.n):
-            length = most if asked.ignore_eos else rng.randint(max(most // 8, 1), most)
-            self._rows.append(_Row(job, choice, length))
-        if not self._is_working:
-            self._is_working = True
-            self._env.process(self._work())
+    def _begin(self, number: int, asked: Generation) -> None:
+        job = self.jobs[number] = _Job(number, asked, self._clock.now)
+        job.choices = [_Choice(*each) for each in enumerate(self._world.lengths(asked))]
+        self._waiting += ((job, choice) for choice in job.choices)
+        self._fill_slots()
 
-    def _work(self) -> Process:
-        reports = int(1 / self.machine.tokens_per_s // _REPORT_S) + 1  # in the time of one token
-        step_s = 1 / self.machine.tokens_per_s
-        while self._rows and self.is_online:
-            rows = [row for row, _ in zip(self._rows, range(self.machine.slots), strict=False)]
-            began_at = self._env.now
-            for _ in range(reports):
-                yield self._env.timeout(step_s / reports)
-                self.serve(self.version)
-            made: dict[SimJob, list[Piece]] = {}
-            for row in rows:
-                if row.job.id in self.jobs:
-                    self.on_busy(row.job, step_s)
-                    if row.job.begins_at <= began_at:
-                        row.left -= 1
-                        piece = Piece(row.choice, "", _TOKEN, None if row.left else "stop")
-                        made.setdefault(row.job, []).append(piece)
-            self._rows = deque(row for row in self._rows if row.left)
-            for job, pieces in made.items():
-                self._report(job, pieces)
-        self._is_working = False
+    def _fill_slots(self) -> None:
+        while self._waiting and self.used_slots < self.machine.slots:
+            job, choice = self._waiting.popleft()
+            if job.id in self.jobs:
+                self.used_slots += 1
+                choice.begins_at = max(self._clock.now, job.began_at + self.machine.first_token_s)
+                self._report_by(job, self._time_of(choice, 1))
 
-    def _report(self, job: SimJob, pieces: list[Piece]) -> None:
-        transcript, data = job.transcript, b""
-        if job.version != self.version:
-            job.version, prompts = self.version, transcript.asked.prompt_ids or []
-            data = transcript.write(Start(self.version, None, weights_id(self.version), prompts))
-        self._send(Made(job.id, data + transcript.write(pieces)))
-        if not transcript.open:
-            self._send(Done(job.id, transcript.sign(self._key, _EPOCH, 0).raw))
+    def _time_of(self, choice: _Choice, token: int) -> float:
+        return choice.begins_at + token / self.machine.tokens_per_s
+
+    def _report_by(self, job: _Job, time: float) -> None:
+        def wake(_: object) -> None:
+            if job.report_at == time and job.id in self.jobs:
+                self._report(job)
+
+        if time < job.report_at:
+            job.report_at = time
+            self._clock.call_at(time, wake)
+
+    def _report_all(self) -> None:
+        for job in list(self.jobs.values()):
+            self._report(job)
+
+    def _report(self, job: _Job) -> None:
+        now, pieces, job.report_at = self._clock.now, [], math.inf
+        for choice in job.choices:
+            made = min((now - choice.begins_at) * self.machine.tokens_per_s + 1e-6, choice.length)
+            if made >= choice.reported + 1:
+                tokens, choice.reported = [_TOKEN] * (int(made) - choice.reported), int(made)
+                has_ended = choice.reported == choice.length
+                pieces.append(Piece(choice.number, "", tokens, "stop" if has_ended else None))
+                self.used_slots -= has_ended
+        job.choices = [choice for choice in job.choices if choice.reported < choice.length]
+        if pieces:
+            self._send(job, pieces)
+        if job.choices:
+            age_s = now - job.began_at
+            due = now + min(max(age_s / 8, 1.5), STALL_S / 2 + age_s / 12)
+            next_token_at = min(self._time_of(each, each.reported + 1) for each in job.choices)
+            first_end_at = min(self._time_of(each, each.length) for each in job.choices)
+            self._report_by(job, min(max(due, next_token_at), first_end_at))
+        else:
             del self.jobs[job.id]
+            self._world.tell(self, Done(job.id, b""))
+        self._fill_slots()
 
-    def _send(self, message: Message) -> None:
-        if self.is_online:
-            self._tell(self, message)
+    def _send(self, job: _Job, pieces: list[Piece]) -> None:
+        data = framed(pieces)
+        if job.version != self.version:
+            job.version, prompts = self.version, job.asked.prompt_ids or []
+            data = framed(Start(self.version, None, weights_id(self.version), prompts)) + data
+        self._world.tell(self, Made(job.id, data), sum(len(piece.tokens) for piece in pieces))

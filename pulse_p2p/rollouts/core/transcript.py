@@ -81,6 +81,11 @@ def scores_prompts(request: Generation) -> bool:
     return request.echoes or request.prompt_logprobs is not None
 
 
+def framed(event: Event) -> bytes:
+    body = _encode_event(event)
+    return _LENGTH.pack(len(body)) + body
+
+
 def split_events(reply: bytearray, at: int = 0) -> Iterator[tuple[Event, int]]:
     """Each whole event from an offset on, with the offset at which it ends."""
     while len(reply) >= (begin := at + _LENGTH.size):
@@ -122,8 +127,7 @@ class Transcript:
     def write(self, event: Event) -> bytes:
         """The volunteer's way to add to the reply."""
         self._add(event)
-        body = _encode_event(event)
-        self._count(data := _LENGTH.pack(len(body)) + body)
+        self._count(data := framed(event))
         return data
 
     def read(self, data: bytes) -> list[Event]:
