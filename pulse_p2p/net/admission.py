@@ -5,7 +5,7 @@ cap, and when the host is full a newcomer replaces a connection from the most cr
 Connections that we dial don't count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,8 +32,11 @@ class Admission:
         self._subnets: dict[str, list[_Slot]] = {}
 
     @contextmanager
-    def slot(self, ip: str) -> Iterator[None]:
-        """Holds a slot, or raises Closed. The body is cancelled if it is displaced."""
+    def slot(self, ip: str) -> Iterator[Callable[[], None]]:
+        """Holds a slot, or raises Closed. The body is cancelled if it is displaced.
+
+        It gives a function that frees the slot early, and lets the body go on.
+        """
         subnet = subnet_of(ip)
         neighbours = len(self._subnets.get(subnet, ()))
         if neighbours >= MAX_PER_PUBLIC_SUBNET and scope_of(ip) is Scope.PUBLIC:
@@ -46,12 +49,15 @@ class Admission:
         self._subnets.setdefault(subnet, []).append(slot)
         try:
             with slot.scope:
-                yield
+                yield lambda: self._free(slot)
         finally:
             self._release(slot)
 
     def _release(self, slot: _Slot) -> None:
         slot.scope.cancel()
+        self._free(slot)
+
+    def _free(self, slot: _Slot) -> None:
         if slot in (neighbours := self._subnets.get(slot.subnet, [])):
             neighbours.remove(slot)
             if not neighbours:

@@ -26,13 +26,15 @@ from pulse_p2p.net.negotiation import (
 )
 from pulse_p2p.net.pipe import Closed, Pipe, closing_on_error, peer_boundary
 from pulse_p2p.net.security import Identity
+from pulse_p2p.net.tcp import TcpPipe
 from pulse_p2p.net.yamux import Muxer, Stream
 from pulse_p2p.protocols.records.addresses import Address
 
 STEP_TIMEOUT_S = 15.0  # for any one exchange: a few round trips, on a lossy and queued link
 UNLINKED_TIMEOUT_S = 2 * STEP_TIMEOUT_S  # an unused connection with no link ends after this
 
-# The link carries the proof of an invite. The rest are identify, ping, relays and hole punching.
+# The link carries the proof of an invite, and a lane is accepted only beside an admitted link. The
+# rest are identify, ping, relays and hole punching.
 FOR_STRANGERS = ("/pulse-p2p/link/", "/ipfs/", "/libp2p/")
 
 Handler = Callable[["Connection", Stream], Awaitable[None]]
@@ -46,6 +48,7 @@ class Endpoint:
     port: int
     relay: "Connection | None" = None
     is_scant: bool = False  # the relay carries too little for a link, so we only punch a hole
+    is_punched: bool = False  # nobody listens at this port any more
 
     @property
     def address(self) -> Address:
@@ -61,7 +64,9 @@ class Connection:
         self.remote = remote
         self.dialled = dialled
         self.own_key = own_key  # the public key that we proved in the handshake
-        self.linked = trio.Event()  # set once it carries the peer's link
+        self.socket: TcpPipe | None = None  # unless it is relayed
+        self.free_slot: Callable[[], None] = lambda: None  # stops counting it as inbound
+        self.linked = trio.Event()  # set once it carries the peer's link, or a lane of it
         self.is_admitted = False
         self._decided = trio.Event()  # set once the peer is admitted, or can no longer be
         self.opened_at = trio.current_time()
@@ -85,7 +90,9 @@ class Connection:
             await propose(wire, yamux.PROTOCOL)
         dialled = dialled_peer is not None
         own_key = identity.keys.public_key.serialize()
-        return cls(Muxer(pipe, dialled=dialled), peer, remote, dialled=dialled, own_key=own_key)
+        made = cls(Muxer(pipe, dialled=dialled), peer, remote, dialled=dialled, own_key=own_key)
+        made.socket = raw if isinstance(raw, TcpPipe) else None
+        return made
 
     async def run(self, handlers: Mapping[str, Handler], on_start: Callable[[], None]) -> None:
         """Serves the peer's streams until the connection ends."""

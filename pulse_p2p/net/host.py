@@ -16,11 +16,13 @@ import trio
 from pulse_p2p.errors import BadInput, PulseError, Unavailable
 from pulse_p2p.net import tcp
 from pulse_p2p.net.admission import MAX_INBOUND, MAX_INBOUND_OF_RELAY
+from pulse_p2p.net.bundle import Bundle
 from pulse_p2p.net.circuits import Circuits
 from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection
 from pulse_p2p.net.gossip import Gossip
 from pulse_p2p.net.identify import serve_identify
-from pulse_p2p.net.link import Channel, LinkClosed
+from pulse_p2p.net.lanes import Lanes
+from pulse_p2p.net.link import Channel, Link, LinkClosed
 from pulse_p2p.net.meter import SPENT, Meters
 from pulse_p2p.net.negotiation import NotSpoken
 from pulse_p2p.net.pipe import Closed, log_bug
@@ -55,6 +57,7 @@ class Host:
         self._announced = announced
         self._gossip = Gossip(switch)
         self._circuits = Circuits(switch)
+        self._lanes = Lanes(switch)
         self._relay: Relay | None = None
         serve_identify(switch, self._direct_addresses)
 
@@ -108,6 +111,15 @@ class Host:
     def admit(self, peer: str) -> None:
         """Lets gossip and channels pass beside the peer's present link. Until then, none do."""
         self._switch.admit(peer)
+
+    def bundle(self, link: Link) -> Bundle:
+        """Makes the holder of a link's lanes. The link can have some while that is served."""
+        return self._lanes.bundle(link)
+
+    async def set_lanes(self, peer: str, count: int) -> None:
+        """Opens or retires lanes of a link that we dialled. Fewer than `count` may result."""
+        with _attempt(f"cannot open lanes to {peer}", 2 * STEP_TIMEOUT_S):
+            await self._lanes.set_count(peer, count)
 
     def admitted_peers(self) -> list[str]:
         return [each.peer for each in self._switch.connections() if each.is_admitted]

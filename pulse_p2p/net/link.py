@@ -16,6 +16,7 @@ from pulse_p2p.net.meter import Meter
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.unread import Unread
 from pulse_p2p.net.yamux import Stream
+from pulse_p2p.protocols.policy.flows import FlowState
 
 PROTOCOL = "/pulse-p2p/link/1.0.0"
 MAX_FRAME_BYTES = 2 * 1024 * 1024  # a whole block in its envelope, with room over
@@ -34,14 +35,16 @@ class LinkClosed(Unavailable):
 class Channel:
     """Frames to and from a linked peer. The link's own frames are sent first."""
 
+    max_frame_bytes, window_bytes = MAX_FRAME_BYTES, WINDOW_BYTES
+
     def __init__(self, connection: Connection, stream: Stream) -> None:
         self.peer = connection.peer
         self.ip = connection.remote.ip
-        self._connection = connection
+        self.connection = connection
         self._stream = stream
         self._turn_bytes = 0
         stream.background = True
-        stream.make_room(WINDOW_BYTES)
+        stream.make_room(self.window_bytes)
 
     async def send(self, *frames: bytes) -> None:
         """Returns once the kernel has the frames. If cancelled, it sends all of them or none."""
@@ -60,7 +63,7 @@ class Channel:
         await (checkpoint() if self._turn_is_over(0) else checkpoint_if_cancelled())
         try:
             size = _next_size(await self._stream.wait_for(_LENGTH.size))
-            if size > MAX_FRAME_BYTES:
+            if size > self.max_frame_bytes:
                 raise Closed(f"it sent a frame of {size} bytes")
             await self._stream.wait_for(_LENGTH.size + size)
         except Closed as error:
@@ -87,19 +90,17 @@ class Channel:
         return LinkClosed(f"the {type(self).__name__.lower()} to {self.peer} ended: {error}")
 
 
-class Link(Channel):
-    """The channel that carries the node's own messages. Its connection ends when it does."""
+class Carrier(Channel):
+    """A channel for the node's own messages, as a link or a lane. Its connection ends with it."""
 
     def __init__(self, connection: Connection, stream: Stream, meter: Meter) -> None:
         super().__init__(connection, stream)
         self._meter = meter
-        self.dialled = connection.dialled
-        self.relayed = connection.remote.relay is not None
         stream.background, stream.slice_bytes = False, SLICE_BYTES
 
     @property
-    def rtt_s(self) -> float:
-        return self._connection.muxer.rtt_s
+    def flow(self) -> FlowState | None:
+        return self.connection.socket.flow if self.connection.socket else None
 
     @property
     def backlog_bytes(self) -> int:
@@ -108,7 +109,9 @@ class Link(Channel):
 
     def post(self, *frames: bytes) -> None:
         """Like `send`, but it never waits, so the caller must watch `backlog_bytes`."""
-        self._stream.push(_framed(frames))
+        data = _framed(frames)
+        self._turn_bytes += len(data)
+        self._stream.push(data)
 
     async def receive(self) -> bytes:
         frame = await super().receive()
@@ -127,7 +130,7 @@ class Link(Channel):
             nonlocal is_done
             while not is_done and unread.size_bytes >= _LENGTH.size:
                 size = _next_size(unread)
-                if size > MAX_FRAME_BYTES:
+                if size > self.max_frame_bytes:
                     return True
                 if unread.size_bytes < _LENGTH.size + size:
                     break
@@ -146,12 +149,26 @@ class Link(Channel):
             await self.receive()  # raises the reason why no frame can come
 
     def _close(self) -> None:
-        self._connection.close()
+        self.connection.close()
         self._stream.close()
 
     def _ended(self, error: Closed) -> LinkClosed:
-        self._connection.close()
+        self.connection.close()
         return super()._ended(error)
+
+
+class Link(Carrier):
+    @property
+    def dialled(self) -> bool:
+        return self.connection.dialled
+
+    @property
+    def relayed(self) -> bool:
+        return self.connection.remote.relay is not None
+
+    @property
+    def rtt_s(self) -> float:
+        return self.connection.muxer.rtt_s
 
 
 def _next_size(unread: Unread) -> int:

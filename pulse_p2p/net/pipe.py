@@ -24,7 +24,11 @@ class Closed(Exception):
     """The pipe has ended, or the peer broke its protocol. The message never quotes the peer."""
 
 
-class Pipe(Protocol):
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Pipe(_Closable, Protocol):
     @property
     def backlog_bytes(self) -> int:
         """How much has been pushed that the kernel has not yet taken."""
@@ -41,11 +45,9 @@ class Pipe(Protocol):
     async def read(self, size: int) -> bytes:
         """Returns exactly `size` bytes. Raises Closed."""
 
-    def close(self) -> None: ...
-
 
 @contextmanager
-def closing_on_error(pipe: Pipe) -> Iterator[None]:
+def closing_on_error(pipe: _Closable) -> Iterator[None]:
     try:
         yield
     except BaseException:

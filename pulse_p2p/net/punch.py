@@ -19,9 +19,11 @@ from libp2p.relay.circuit_v2.pb.dcutr_pb2 import HolePunch
 from pulse_p2p.net import tcp
 from pulse_p2p.net.connection import STEP_TIMEOUT_S, Connection, Endpoint
 from pulse_p2p.net.identify import observed_by, pack, unpack, usable_by
+from pulse_p2p.net.meter import Meters
 from pulse_p2p.net.negotiation import read_message, write_message
 from pulse_p2p.net.pipe import Closed, peer_boundary
 from pulse_p2p.net.switch import Switch
+from pulse_p2p.net.tasks import staggered
 from pulse_p2p.net.yamux import Stream
 from pulse_p2p.protocols.policy.relaying import PUNCH_ROUND_S
 from pulse_p2p.protocols.records.addresses import Address
@@ -82,8 +84,7 @@ class Puncher:
     async def _open_hole(self, relayed: Connection, held: ExitStack) -> _Hole:
         relay = relayed.remote.relay
         assert relay is not None
-        anywhere = Address.of_ip("::" if ":" in relay.remote.ip else "0.0.0.0", 0)
-        listener = tcp.listen(anywhere, held, share_port=True)
+        listener = listen_anywhere(relay.remote.ip, held)
         port = listener.getsockname()[1]
         if relay.dialled:
             with suppress(Closed):
@@ -119,13 +120,8 @@ class Puncher:
         meters = self._switch.meters
 
         async def dial_from_hole(address: Address) -> None:
-            port = hole.listener.getsockname()[1]
-            for _ in range(ATTEMPTS):
-                with suppress(Closed):
-                    pipe = await tcp.connect(address, relayed.remote.ip, meters, from_port=port)
-                    self._take(pipe, role)
-                    return
-                await trio.sleep(RETRY_S)
+            if pipe := await _dial_from(hole.listener, address, relayed.remote.ip, meters):
+                self._take(pipe, role)
 
         async def accept_at_hole() -> None:
             for _ in range(ATTEMPTS):
@@ -134,7 +130,8 @@ class Puncher:
 
         async def call(address: Address) -> None:
             with suppress(Closed):
-                self._take(await tcp.connect(address, relayed.remote.ip, meters), relayed.peer)
+                pipe = await tcp.connect(address, relayed.remote.ip, meters)
+                self._take(pipe, relayed.peer, is_punched=False)
 
         with held, trio.move_on_after(ROUND_S):
             async with trio.open_nursery() as nursery:
@@ -146,8 +143,10 @@ class Puncher:
                 relayed.close()
                 nursery.cancel_scope.cancel()
 
-    def _take(self, pipe: tcp.TcpPipe, dialled_peer: str | None) -> None:
-        remote = Endpoint(pipe.ip, pipe.port)
+    def _take(
+        self, pipe: tcp.TcpPipe, dialled_peer: str | None, *, is_punched: bool = True
+    ) -> None:
+        remote = Endpoint(pipe.ip, pipe.port, is_punched=is_punched)
 
         async def request_link() -> None:
             with trio.fail_after(STEP_TIMEOUT_S):
@@ -155,6 +154,36 @@ class Puncher:
                 await self._switch.request_link(connection)
 
         self._detach(request_link if dialled_peer else partial(self._switch.accept, pipe, remote))
+
+
+def listen_anywhere(towards_ip: str, held: ExitStack) -> socket.socket:
+    """A listener on a fresh port, from which we can dial too."""
+    anywhere = Address.of_ip("::" if ":" in towards_ip else "0.0.0.0", 0)
+    return tcp.listen(anywhere, held, share_port=True)
+
+
+async def meet(listener: socket.socket, theirs: Address, meters: Meters) -> tcp.TcpPipe:
+    """The connection between two fresh ports, whichever end's first packet gets through."""
+
+    async def attempt(dials: bool) -> tcp.TcpPipe:
+        if not dials:
+            return await tcp.accept(listener, meters)
+        if pipe := await _dial_from(listener, theirs, theirs.host, meters):
+            return pipe
+        raise Closed("the hole punch failed")
+
+    return await staggered(attempt, (True, False), Closed, tcp.TcpPipe.close)
+
+
+async def _dial_from(
+    listener: socket.socket, address: Address, told_by_ip: str, meters: Meters
+) -> tcp.TcpPipe | None:
+    port = listener.getsockname()[1]
+    for _ in range(ATTEMPTS):
+        with suppress(Closed):
+            return await tcp.connect(address, told_by_ip, meters, from_port=port)
+        await trio.sleep(RETRY_S)
+    return None
 
 
 async def _expect(stream: Stream, kind: int) -> HolePunch:

@@ -88,11 +88,12 @@ class Switch:
 
     async def accept(self, raw: Pipe, remote: Endpoint) -> None:
         """Serves an inbound pipe until it ends, if there is a slot for it."""
-        with closing(raw), peer_boundary(remote.ip), self._admission.slot(remote.ip):
+        with closing(raw), peer_boundary(remote.ip), self._admission.slot(remote.ip) as free_slot:
             held_until = trio.current_time() + MIN_HOLD_S
             with closing(raw), peer_boundary(remote.ip):
                 with trio.fail_after(STEP_TIMEOUT_S):
                     connection = await Connection.upgrade(self.identity, raw, remote, None)
+                connection.free_slot = free_slot
                 await self._run(connection)
             await trio.sleep_until(held_until)
 

@@ -22,6 +22,8 @@ from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.net.meter import SPENT, Budget, Meters
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.tasks import staggered
+from pulse_p2p.net.tcp_info import flow_state
+from pulse_p2p.protocols.policy.flows import LANE_UNSENT_BYTES, FlowState
 from pulse_p2p.protocols.records.addresses import Address, Scope, may_dial, scope_of
 
 CONGESTION_VARIABLE = "PULSE_P2P_CONGESTION"
@@ -46,6 +48,8 @@ class TcpPipe:
         self._closed = False
         self._wake_bytes = 1
         self._is_bulk = self._is_behind = False  # the last write was large; the last read was full
+        self._is_lane = False
+        self._writer = trio.Lock()  # trio lets only one task wait for a socket
         self._writable = select.poll()
         self._writable.register(sock, select.POLLOUT)
         sock.setblocking(False)
@@ -67,10 +71,37 @@ class TcpPipe:
         (poll := select.poll()).register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
+    @property
+    def flow(self) -> FlowState | None:
+        return flow_state(self._socket)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the kernel would take more at once. A closed pipe takes anything."""
+        return self._closed or (not self._unsent and bool(self._writable.poll(0)))
+
+    def keep_nothing_unsent(self) -> None:
+        """From now on the pipe is clear only once the kernel has sent about all that it has."""
+        self._is_lane = True
+        _limit_unsent(self._socket, LANE_UNSENT_BYTES)
+
+    async def until_clear(self) -> None:
+        try:
+            self._writer.acquire_nowait()
+        except trio.WouldBlock:
+            await self._writer.acquire()
+        try:
+            with suppress(trio.ClosedResourceError):
+                if not self._closed:
+                    await trio.lowlevel.wait_writable(self._socket.fileno())
+        finally:
+            self._writer.release()
+
     def push(self, data: bytes) -> None:
         if self._closed:
             return
-        if len(data) >= UNSENT_BYTES and self._is_bulk != (len(data) >= BULK_BYTES):
+        is_telling = len(data) >= UNSENT_BYTES and not self._is_lane
+        if is_telling and self._is_bulk != (len(data) >= BULK_BYTES):
             self._is_bulk = not self._is_bulk
             _limit_unsent(self._socket, BULK_UNSENT_BYTES if self._is_bulk else UNSENT_BYTES)
         # Linux's `send` heeds UNSENT_BYTES only when it starts a 64 KiB buffer; `poll` always does.
@@ -85,11 +116,9 @@ class TcpPipe:
             if self._send_at > trio.current_time():
                 await trio.sleep_until(self._send_at)
                 continue
-            try:
-                await trio.lowlevel.wait_writable(self._socket.fileno())
-            except trio.ClosedResourceError:
-                break
-            del self._unsent[: self._send(self._unsent)]
+            await self.until_clear()
+            if self._unsent:
+                del self._unsent[: self._send(self._unsent)]
         if self._closed:
             raise Closed("the connection was closed")
 

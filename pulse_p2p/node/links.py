@@ -1,8 +1,8 @@
 """Carries out the core's actions on the network, and tells it what arrives.
 
 Waking a task costs more than handling a message, so messages are handled and sent where they arise.
-Each link has one task that uploads chunks, and one that stores those that must wait for the disk.
-A chunk is sent in parts, so that a message never waits long behind one.
+Each link has one task that uploads chunks. It and each of its lanes have one that stores those
+that must wait for the disk.
 """
 
 import logging
@@ -10,19 +10,19 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import cast
 
 import trio
 
 from pulse_p2p.errors import BadInput, Damaged, Unavailable, describe
+from pulse_p2p.net.bundle import Bundle
 from pulse_p2p.net.host import Host
-from pulse_p2p.net.link import Link, LinkClosed
+from pulse_p2p.net.link import Carrier, Link, LinkClosed
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node.driver import TrioDriver
+from pulse_p2p.node.sender import Sender
 from pulse_p2p.node.storage import Storage
 from pulse_p2p.protocols.core import drafts, events
 from pulse_p2p.protocols.messages.link import Part, decode_message, encode_message
-from pulse_p2p.protocols.policy.chunking import PartSizes
 from pulse_p2p.protocols.records.addresses import Address
 
 log = logging.getLogger(__name__)
@@ -31,32 +31,25 @@ TOPIC = "pulse-p2p"  # only admitted peers gossip, so it need not name the run
 _MAX_OUTBOX_BYTES = 4 << 20  # a few full batches of manifests; more means that it does not read
 
 
+_Finish = tuple[events.Store, Callable[[], Awaitable[None]]]
+
+
 class _End:
     """Our end of one link."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, bundle: Bundle, sender: Sender) -> None:
+        self.link, self.bundle, self.sender = link, bundle, sender
         self.scope = trio.CancelScope()
-        self.storing: tuple[events.Store, Callable[[], Awaitable[None]]] | None = None
+        self.storing: _Finish | None = None  # until the reader that brought the chunk takes it
         self.uploads: deque[events.Upload] = deque()  # the scheduler hands over only a few ahead
         self.uploader = trio.lowlevel.ParkingLot()
-        self._parts = PartSizes()
-
-    async def send_chunk(self, item: bytes, index: int, envelope: bytes) -> None:
-        rest = memoryview(envelope)
-        while rest:
-            size_bytes = self._parts.next_bytes(len(rest))
-            data, rest = cast(bytes, rest[:size_bytes]), rest[size_bytes:]  # msgspec takes a view
-            began = trio.current_time()
-            await self.link.send(encode_message(Part(item, index, not rest, data)))
-            self._parts.part_sent(trio.current_time() - began)
-        self._parts.chunk_sent(len(envelope))
 
 
 class Links:
     def __init__(self, driver: TrioDriver, host: Host, storage: Storage | None) -> None:
         self._driver, self._host, self._storage = driver, host, storage
         self._ends: dict[str, _End] = {}
+        self._turn = trio.StrictFIFOLock()  # the links' line at the governor
         driver.performers |= {
             events.Admit: lambda action: host.admit(action.peer),
             events.Send: self._send,
@@ -68,6 +61,7 @@ class Links:
         }
         driver.on_job(events.Dial, self._dial)
         driver.on_job(events.Probe, self._probe)
+        driver.on_job(events.SetLanes, lambda job: host.set_lanes(job.peer, job.count))
         driver.on_job(events.Reserve, lambda job: host.reserve(job.address))
 
     async def subscribe(self) -> None:
@@ -78,7 +72,9 @@ class Links:
         async with trio.open_nursery() as nursery:
             async for link in self._host.links:
                 self._driver.tell(events.LinkDown(link.peer))  # a new link ends any earlier one
-                end = self._ends[link.peer] = _End(link)
+                bundle = self._host.bundle(link)
+                sender = Sender(self._driver, link, bundle, self._turn)
+                end = self._ends[link.peer] = _End(link, bundle, sender)
                 nursery.start_soon(self._attend, end)
                 facts = link.ip, link.dialled, link.relayed, link.rtt_s
                 self._driver.tell(events.LinkUp(link.peer, *facts))
@@ -90,7 +86,9 @@ class Links:
                 await end.link.send()  # our Hello goes out even if theirs makes us hang up
                 async with background_tasks() as nursery:
                     nursery.start_soon(self._upload_forever, end)
-                    await self._read_forever(end)
+                    read, on_change = partial(self._read, end), partial(self._lanes_changed, end)
+                    nursery.start_soon(end.bundle.serve, read, on_change)
+                    await read(end.link)
         except LinkClosed as error:
             log.debug("%s", describe(error))
         except BadInput as error:
@@ -107,20 +105,34 @@ class Links:
         """Once a link is closed, a new one may have the same peer's id."""
         return self._ends.get(end.link.peer) is end
 
-    async def _read_forever(self, end: _End) -> None:
-        while True:
-            await end.link.receive_each(partial(self._received, end))
-            if end.storing:
-                (chunk, finish), end.storing = end.storing, None
+    def _lanes_changed(self, end: _End, count: int) -> None:
+        if self._is_current(end):
+            self._driver.tell(events.LanesChanged(end.link.peer, count))
+
+    async def _read(self, end: _End, carrier: Carrier) -> None:
+        """Returns only when a lane is retired."""
+        storing: _Finish | None = None
+        is_retired = False
+
+        def received(frame: bytes) -> bool:
+            """Returns whether the next frame may follow at once."""
+            nonlocal storing, is_retired
+            is_retired = not frame and carrier is not end.link
+            if is_retired or not self._is_current(end):
+                return False
+            message = decode_message(frame)
+            if carrier is not end.link and type(message) is not Part:
+                raise BadInput("sent something other than a chunk on a lane")
+            self._driver.tell(events.Received(end.link.peer, message))
+            storing, end.storing = end.storing, None
+            return not storing
+
+        while not is_retired:
+            await carrier.receive_each(received)
+            if storing:
+                (chunk, finish), storing = storing, None
                 with self._refusing_damage(chunk):
                     await finish()
-
-    def _received(self, end: _End, frame: bytes) -> bool:
-        """Returns whether the next frame may follow at once."""
-        if not self._is_current(end):
-            return False
-        self._driver.tell(events.Received(end.link.peer, decode_message(frame)))
-        return not end.storing
 
     async def _upload_forever(self, end: _End) -> None:
         while True:
@@ -129,7 +141,7 @@ class Links:
             assert self._storage
             upload = end.uploads.popleft()
             envelope = await self._storage.read(upload.item, upload.index)
-            await end.send_chunk(upload.item, upload.index, envelope)
+            await end.sender.send(upload, envelope)
             if not self._is_current(end):
                 return
             size_bytes = len(envelope)

@@ -14,9 +14,10 @@ import simpy
 
 from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.messages.link import Part
+from pulse_p2p.protocols.policy.flows import LANE_UNSENT_BYTES, MAX_ACCEPTED_LANES
 from pulse_p2p.protocols.policy.relaying import RELAY_BYTES_PER_S, RELAY_CIRCUITS
 from pulse_p2p.sim import population
-from pulse_p2p.sim.link import Clock, Flow
+from pulse_p2p.sim.link import Clock, Flow, Path
 from pulse_p2p.sim.node import End, Node
 from pulse_p2p.sim.scenario import Scenario
 
@@ -24,6 +25,7 @@ Script = Generator[simpy.Event, None, None]
 
 DIAL_RTTS = 6  # TCP, Noise, yamux and a stream, each negotiated
 PUNCH_DIALS = 3  # to the relay from a new port, for the exchange of addresses, and to the peer
+LANE_PUNCH_RTTS = 2  # for the exchange of ports
 DIAL_TIMEOUT_S = 15.0
 PROBE_TIMEOUT_S = 5.0
 HUB_PIECE_S = 0.1  # the queue that a download from the Hub keeps on the downlink
@@ -51,6 +53,7 @@ class Network:
         start = self.clock.process
         return {
             events.Dial: lambda job: start(self.dial(node, job)),
+            events.SetLanes: lambda job: start(self.set_lanes(node, job)),
             events.Probe: lambda job: start(self.probe(node, job)),
             events.Reserve: lambda job: start(self.reserve(node, job)),
             events.OpenOrigin: lambda job: start(self.open_origin(node, job)),
@@ -102,6 +105,30 @@ class Network:
         luck = random.Random("".join(sorted((a.id, b.id)))).random()
         return a.member.is_reachable or luck >= self.scenario.failed_punches
 
+    def set_lanes(self, node: Node, job: events.SetLanes) -> Script:
+        program, peer, end = node.program, self.nodes[job.peer], node.ends.get(job.peer)
+        path = population.path_between(self.scenario, node.member, peer.member)
+        if end and job.count > len(end.lanes):
+            punch_rtts = 0 if peer.member.is_reachable else LANE_PUNCH_RTTS
+            yield self.clock.timeout((DIAL_RTTS + punch_rtts) * path.rtt_s)
+        if end and node.ends.get(peer.id) is end and not self._is_cut(node, peer):
+            added = min(job.count - len(end.lanes), MAX_ACCEPTED_LANES - self._lanes_at(peer))
+            for near, far in ((node, peer), (peer, node)):
+                lanes = near.ends[far.id].lanes
+                del lanes[job.count :]
+                for _ in range(added):
+                    lanes.append(self._flow(near, near.ends[far.id], path, self._deliver))
+                    lanes[-1].unsent_limit_bytes = LANE_UNSENT_BYTES
+            for near, far in ((node, peer), (peer, node)):
+                near.tell(events.LanesChanged(far.id, len(end.lanes)))
+                if near_end := near.ends.get(far.id):
+                    near.refill(near_end)
+        if node.program is program:
+            node.tell(events.Done(job))
+
+    def _lanes_at(self, node: Node) -> int:
+        return sum(len(end.lanes) for end in node.ends.values() if not end.dialled)
+
     def probe(self, node: Node, job: events.Probe) -> Script:
         program, peer = node.program, self.nodes[job.peer]
         is_reached = peer.member.is_reachable
@@ -141,7 +168,7 @@ class Network:
         """Both ends know at once."""
         self._circuits.discard(frozenset((a, b)))
         for near, far in ((a, b), (b, a)):
-            near.ends.pop(far.id).flow.stopped = True
+            near.ends.pop(far.id).set_stopped(True)
             near.mesh.pop(far.id, None)
         for near, far in ((a, b), (b, a)):
             near.tell(events.LinkDown(far.id))
@@ -169,7 +196,7 @@ class Network:
         links = ((node, end) for node in self.nodes.values() for end in node.ends.values())
         silent = [(node, end) for node, end in links if (node in cut) != (end.peer in cut)]
         for _, end in silent:
-            end.flow.stopped = True
+            end.set_stopped(True)
         yield self.clock.timeout(lasts_s)
         self._cuts.remove(cut)
         for node, end in silent:
@@ -179,8 +206,7 @@ class Network:
         """TCP doubles its wait at each try, so it may be as long again before it notices."""
         yield self.clock.timeout(self.rng.uniform(0, silence_s))
         if node.ends.get(end.peer.id) is end and not self._is_cut(node, end.peer):
-            end.flow.stopped = False
-            end.flow.flush()
+            end.set_stopped(False)
 
     def _is_cut(self, a: Node, b: Node) -> bool:
         return any((a in cut) != (b in cut) for cut in self._cuts)
@@ -194,13 +220,15 @@ class Network:
             path = replace(path, rtt_s=2 * path.rtt_s)
             self._circuits.add(frozenset((caller, callee)))
         for near, far in ((caller, callee), (callee, caller)):
-            end = near.ends[far.id] = End(far)
-            deliver = partial(self._relay if relayed else self._deliver, near, end)
-            ports = near.port, far.port
-            end.flow = Flow(self.clock, self.rng, path, ports, deliver, partial(near.refill, end))
+            end = near.ends[far.id] = End(far, near is caller)
+            end.flow = self._flow(near, end, path, self._relay if relayed else self._deliver)
         for near, far in ((caller, callee), (callee, caller)):
             if far.id in near.ends:  # unless the first has hung up already
                 near.tell(events.LinkUp(far.id, far.ip, near is caller, relayed, path.rtt_s))
+
+    def _flow(self, node: Node, end: End, path: Path, deliver: Callable[..., None]) -> Flow:
+        callbacks = partial(deliver, node, end), partial(node.refill, end)
+        return Flow(self.clock, self.rng, path, (node.port, end.peer.port), *callbacks)
 
     def _relay(self, sender: Node, end: End, payloads: list[Any]) -> None:
         size_bytes = sum(len(payload.data) for payload in payloads if type(payload) is Part)

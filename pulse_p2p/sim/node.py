@@ -15,16 +15,16 @@ import simpy
 from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core import Config, Core, Driver, events
-from pulse_p2p.protocols.messages.link import Part, encode_message
+from pulse_p2p.protocols.messages.link import encode_message
 from pulse_p2p.protocols.records.addresses import Address, peer_id_from_key
 from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.sim import sender
 from pulse_p2p.sim.disk import Disk
-from pulse_p2p.sim.link import Clock, Flow
+from pulse_p2p.sim.link import Clock
 from pulse_p2p.sim.population import Member, port_of
 from pulse_p2p.sim.scenario import Scenario
+from pulse_p2p.sim.sender import FRAME_BYTES, Sender
 
-FRAME_BYTES = 34  # a length, and the headers of yamux and Noise
-PART_HEADER_BYTES = 40
 PORT = 4001
 
 
@@ -68,17 +68,7 @@ class World(Protocol):
         """For the actions of `node` that the network carries out."""
 
 
-class End:
-    """One node's end of a link."""
-
-    __slots__ = ("flow", "is_admitted", "offset", "peer", "uploads")
-
-    def __init__(self, peer: "Node") -> None:
-        self.peer = peer
-        self.flow: Flow
-        self.is_admitted = False  # gossip passes only once the core has admitted the peer
-        self.uploads: list[events.Upload] = []
-        self.offset = 0  # in the first of them
+End = sender.End["Node"]
 
 
 @lru_cache(256)
@@ -93,14 +83,13 @@ class Node:
     def __init__(self, number: int, member: Member, network: World, disk: Disk | None) -> None:
         identity = SigningKey(network.rng.randbytes(32))
         self.id = peer_id_from_key(bytes(identity.verify_key))
-        self.ip = f"fd00:{number >> 16:x}:{number & 0xFFFF:x}::1"  # each in a subnet of its own
+        self.ip = f"2a00:{number >> 16:x}:{number & 0xFFFF:x}::1"  # public, in a subnet of its own
         self.address = str(Address.of_ip(self.ip, PORT, self.id))
         self.config = Config(
             identity=identity, port=PORT, bootstrap=not disk, upload=member.uploads
         )
         self.member, self.network, self.disk = member, network, disk
         self.port = port_of(network.scenario, member)
-        self._part_bytes = max(16 * 1024, self.port.burst_bytes - 1024)
         self.ends: dict[str, End] = {}
         self.mesh: dict[str, End] = {}  # the links that gossip is passed on over
         self.circuit: str | None = None  # its address at the relay
@@ -148,23 +137,8 @@ class Node:
         end.flow.flush()
 
     def refill(self, end: End) -> None:
-        """Write parts for as long as the kernel takes them."""
-        while end.uploads and end.flow.writable:
-            assert self.disk
-            upload, tally = end.uploads[0], self.tally
-            shape = self.disk.shapes[upload.item]
-            chunk_bytes = shape.size_of(upload.index)
-            size_bytes = min(self._part_bytes, chunk_bytes - end.offset)
-            end.offset += size_bytes
-            data = _data(size_bytes, self.member.conduct == "honest")
-            part = Part(upload.item, upload.index, end.offset == chunk_bytes, data)
-            end.flow.write(part, size_bytes + PART_HEADER_BYTES + FRAME_BYTES)
-            tally.uploaded_bytes += size_bytes
-            tally.base_up_bytes += 0 if shape.is_patch else size_bytes
-            if end.offset == chunk_bytes:
-                end.offset = 0
-                end.uploads.pop(0)
-                self.tell(events.Uploaded(upload.peer, upload.item, upload.index, chunk_bytes))
+        if end.uploads and self.program:
+            self.program.sender.fill(end)
 
 
 class Program(Driver):
@@ -174,6 +148,8 @@ class Program(Driver):
         self._node, self._clock, network, disk = node, node.network.clock, node.network, node.disk
         inventory = disk.inventory if disk else None
         super().__init__(Core(node.config, inventory, rng, self._clock.now))
+        part_bytes = max(16 * 1024, node.port.burst_bytes - 1024)
+        self.sender: Sender[Node] = Sender(self, self._clock, part_bytes, self._part_data)
         self._due = math.inf
         self._boasts = node.member.conduct != "honest" and rng.random() < 0.5
         self.performers = network.performers(node) | {
@@ -225,8 +201,14 @@ class Program(Driver):
 
     def _upload(self, action: events.Upload) -> None:
         if (end := self._node.ends.get(action.peer)) and self._node.member.conduct != "stalling":
-            end.uploads.append(action)
-            end.flow.flush()
+            end.uploads.append((action, self._disk.shapes[action.item].size_of(action.index)))
+            self.sender.fill(end)
+
+    def _part_data(self, upload: events.Upload, size_bytes: int) -> bytes:
+        tally = self._node.tally
+        tally.uploaded_bytes += size_bytes
+        tally.base_up_bytes += 0 if self._disk.shapes[upload.item].is_patch else size_bytes
+        return _data(size_bytes, self._node.member.conduct == "honest")
 
     def _store(self, action: events.Store) -> None:
         tally, chunk = self._node.tally, (action.peer, action.item, action.index)

@@ -199,7 +199,7 @@ async def test_both_ends_of_a_connection_are_tuned(monkeypatch):
     monkeypatch.setenv("PULSE_P2P_CONGESTION", "reno")
     async with hosts(2) as (a, b):
         for end in await linked(a, b):
-            option = end._connection.muxer._pipe._raw._socket.getsockopt
+            option = end.connection.muxer._pipe._raw._socket.getsockopt
             assert option(socket.IPPROTO_TCP, socket.TCP_NODELAY)
             assert option(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == 16 * 1024
             assert option(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"reno")

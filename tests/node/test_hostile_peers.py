@@ -188,7 +188,10 @@ BAD_CHUNKS = {
     "wrong": (lambda item, good: [Part(item, 0, True, good[:-1] + b"?")], "does not match"),
     "short": (lambda item, good: [Part(item, 0, True, good[:-1])], "does not match"),
     "padded": (lambda item, good: [Part(item, 0, True, padded(good))], "does not match"),
-    "endless": (lambda item, good: [Part(item, 0, False, bytes(1 << 16))] * 20, "too long"),
+    "endless": (
+        lambda item, good: [Part(item, 0, False, bytes(1 << 16), n << 16) for n in range(20)],
+        "too long",
+    ),
     "empty": (lambda item, good: [Part(item, 0, False, b"")], "mixed up"),
     "unasked": (lambda item, good: [Part(item, 1, True, good)], "not asked for"),
 }

@@ -55,7 +55,10 @@ async def test_a_flipped_bit_is_found_on_upload_and_never_served(tmp_path, start
         await stranger.expect(Offer)
         await stranger.send(Take(item.id, 0, b"", b"\x01", 0))
         answers.append(await stranger.expect(Part | Withdraw))
-    assert answers == [Withdraw(item.id, 0, b"\x01"), Part(item.id, 0, True, sound)]
+    assert answers == [
+        Withdraw(item.id, 0, b"\x01"),
+        Part(item.id, 0, True, sound, 0, answers[1].serial),
+    ]
 
 
 @pytest.mark.parametrize("which", ["epoch", "middle", "head"])

@@ -47,7 +47,10 @@ MESSAGES = [
     m.Records([b"\1"]),
     m.Fork(b"\1", b"\2"),
     m.Reported(b"\1", 0),
-    m.Part(H[:16], 7, True, b"\1\0\xff"),
+    m.Part(H[:16], 7, True, b"\1\0\xff", 300, 2),
+    m.Ping(5),
+    m.Pong(5, 1_500_000),
+    m.WantLanes(8),
 ]
 
 

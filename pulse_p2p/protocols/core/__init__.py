@@ -12,6 +12,8 @@
     cadence        chooses which versions to follow, and `router` the patches and spans to them
     spans          spreads the records of spans, and has them made
     transfers      takes each item from empty to complete, with the `scheduler` moving its chunks
+    uplink         measures the router's queue for the governor, which paces every upload
+    lanes          gives a link more connections when loss, and not a queue, limits it
     storage        saves records, reports held versions, and prunes
     fleet          sends heartbeats out from the publisher, and reports back to it
     ending         says that the run has ended, and when a node may leave

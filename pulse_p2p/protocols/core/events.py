@@ -9,6 +9,7 @@ from msgspec import Struct
 from nacl.signing import SigningKey
 
 from pulse_p2p.protocols.core.recipes import Recipe
+from pulse_p2p.protocols.policy.flows import FlowState
 from pulse_p2p.protocols.policy.segments import Draft
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.origin import Origin
@@ -47,6 +48,13 @@ class Reserve(Struct, frozen=True):
 
     peer: PeerId
     address: str
+
+
+class SetLanes(Struct, frozen=True):
+    """Open or retire lanes of a link that we dialled, until it has this many."""
+
+    peer: PeerId
+    count: int
 
 
 class Save(Struct, frozen=True):
@@ -117,7 +125,7 @@ class RemakeSpan(Struct, frozen=True):
     span: Span
 
 
-Job = (Dial | Probe | Reserve | OpenOrigin | MakeSpans | RemakeSpan) | (
+Job = (Dial | Probe | Reserve | SetLanes | OpenOrigin | MakeSpans | RemakeSpan) | (
     Save | Scan | Seal | MarkDamaged | Derive | Prune | Bind
 )
 
@@ -244,6 +252,20 @@ class LinkDown(Struct, frozen=True):
     offence: str | None = None
 
 
+class LanesChanged(Struct, frozen=True):
+    peer: PeerId
+    count: int
+
+
+class PartSent(Struct, frozen=True):
+    """A part was written for a peer that the uplink `governs`. `flow` is of its connection."""
+
+    peer: PeerId
+    size_bytes: int
+    is_on_lane: bool
+    flow: FlowState | None
+
+
 class KeepLink(Struct, frozen=True):
     """Another protocol, such as the gateway's, starts or stops relying on the link to a peer."""
 
@@ -309,4 +331,5 @@ Event = (
     (Conditions | Tick | Done | Drafted | NotCached)
     | (LinkUp | LinkDown | KeepLink | Dialled | StockHost | Received | Gossiped | Mirrored)
     | (Scanned | ChunkStored | ChunkRefused | ChunkLost | StoreFailed | Uploaded)
+    | (LanesChanged | PartSent)
 )

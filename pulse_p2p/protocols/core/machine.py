@@ -14,12 +14,14 @@ from pulse_p2p.protocols.core.drafts import Drafts
 from pulse_p2p.protocols.core.ending import Ending
 from pulse_p2p.protocols.core.fleet import Fleet
 from pulse_p2p.protocols.core.heads import Heads
+from pulse_p2p.protocols.core.lanes import Lanes
 from pulse_p2p.protocols.core.peers import Peer, Peers
 from pulse_p2p.protocols.core.planner import Planner
 from pulse_p2p.protocols.core.reachability import Reachability
 from pulse_p2p.protocols.core.spans import Spans
 from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
+from pulse_p2p.protocols.core.uplink import Uplink
 from pulse_p2p.protocols.messages import link
 from pulse_p2p.protocols.messages.transfer import TransferMessage
 from pulse_p2p.protocols.policy.inventory import Inventory
@@ -52,6 +54,8 @@ class Core:
         self.reachability = Reachability(context, self.peers, self.contacts)
         self.heads = Heads(context, inventory, self.peers.members, self._learnt)
         self.transfers = Transfers(context, inventory, self.peers.drop, self._review_timer.after)
+        self.uplink = Uplink(context, self.transfers.scheduler.governor)
+        self.lanes = Lanes(context, self.uplink.governor)
         self.storage = Storage(context, inventory, self.transfers, self._review_timer.after)
         self.spans = Spans(context, inventory, self.peers.members, self.storage)
         self.planner = Planner(context, inventory, self.peers.members, self.transfers, self.storage)
@@ -66,6 +70,8 @@ class Core:
             events.Done: self._done,
             events.LinkUp: self.peers.link_up,
             events.LinkDown: lambda event: self.peers.drop(event.peer, event.offence),
+            events.LanesChanged: self._lanes_changed,
+            events.PartSent: self._part_sent,
             events.KeepLink: lambda event: self.peers.keep(event.peer, event.keep),
             events.Dialled: lambda event: self.discovery.dialled(event.peer, event.address, None),
             events.StockHost: self.reachability.found_stock_host,
@@ -164,8 +170,16 @@ class Core:
         if type(message) in _TRANSFER_MESSAGES and peer.was_offered_a_place and peer.hello.swarm:
             peer.charge(_STRAY_COST)
             return
+        if peer.is_member and type(message) is link.Ping:
+            self.uplink.pinged(peer, message)
+            return
+        if peer.is_member and type(message) is link.Pong:
+            self.uplink.answered(peer, message)
+            return
         peer.charge(1)
         match message:
+            case link.WantLanes():
+                self.lanes.asked(peer, message)
             case link.Here():
                 self.discovery.note_addresses(peer, message.addresses)
             case link.GetPeers():
@@ -198,6 +212,8 @@ class Core:
         if peer.is_member:
             self.heads.joined(peer)
             self.transfers.joined(peer)
+            self.uplink.joined(peer)
+            self.lanes.joined(peer)
         self.discovery.joined(peer)
         self.reachability.joined(peer)
 
@@ -205,10 +221,21 @@ class Core:
         if peer.is_member:
             self.heads.left()
             self.transfers.left(peer)
+            self.uplink.left(peer)
+            self.lanes.left(peer)
             self.fleet.left(peer)
             self.spans.left(peer)
         self.discovery.left(peer)
         self.reachability.left(peer)
+
+    def _part_sent(self, event: events.PartSent) -> None:
+        self.transfers.scheduler.part_sent(event.peer, self._context.now)
+        self.lanes.part_sent(event)
+        self.uplink.part_sent(event)
+
+    def _lanes_changed(self, event: events.LanesChanged) -> None:
+        self.lanes.changed(event)
+        self.transfers.lanes_changed(event.peer, event.count)
 
     def _gossiped(self, event: events.Gossiped) -> None:
         (self.drafts if event.topic else self.heads).gossiped(event)
@@ -258,6 +285,8 @@ class Core:
                 self.reachability.probed(job, event.error)
             case events.Reserve():
                 self.reachability.reserved(job, event.error)
+            case events.SetLanes():
+                self.lanes.done(job)
             case events.Save():
                 self.storage.saved(job, event.error)
             case events.Prune():

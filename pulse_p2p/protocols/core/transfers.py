@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import chain
 from typing import NamedTuple, cast
 
-from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.core import events
+from pulse_p2p.protocols.core.arrivals import Arrivals
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.peers import Peer
-from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES, Part
+from pulse_p2p.protocols.messages.link import Part
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.policy.segments import Draft
 from pulse_p2p.protocols.records.metainfo import Metainfo
@@ -111,7 +112,7 @@ class Transfers:
         self._on_expel, self._on_change = on_expel, on_change
         self._seeded: dict[bytes, Wish] = {}  # the complete items of the line
         self._wishes: dict[bytes, Wish] = {}
-        self._incoming: dict[str, tuple[tuple[bytes, int] | None, list[bytes], int]] = {}
+        self._incoming: dict[str, Arrivals] = {}
         self._linked_since = context.now
         patches = (item for each in inventory.ledger.line.values() for item in each.patch_items)
         self._left_over = set(patches).intersection(context.config.items_on_disk)  # by the last run
@@ -158,8 +159,8 @@ class Transfers:
 
     def arriving_bytes(self, item: bytes) -> int:
         """What we have of the item's chunks that are on their way."""
-        begun = {chunk: size for chunk, _, size in self._incoming.values() if chunk}
-        return sum(size for (its_item, _), size in begun.items() if its_item == item)
+        begun = (each.begun(item).items() for each in self._incoming.values())
+        return sum(dict(chain.from_iterable(begun)).values())
 
     def is_open(self, item: bytes) -> bool:
         return item in self.all and self.all[item].chunk_count is not None
@@ -205,28 +206,28 @@ class Transfers:
     def joined(self, peer: Peer) -> None:
         if not self._incoming:
             self._linked_since = self._context.now
-        self._incoming[peer.id] = None, [], 0
+        self._incoming[peer.id] = Arrivals()
         self.schedule(scheduling.PeerUp(peer.id, peer.rtt_s, peer.relayed))
 
     def left(self, peer: Peer) -> None:
         del self._incoming[peer.id]
         self.schedule(scheduling.PeerDown(peer.id))
 
+    def lanes_changed(self, peer: str, count: int) -> None:
+        if arrivals := self._incoming.get(peer):
+            arrivals.allow_for(count)
+            self.schedule(scheduling.Widened(peer, count))
+
     def part_arrived(self, peer: str, part: Part) -> None:
-        chunk, parts, size_bytes = self._incoming[peer]
-        item, index, data = part.item, part.index, part.data
-        if not data or (chunk and chunk != (item, index)):
-            raise BadInput("mixed up the parts of its chunks")
-        if size_bytes + len(data) > MAX_ENVELOPE_BYTES:
-            raise BadInput("sent a chunk that is too long")
-        parts.append(data)
-        if len(parts) > 128:  # tiny parts must not take more room than their bytes
-            parts = [b"".join(parts)]
-        later = (None, [], 0) if part.last else ((item, index), parts, size_bytes + len(data))
-        self._incoming[peer] = later
-        arrived = scheduling.PartArrived(peer, item, index, len(data))
+        arrivals, item, index = self._incoming[peer], part.item, part.index
+        parts = arrivals.add(part)
+        arrived = scheduling.PartArrived(peer, item, index, len(part.data))
         self.scheduler.part_arrived(arrived, self._context.now)
-        transfer = self.all.get(item) if part.last else None
+        if not parts:
+            if arrivals.is_overfull:  # which a lane that stalls can cause, so it is no offence
+                self._on_expel(peer, None)
+            return
+        transfer = self.all.get(item)
         if transfer and transfer.wish.draft and not transfer.wish.fetch:
             return  # its file may be the finished patch by now
         if transfer and index in transfer.missing:

@@ -138,18 +138,35 @@ class NoSpan(_Message, frozen=True, tag=32):
 
 
 class Part(_Message, frozen=True, tag=15):
-    """The next bytes of a chunk's envelope. A link carries one chunk at a time."""
+    """Some bytes of a chunk's envelope. Parts that travel on lanes may come in any order."""
 
     item: bytes
     index: Count
     last: bool
     data: bytes
+    offset: Count = 0  # of `data` in the envelope
+    serial: Count = 0  # the same in all parts of one sending, so that two copies are never mixed
+
+
+class Ping(_Message, frozen=True, tag=33):
+    number: Count
+
+
+class Pong(_Message, frozen=True, tag=34):
+    number: Count
+    clock_us: int  # when the ping came, on any steady clock
+
+
+class WantLanes(_Message, frozen=True, tag=35):
+    """Loss slows what I send you. You dialled this link, so please give it this many lanes."""
+
+    count: Count
 
 
 DiscoveryMessage = Here | GetPeers | Peers | DialBack | DialedBack
 SyncMessage = Head | GetManifests | Records | Fork
 Message = (Hello | DiscoveryMessage | SyncMessage | Listed | Claimed | Reported) | (
-    Spanned | AskSpan | NoSpan | Part | TransferMessage
+    Spanned | AskSpan | NoSpan | Part | Ping | Pong | WantLanes | TransferMessage
 )
 
 

@@ -31,6 +31,11 @@ def chunk_bytes_for(size_bytes: int) -> int:
     return chunk_bytes
 
 
+def next_part_bytes(left_bytes: int, usual_bytes: int) -> int:
+    """The size of the next part of a chunk. A small remainder goes with the last one."""
+    return left_bytes if left_bytes <= usual_bytes * 5 // 4 else usual_bytes
+
+
 class PartSizes:
     """Fits one link's parts to its speed, so that a message never waits long behind one."""
 
@@ -38,9 +43,8 @@ class PartSizes:
         self._part_bytes = FIRST_PART_BYTES
         self._slowest_s = 0.0  # among the parts of the chunk that is being sent
 
-    def next_bytes(self, left_bytes: int) -> int:
-        """The size of the next part of a chunk. A small remainder goes with the last one."""
-        return left_bytes if left_bytes <= self._part_bytes * 5 // 4 else self._part_bytes
+    def next_bytes(self, left_bytes: int, most_bytes: int = MAX_PART_BYTES) -> int:
+        return next_part_bytes(left_bytes, min(self._part_bytes, most_bytes))
 
     def part_sent(self, took_s: float) -> None:
         self._slowest_s = max(self._slowest_s, took_s)

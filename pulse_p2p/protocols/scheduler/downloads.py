@@ -14,6 +14,7 @@ from cachetools import FIFOCache
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS, Cancel
+from pulse_p2p.protocols.policy.chunking import FIRST_FLIGHT_BYTES
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PartArrived, PeerId, Send
 from pulse_p2p.protocols.scheduler.interest import Interest
@@ -41,6 +42,7 @@ class _Source:
     offered: FIFOCache[ItemId, tuple[Page, int]] = field(
         default_factory=lambda: FIFOCache(limits.MAX_WANTS)
     )
+    lane_count: int = 0
     trust_bytes: float = limits.FIRST_ALLOWANCE_BYTES
     offered_at: float = 0
     heard_at: float = 0  # the last part, or the order that ended an idle spell
@@ -66,6 +68,9 @@ class Downloads:
     def remove_peer(self, peer: PeerId) -> None:
         self._release(list(self._sources.pop(peer).orders.values()))
 
+    def widened(self, peer: PeerId, lane_count: int) -> None:
+        self._sources[peer].lane_count = lane_count
+
     def sources(self, item: ItemState) -> int:
         offers = (source.offered.get(item.id) for source in self._sources.values())
         return sum(1 for offer in offers if offer and offer[0].missing & offer[1])
@@ -84,7 +89,8 @@ class Downloads:
         if candidates and page.missing.bit_count() * page.item.chunk_bytes < limits.LAST_BYTES:
             candidates &= ~self._on_offer_sooner(source, page, now)
         if not page.item.bulk and now - source.delivered_at > limits.COLD_AFTER_S:
-            count = 1
+            flights_bytes = source.lane_count * FIRST_FLIGHT_BYTES
+            count = min(count, max(int(flights_bytes / page.item.chunk_bytes), 1))
         count = min(count, self._room(source, page.item, now))
         taken = masks.rarest(candidates, count, wants, self._rng)
         self._expect(source, page, taken, now)

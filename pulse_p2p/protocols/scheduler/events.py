@@ -28,6 +28,13 @@ class PeerDown(Struct, frozen=True):
     peer: PeerId
 
 
+class Widened(Struct, frozen=True):
+    """The link to a peer now has this many lanes."""
+
+    peer: PeerId
+    lane_count: int
+
+
 class Share(Struct, frozen=True):
     """Serve the chunks of `item` that are `held`, and fetch the rest.
 
@@ -108,6 +115,7 @@ class Tick(Struct, frozen=True):
 Event = (
     PeerUp
     | PeerDown
+    | Widened
     | Share
     | Forget
     | Received
@@ -133,6 +141,7 @@ class Upload(Struct, frozen=True):
     peer: PeerId
     item: ItemId
     index: int
+    is_pushed: bool = False  # then it must use no lane, or it could overtake its `Push`
 
 
 class Disconnect(Struct, frozen=True):

@@ -14,6 +14,7 @@ from pulse_p2p.protocols.messages.transfer import (
     Withdraw,
 )
 from pulse_p2p.protocols.policy.bucket import TokenBucket
+from pulse_p2p.protocols.policy.governor import Governor
 from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES
 from pulse_p2p.protocols.scheduler import events, limits, masks
 from pulse_p2p.protocols.scheduler.downloads import Downloads
@@ -43,7 +44,8 @@ class Scheduler:
         self._early: dict[PeerId, tuple[float, Offer]] = {}  # of unknown items; held until when
         self._interest = Interest(self._out)
         self._downloads = Downloads(self._interest, rng, self._out)
-        self._uploads = Uploads(self._items, self._interest, Window(upload_bytes_per_s), self._out)
+        self.governor, window = Governor(), Window(upload_bytes_per_s)
+        self._uploads = Uploads(self._items, self._interest, window, self.governor, self._out)
 
     @property
     def deadline(self) -> float:
@@ -76,6 +78,15 @@ class Scheduler:
         """A part causes no action, so a caller may skip `handle`, and catch `BadInput` itself."""
         if event.peer in self._peers:
             self._downloads.part_arrived(event, now)
+
+    def part_sent(self, peer: PeerId, now: float) -> None:
+        if peer in self._peers:
+            self._uploads.part_sent(peer, now)
+
+    def _widened(self, event: events.Widened, _: float) -> None:
+        if event.peer in self._peers:
+            self._uploads.widened(event.peer, event.lane_count)
+            self._downloads.widened(event.peer, event.lane_count)
 
     def _uploaded(self, event: events.Uploaded, now: float) -> None:
         if allowance := self._peers.get(event.peer):
@@ -238,6 +249,7 @@ class Scheduler:
     _HANDLERS: ClassVar[dict[type[Event], Callable[["Scheduler", Any, float], None]]] = {
         events.PeerUp: _add_peer,
         events.PeerDown: _peer_down,
+        events.Widened: _widened,
         events.Share: _share,
         events.Forget: _forget,
         events.Received: _received,

@@ -32,6 +32,7 @@ class _Job:
     position: int
     size_bytes: float
     at: float
+    is_pushed: bool
 
 
 class UploadQueue:
@@ -42,7 +43,9 @@ class UploadQueue:
         self.pushes_left = 0  # how many chunks we may send it without an offer
         self.offer: OpenOffer | None = None
         self.next_page: Page | None = None  # that it waits to be offered
-        self.load_bytes = 0.0  # on offer, waiting or being sent
+        self.lane_count = 0
+        self.unsent_bytes = 0.0  # waiting or being sent
+        self.load_bytes = 0.0  # those, and what is on offer
         self.priority = 0  # of the last offer
         self.stuck_at = 0.0
         self.resume_at = 0.0
@@ -57,6 +60,11 @@ class UploadQueue:
     @property
     def room_bytes(self) -> float:
         return self._allowance_bytes - self.load_bytes
+
+    @property
+    def may_push(self) -> bool:
+        """A pushed chunk cannot use lanes, so on a link that needs them an offer is quicker."""
+        return self.pushes_left > 0 and self.path.rtt_s >= limits.NEAR_S and not self.lane_count
 
     def most_urgent_page(self) -> Page | None:
         """The most urgent page that we could offer now."""
@@ -95,9 +103,11 @@ class UploadQueue:
         self._turn_at[bulk] = min(max(self._turn_at[bulk], now) + used_s, now + most_s)
         self.add(page, taken, now)
 
-    def add(self, page: Page, chunks: int, now: float) -> None:
+    def add(self, page: Page, chunks: int, now: float, *, is_pushed: bool = False) -> None:
         size_bytes = page.item.chunk_bytes
-        self._waiting += (_Job(page, position, size_bytes, now) for position in masks.bits(chunks))
+        self._waiting += (
+            _Job(page, position, size_bytes, now, is_pushed) for position in masks.bits(chunks)
+        )
         self._waiting.sort(key=lambda job: job.page.item.priority)
         self._advance(now)
 
@@ -121,6 +131,10 @@ class UploadQueue:
             self._withdraw(job)
         self._advance(now)
 
+    def excuse_delay(self, now: float) -> None:
+        """A link whose parts wait for the governor is not stuck, however slowly they go."""
+        self.stuck_at = max(self.stuck_at, now + limits.STALL_S)
+
     def _has_room(self, page: Page) -> bool:
         """Whether the queue is nearly empty, or holds only chunks less urgent than this page."""
         if len(self._waiting) > limits.MAX_OFFER_CHUNKS:
@@ -138,10 +152,12 @@ class UploadQueue:
             if self._items.get(page.item.id) is page.item and page.held >> job.position & 1:
                 self._handed.append(job)
                 handed_bytes += job.size_bytes
-                self._out.append(Upload(self.id, page.item.id, page.start + job.position))
+                self._out.append(
+                    Upload(self.id, page.item.id, page.start + job.position, job.is_pushed)
+                )
             else:
                 self._withdraw(job)
-        self.load_bytes = handed_bytes + sum(map(_SIZE, self._waiting))
+        self.load_bytes = self.unsent_bytes = handed_bytes + sum(map(_SIZE, self._waiting))
         if self.offer:
             self.load_bytes += self.offer.size_bytes
         sending_s = self._handed[0].size_bytes / limits.SLOW_BYTES_PER_S if self._handed else 0

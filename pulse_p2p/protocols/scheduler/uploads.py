@@ -12,6 +12,7 @@ from operator import and_
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import PUSHES_PER_WANT, Offer, Push, Take
+from pulse_p2p.protocols.policy.governor import Governor
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, PeerId, Send, Uploaded
 from pulse_p2p.protocols.scheduler.interest import Interest
@@ -22,11 +23,17 @@ from pulse_p2p.protocols.scheduler.window import Window
 
 class Uploads:
     def __init__(
-        self, items: ItemStates, interest: Interest, window: Window, out: list[Action]
+        self,
+        items: ItemStates,
+        interest: Interest,
+        window: Window,
+        governor: Governor,
+        out: list[Action],
     ) -> None:
         self._items = items
         self._interest = interest
         self._window = window
+        self._governor = governor
         self._out = out
         self._queues: dict[PeerId, UploadQueue] = {}
         self._wanted_by: dict[PageKey, dict[UploadQueue, int]] = {}  # each one's `wants`, by page
@@ -96,7 +103,7 @@ class Uploads:
             return
         if not all(wanted & chunk for wanted in asking.values()):
             return
-        far = [queue for queue in asking if queue.pushes_left and queue.path.rtt_s >= limits.NEAR_S]
+        far = [queue for queue in asking if queue.may_push]
         far.sort(key=lambda queue: (queue.pushes_left, queue.path.rtt_s), reverse=True)
         for queue in far[: int(room_bytes / size_bytes)]:
             queue.pushes_left -= 1
@@ -104,7 +111,7 @@ class Uploads:
             wanted = self._interest.tell(queue.id, page)
             self._out.append(Send(queue.id, Push(*page.key, wanted, masks.pack(chunk))))
             self.note_wants(queue.id, page.key, asking[queue] & ~chunk)
-            queue.add(page, chunk, now)
+            queue.add(page, chunk, now, is_pushed=True)
 
     def review_all(self) -> None:
         self._changed.update(self._queues)
@@ -122,6 +129,9 @@ class Uploads:
         is_alone = len(self._busy) <= 1 and queue.load_bytes <= offer.size_bytes
         if is_alone and self._uploaded_at <= offer.at:
             delay_s = 0  # it waited behind one burst, and the uplink has been idle since
+        if self._governor.is_limiting(now):  # the queue is here, and not in the router
+            unsent_bytes = sum(each.unsent_bytes for each in self._busy.values())
+            delay_s += unsent_bytes / self._governor.bytes_per_s
         in_use = self._full or 3 * queue.load_bytes >= self._window.size_bytes
         taken_bytes = offer.size_bytes * taken.bit_count() / offer.count
         brief = offer.page.size_bytes < limits.LAST_BYTES
@@ -134,6 +144,13 @@ class Uploads:
     def uploaded(self, event: Uploaded, now: float) -> None:
         self._uploaded_at = now
         self._change(event.peer).uploaded(event.size_bytes, self._window.size_bytes, now)
+
+    def part_sent(self, peer: PeerId, now: float) -> None:
+        if self._governor.is_limiting(now):
+            self._queues[peer].excuse_delay(now)
+
+    def widened(self, peer: PeerId, lane_count: int) -> None:
+        self._queues[peer].lane_count = lane_count
 
     def make_offers(self, now: float) -> None:
         if now >= self.wake_at:

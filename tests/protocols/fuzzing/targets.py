@@ -113,6 +113,9 @@ CONTROL = [
     link.Records([b"one", b"two"]),
     link.Fork(b"one", b"two"),
     link.Reported(b"report", 1),
+    link.Ping(1),
+    link.Pong(1, 1000),
+    link.WantLanes(8),
 ]
 TRANSFER = [
     link.Part(ITEM, 5, True, b"data"),

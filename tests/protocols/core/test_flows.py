@@ -1,0 +1,173 @@
+"""When a link gets lanes, and which waits the governor takes for a queue."""
+
+import math
+
+import pytest
+
+from pulse_p2p.protocols.core import events, lanes
+from pulse_p2p.protocols.messages.link import Ping, Pong, WantLanes
+from pulse_p2p.protocols.policy.flows import MAX_LANES, FlowState
+from pulse_p2p.protocols.policy.inventory import Inventory
+from pulse_p2p.protocols.trust.ledger import Ledger
+from tests.protocols.core.harness import Harness, id_of
+
+RTT_S = 0.1
+CLEAR = FlowState(RTT_S, math.inf, 0, 0)
+LOSSY = FlowState(RTT_S, 17_000, 9000, 1)
+
+
+@pytest.fixture
+def node():
+    return Harness(Inventory(Ledger(bytes(32))))
+
+
+def link(node, number, *, dialled=True, rtt_s=RTT_S, ip=None, relayed=False):
+    node.tell(events.LinkUp(id_of(number), ip or f"11.0.{number}.1", dialled, relayed, rtt_s))
+    node.greet(number)
+
+
+def send(node, number, flow):
+    node.tell(events.PartSent(id_of(number), 16_000, False, flow))
+
+
+def open_lanes(node, *, works=True):
+    jobs = node.take(events.SetLanes)
+    for job in jobs:
+        if works:
+            node.tell(events.LanesChanged(job.peer, job.count))
+        node.tell(events.Done(job))
+    return [job.count for job in jobs]
+
+
+def upload(node, flow, out_s=lambda _: 0.0, back_s=0.0, seconds=3):
+    """Sends to peer 1, whose pings wait `out_s(time)` on the way out and `back_s` coming back."""
+    answers, start, arrived_at = [], node.time, 0.0
+    while node.time < start + seconds:
+        send(node, 1, flow)
+        for _, ping in node.sent(Ping):
+            arrived_at = max(arrived_at, node.time + RTT_S / 2 + out_s(node.time - start))
+            late_s = back_s * (node.time > start + 0.5)
+            answers.append(
+                (arrived_at + RTT_S / 2 + late_s, Pong(ping.number, round(1e6 * (arrived_at + 77))))
+            )
+        while answers and answers[0][0] <= node.time:
+            node.hear(1, answers.pop(0)[1])
+        node.wait(0.005)
+    return node.core.uplink.governor.bytes_per_s
+
+
+def queue(time_s):
+    return 0.2 * (time_s > 0.5)
+
+
+def test_a_queue_on_the_way_out_limits_the_rate(node):
+    link(node, 1)
+    assert upload(node, CLEAR, queue) < math.inf
+
+
+def test_distance_and_a_queue_in_the_peers_home_do_not(node):
+    link(node, 1)
+    assert upload(node, CLEAR, back_s=0.4) == math.inf
+
+
+def test_a_lost_packet_that_holds_up_several_pings_is_no_queue(node):
+    link(node, 1)
+    assert upload(node, CLEAR, lambda time_s: 0.3 * (1 < time_s < 1.04)) == math.inf
+
+
+@pytest.mark.parametrize(("tcp_rtt_s", "is_limited"), [(RTT_S, False), (0.3, True), (0.001, True)])
+def test_a_wait_in_the_socket_counts_only_if_tcp_sees_it_too_or_cannot_tell(
+    node, tcp_rtt_s, is_limited
+):
+    link(node, 1)
+    assert (upload(node, LOSSY._replace(rtt_s=tcp_rtt_s), queue) < math.inf) == is_limited
+
+
+def test_an_idle_node_sends_no_pings_and_answers_each(node):
+    link(node, 1)
+    upload(node, CLEAR, seconds=1)
+    node.wait(1)
+    node.sent(Ping)
+    node.wait(60)
+    node.hear(1, Ping(7))
+    assert (node.sent(Ping), node.sent(Pong)) == ([], [(id_of(1), Pong(7, round(1e6 * node.time)))])
+
+
+@pytest.mark.parametrize(
+    ("ip", "rtt_s", "is_governed"),
+    [
+        ("127.0.0.1", 0.05, False),
+        ("192.168.1.9", 0.002, False),
+        ("100.64.0.9", 0.03, True),
+        ("11.0.0.9", 0.001, True),
+    ],
+)
+def test_only_what_crosses_the_router_is_governed(node, ip, rtt_s, is_governed):
+    link(node, 1, ip=ip, rtt_s=rtt_s)
+    assert node.core.uplink.governs(id_of(1)) == is_governed
+
+
+def test_loss_brings_lanes_which_outlast_a_pause_and_then_lapse(node):
+    link(node, 1)
+    send(node, 1, LOSSY)
+    assert open_lanes(node) == [MAX_LANES]
+    for _ in range(5):
+        node.wait(60)
+        send(node, 1, LOSSY._replace(unsent_bytes=0))
+    assert open_lanes(node) == []
+    node.wait(lanes.LEASE_S + 1)
+    assert open_lanes(node) == [0]
+
+
+@pytest.mark.parametrize(
+    ("flow", "options"),
+    [
+        (LOSSY._replace(resent_packets=0), {}),
+        (LOSSY._replace(rtt_s=0.3), {}),
+        (LOSSY._replace(window_bytes=1e6), {}),
+        (LOSSY._replace(unsent_bytes=0), {}),
+        (None, {}),
+        (LOSSY, {"rtt_s": 0.005}),
+        (LOSSY, {"relayed": True}),
+    ],
+    ids=["slow start", "overflow", "rare loss", "nothing waits", "unknown", "near", "relayed"],
+)
+def test_nothing_else_does(node, flow, options):
+    link(node, 1, **options)
+    send(node, 1, flow)
+    assert open_lanes(node) == []
+
+
+def test_loss_from_a_full_queue_brings_none(node):
+    link(node, 1)
+    upload(node, CLEAR, queue)
+    send(node, 1, LOSSY)
+    assert open_lanes(node) == []
+
+
+def test_the_end_that_was_called_asks_and_never_dials(node):
+    link(node, 1, dialled=False)
+    for _ in range(3):
+        send(node, 1, LOSSY)
+    node.hear(1, WantLanes(4))
+    assert (node.sent(WantLanes), open_lanes(node)) == ([(id_of(1), WantLanes(MAX_LANES))], [])
+
+
+def test_links_share_a_bounded_number_of_lanes_equally(node):
+    for number in range(1, 17):
+        link(node, number)
+        node.hear(number, WantLanes(1000))
+        while open_lanes(node):
+            counts = [node.core.lanes.count(peer) for peer in node.core.peers.members]
+            assert sum(counts) <= lanes.MAX_DIALLED_LANES and max(counts) <= MAX_LANES
+    assert set(counts) == {lanes.MAX_DIALLED_LANES // 16}
+
+
+def test_lanes_that_cannot_be_opened_are_tried_ever_more_seldom(node):
+    link(node, 1)
+    tries = 0
+    for _ in range(300):
+        node.hear(1, WantLanes(8))
+        tries += len(open_lanes(node, works=False))
+        node.wait(2)
+    assert 5 < tries < 12

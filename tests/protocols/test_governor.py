@@ -1,0 +1,98 @@
+"""The governor against a router's queue, as a fluid."""
+
+import heapq
+import math
+import random
+from statistics import fmean, quantiles
+
+import pytest
+
+from pulse_p2p.protocols.policy.governor import Governor
+
+MBPS = 1e6 / 8
+STEP_S, PING_STEPS, BUFFER_S = 0.001, 30, 0.5
+
+
+class Line:
+    """A sender that would go at `offered`, and never overflows the buffer, as TCP would not."""
+
+    def __init__(self, rate, rtt_s=0.1, noise=lambda: 0):
+        self.rate, self.offered, self.rtt_s, self.noise = rate, 3 * rate, rtt_s, noise
+        self.others_s = 0.0  # the queue that other traffic keeps
+        self.governor, self.steps, self.queue_bytes, self.answers = Governor(), 0, 0.0, []
+        self._ready_at = 0.0
+
+    def run(self, seconds, *, sends=True):
+        """Returns the share of the line that we used, and the 95th percentile of our queue."""
+        governor, waits_s, sent_bytes = self.governor, [], 0
+        for _ in range(round(seconds / STEP_S)):
+            self.steps += 1
+            now = self.steps * STEP_S
+            self.queue_bytes = max(self.queue_bytes - self.rate * STEP_S, 0)
+            while (
+                sends
+                and max(governor.ready_at, self._ready_at) <= now
+                and self.queue_bytes < self.rate * BUFFER_S
+            ):
+                size_bytes = min(governor.part_bytes, 32_768)
+                governor.sent(size_bytes, now)
+                self._ready_at = max(self._ready_at, now - STEP_S) + size_bytes / self.offered
+                self.queue_bytes += size_bytes
+                sent_bytes += size_bytes
+            waits_s.append(self.queue_bytes / self.rate)
+            if sends and not self.steps % PING_STEPS:
+                wait_s = waits_s[-1] + self.others_s + self.noise()
+                heapq.heappush(
+                    self.answers, (now + self.rtt_s + wait_s, governor.mark(now), wait_s)
+                )
+            while self.answers and self.answers[0][0] <= now:
+                governor.measured(*heapq.heappop(self.answers)[1:], now)
+        return sent_bytes / self.rate / seconds, quantiles(waits_s, n=20)[-1]
+
+
+@pytest.mark.parametrize("rtt_s", [0.01, 0.1, 0.25])
+@pytest.mark.parametrize("mbps", [2, 10, 100])
+def test_the_line_is_full_and_its_queue_short(mbps, rtt_s):
+    line = Line(mbps * MBPS, rtt_s)
+    line.run(10)
+    share, wait_s = line.run(20)
+    assert share > 0.96 and wait_s < 0.05
+
+
+def test_what_it_learnt_still_holds_for_the_next_version():
+    line = Line(10 * MBPS)
+    line.run(6)
+    bursts = [(line.run(5, sends=False), line.run(2))[1] for _ in range(5)]
+    assert fmean(share for share, _ in bursts) > 0.96
+    assert max(wait_s for _, wait_s in bursts) < 0.05
+
+
+def test_a_line_that_we_cannot_fill_is_never_limited_though_some_pings_are_late():
+    rng = random.Random(0)
+    line = Line(100 * MBPS, noise=lambda: 0.3 * (rng.random() < 0.03) + 0.015 * rng.random())
+    line.offered = 50 * MBPS
+    line.run(20)
+    assert line.governor.bytes_per_s == math.inf
+
+
+def test_it_yields_to_other_traffic_but_keeps_a_share_and_then_comes_back():
+    line = Line(10 * MBPS)
+    line.run(6)
+    line.others_s = 0.4
+    line.run(4)
+    assert 0.12 < line.run(30)[0] < 0.25
+    line.others_s = 0
+    line.run(4)
+    share, wait_s = line.run(10)
+    assert share > 0.95 and wait_s < 0.05
+
+
+@pytest.mark.parametrize("factor", [0.1, 0.5, 5])
+def test_it_follows_a_line_whose_rate_changes(factor):
+    line = Line(20 * MBPS)
+    line.offered *= 5
+    line.run(6)
+    line.rate *= factor
+    line.run(25 if factor < 0.2 else 6)
+    share, wait_s = line.run(10)
+    assert share > 0.95 and wait_s < 0.05
