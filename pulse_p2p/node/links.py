@@ -51,7 +51,7 @@ class Links:
         self._ends: dict[str, _End] = {}
         self._turn = trio.StrictFIFOLock()  # the links' line at the governor
         driver.performers |= {
-            events.Admit: lambda action: host.admit(action.peer),
+            events.Admit: self._admit,
             events.Send: self._send,
             events.Upload: self._queue_upload,
             events.Store: self._store,
@@ -146,6 +146,11 @@ class Links:
                 return
             size_bytes = len(envelope)
             self._driver.tell(events.Uploaded(upload.peer, upload.item, upload.index, size_bytes))
+
+    def _admit(self, action: events.Admit) -> None:
+        """A link that has ended may have been replaced by one that the core has yet to judge."""
+        if (end := self._ends.get(action.peer)) and not end.link.connection.closed.is_set():
+            self._host.admit(action.peer)
 
     def _send(self, action: events.Send) -> None:
         if end := self._ends.get(action.peer):

@@ -1,5 +1,6 @@
 """A stranger on loopback, who knows only a node's address, learns nothing of an open run."""
 
+import os
 from contextlib import suppress
 
 import msgspec
@@ -14,11 +15,14 @@ from pulse_p2p.net.pipe import Closed
 from pulse_p2p.observe.dashboard.app import dashboard_app
 from pulse_p2p.observe.metrics import metrics_app
 from pulse_p2p.owner import grants, guests
+from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.messages import link
 from pulse_p2p.protocols.messages.notice import NOTICE_PROTOCOL
+from pulse_p2p.rollouts.core.messages import WORK_PROTOCOL
 from pulse_p2p.store.home import Home
-from tests.net.hosts import bare_link, bare_switch
+from tests.net.hosts import bare_link, bare_switch, drain
 from tests.node.swarms import publish, until
+from tests.rollouts.swarms import Swarm
 from tests.runs import Run
 
 ROLE_PROTOCOL = "/pulse-p2p/any-role/1.0.0"
@@ -97,6 +101,44 @@ async def test_a_stranger_gets_no_record_peer_gossip_notice_or_job(tmp_path, sta
     with trio.fail_after(10):  # the invite is all that the stranger lacked
         channel = await publisher.node.host.open_channel(target.node.host.peer_id, ROLE_PROTOCOL)
         assert await channel.receive() == b"a job"
+
+
+async def test_a_real_gateway_gives_a_stranger_nothing_while_work_waits(nursery, tmp_path):
+    swarm = Swarm(nursery, tmp_path)
+    gateway = await swarm.open_gateway()
+    asked = []
+
+    async def ask():
+        asked.append(await swarm.post())
+
+    nursery.start_soon(ask)
+    async with bare_switch() as switch:
+        connection, link_stream = await bare_link(switch, gateway.node.host)
+        streams = [await connection.open(each) for each in (WORK_PROTOCOL, NOTICE_PROTOCOL)]
+        await swarm.add("ann")
+        await until(lambda: asked)
+        assert len(swarm.present) == 1
+        link_stream.push(framed(link.Hello(link.WIRE_VERSION, bytes(32), True, False, ())))
+        assert [await drain(stream) for stream in streams] == [b"", b""]
+        assert swarm.invite.run not in await drain(link_stream)
+    assert asked[0].status_code == 200
+
+
+async def test_a_greeting_admits_only_the_link_that_brought_it(tmp_path, start):
+    await publish(Run(tmp_path, weights=2000))
+    node, seed = (await start("publisher")).node, os.urandom(32)
+    async with bare_switch(seed) as first, bare_switch(seed) as second:
+        peer, adopt = first.identity.peer_id, node.host._switch._adopt
+        await bare_link(first, node.host)
+        await until(lambda: peer in node.core.peers.greeting)
+
+        def adopt_as_the_old_link_is_admitted(connection, stream):
+            adopt(connection, stream)
+            node.driver.performers[events.Admit](events.Admit(peer))
+
+        node.host._switch._adopt = adopt_as_the_old_link_is_admitted
+        await bare_link(second, node.host)
+        assert (node.host.linked_peers(), node.host.admitted_peers()) == ([peer], [])
 
 
 async def test_a_shared_bootstrap_node_is_never_told_the_run(tmp_path, start):
