@@ -18,7 +18,7 @@ from pulse_p2p.net.link import Channel
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.protocols.messages.notice import NOTICE_PROTOCOL, Tell
 from pulse_p2p.protocols.records.signed import Notice, sign
-from pulse_p2p.protocols.trust import directory
+from pulse_p2p.protocols.trust.directory import Directory
 from pulse_p2p.store import state, work
 from pulse_p2p.store.home import IDENTITY_KEY, Home, now_ms
 from pulse_p2p.store.keys import ensure_key
@@ -51,15 +51,13 @@ class NodeContext:
     ) -> None:
         self.host, self.home, self.traffic, self.keep_link = host, home, traffic, keep_link
         self.identity = SigningKey(ensure_key(home.path / IDENTITY_KEY))
-        self.directory = directory.Directory()
+        self.directory = Directory()
         self.changed = trio.Event()  # set and replaced when the gateway may have become reachable
         self._addresses = addresses
         self._stored: list[bytes] = []
         self._has_news_for: dict[str, bool] = {}  # has an entry while an exchange is under way
         self._queue, self._queued = trio.open_memory_channel[str](math.inf)
-        host.serve(
-            NOTICE_PROTOCOL, self._swap_notices
-        )  # now, since a link may come before `run` does
+        host.serve(NOTICE_PROTOCOL, self._swap_notices)  # a link may come before `run` is called
         host.on_admitted(self._linked)
 
     async def run(self, role: Role | None) -> None:
@@ -78,11 +76,12 @@ class NodeContext:
     def read_home(self) -> None:
         if (epoch := self.home.ledger.epoch) and epoch != self.directory.epoch:
             self._stored = []
-            self._handle(directory.EpochChanged(epoch))
+            if self.directory.begin_epoch(epoch):
+                self._spread()
         if (stored := work.stored_grants(self.home)) != self._stored:
             self._stored = stored
             for grant in stored:
-                self._handle(directory.Told(Tell(grant)))
+                self._hear(Tell(grant))
 
     def give_notice(self) -> None:
         """If this node is the gateway, tell the swarm of any change in its addresses."""
@@ -94,7 +93,7 @@ class NodeContext:
                 notice = Notice(
                     run=grant.run, epoch=grant.epoch, time_ms=time_ms, addresses=addresses
                 )
-                self._handle(directory.Told(Tell(grant.raw, sign(notice, self.identity).raw)))
+                self._hear(Tell(grant.raw, sign(notice, self.identity).raw))
 
     def ask_a_peer(self) -> None:
         """For a volunteer that cannot find the gateway, in case it has missed some news."""
@@ -109,16 +108,19 @@ class NodeContext:
         return {at: ip for at, ip in found.items() if at.endswith(f"/p2p/{gateway}")}
 
     def _linked(self, peer: str) -> None:
-        self._handle(directory.Linked(peer))
+        if self.directory.has_news_for_newcomers:
+            self._queue_exchange(peer)
         if peer == self.directory.gateway:
             self._signal_change()
 
-    def _handle(self, event: directory.Event) -> None:
-        for exchange in self.directory.handle(event, trio.current_time()):
-            if not exchange.peer:
-                self._signal_change()
-            for peer in [exchange.peer] if exchange.peer else self.host.admitted_peers():
-                self._queue_exchange(peer)
+    def _hear(self, told: Tell, ip: str | None = None) -> None:
+        if self.directory.hear(told, ip):
+            self._spread()
+
+    def _spread(self) -> None:
+        self._signal_change()
+        for peer in self.host.admitted_peers():
+            self._queue_exchange(peer)
 
     def _queue_exchange(self, peer: str) -> None:
         if peer not in self._has_news_for:
@@ -148,6 +150,6 @@ class NodeContext:
             with trio.move_on_after(_EXCHANGE_S):
                 await channel.send(msgspec.msgpack.encode(self.directory.known))
                 told = decode(await channel.receive(), Tell, "a notice")
-                self._handle(directory.Told(told, channel.ip))
+                self._hear(told, channel.ip)
         except PulseError as error:
             log.debug("%s", describe(error))

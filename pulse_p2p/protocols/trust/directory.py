@@ -10,8 +10,7 @@ its public addresses count, even if a neighbour on our LAN repeats it.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar, assert_never
+from typing import TypeVar
 
 from pulse_p2p.errors import BadInput, PulseError
 from pulse_p2p.protocols.messages.notice import Tell
@@ -19,34 +18,6 @@ from pulse_p2p.protocols.records.addresses import Scope, peer_id_from_key, trust
 from pulse_p2p.protocols.records.signed import Epoch, Grant, Notice, check_signature, parse
 
 R = TypeVar("R", Grant, Notice)
-
-
-@dataclass(frozen=True, slots=True)
-class Linked:
-    peer: str
-
-
-@dataclass(frozen=True, slots=True)
-class EpochChanged:
-    epoch: Epoch
-
-
-@dataclass(frozen=True, slots=True)
-class Told:
-    """`ip` is the teller's, or None for what this home signed or stored."""
-
-    message: Tell
-    ip: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Exchange:
-    """Swap `Tell` messages with this peer, or with every linked peer if it is None."""
-
-    peer: str | None
-
-
-Event = Linked | EpochChanged | Told
 
 
 class Directory:
@@ -63,28 +34,30 @@ class Directory:
         return peer_id_from_key(self.grant.gateway) if self.grant and self.grant.gateway else None
 
     @property
+    def has_news_for_newcomers(self) -> bool:
+        """In a run without a gateway, a new link costs no exchange."""
+        return self.grant is not None
+
+    @property
     def known(self) -> Tell:
         grant, notice = self.grant, self.notice
         return Tell(grant.raw if grant else None, notice.raw if notice else None, self.told_by_ip)
 
-    def handle(self, event: Event, now: float) -> list[Exchange]:
-        match event:
-            case Linked():
-                return [Exchange(event.peer)] if self.grant else []
-            case EpochChanged():
-                # A grant that we could not judge may be of this epoch, so we ask for it again.
-                asks, self._has_doubts = self._has_doubts, False
-                self.epoch, self.grant, self.notice, self.told_by_ip = event.epoch, None, None, None
-                return [Exchange(None)] if asks or event.epoch.ends_run else []
-            case Told():
-                before = self.known
-                # A record that we cannot verify is no offence: the teller may be an epoch ahead.
-                with suppress(PulseError, ValueError):
-                    self._learn(event.message, event.ip)
-                self._has_doubts |= event.message.grant not in (None, self.known.grant)
-                return [Exchange(None)] if self.known != before else []
-            case _:
-                assert_never(event)
+    def begin_epoch(self, epoch: Epoch) -> bool:
+        """Forget the last epoch's gateway. Returns whether to swap `Tell`s with every peer."""
+        # A grant that we could not judge may be of this epoch, so we ask for it again.
+        asks, self._has_doubts = self._has_doubts, False
+        self.epoch, self.grant, self.notice, self.told_by_ip = epoch, None, None, None
+        return asks or epoch.ends_run
+
+    def hear(self, told: Tell, ip: str | None = None) -> bool:
+        """Returns whether it is news. `ip` is the teller's, or None for this home's own word."""
+        before = self.known
+        # A record that we cannot verify is no offence: the teller may be an epoch ahead.
+        with suppress(PulseError, ValueError):
+            self._learn(told, ip)
+        self._has_doubts |= told.grant not in (None, self.known.grant)
+        return self.known != before
 
     def _learn(self, told: Tell, ip: str | None) -> None:
         if not (self.epoch and told.grant) or self.epoch.ends_run:
