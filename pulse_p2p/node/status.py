@@ -6,10 +6,10 @@ readers never take it for current.
 """
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -17,6 +17,7 @@ import msgspec
 import trio
 
 from pulse_p2p.common.disk import is_locked, locked
+from pulse_p2p.node.threads import TaskStatus, TrioThread
 from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.protocols.policy.pace import Skipping
 from pulse_p2p.store.index import ALIVE_LOCK
@@ -143,13 +144,11 @@ def is_running(home: Path) -> bool:
     return is_locked(home / ALIVE_LOCK)
 
 
-def write(path: Path, value: object) -> None:
-    """Replace a status file. It is never synced, and a full disk only leaves it stale."""
-    _replace(path, msgspec.json.encode(value))
-
-
 async def save(path: Path, value: object) -> None:
-    """`write` for a trio loop, which a slow disk must not stall. It is never cancelled."""
+    """Replace a status file, in a thread, even if the task is cancelled.
+
+    It is never synced, and a full disk only leaves it stale.
+    """
     with trio.CancelScope(shield=True):
         await trio.to_thread.run_sync(_replace, path, msgspec.json.encode(value))
 
@@ -199,37 +198,28 @@ def volunteers(home: Path) -> list[VolunteerEntry]:
     return _load(home / VOLUNTEERS, list[VolunteerEntry]) or []
 
 
-async def keep_reporting(home: Path, name: str, section: Callable[[], Section]) -> NoReturn:
+async def keep_reporting(
+    home: Path,
+    name: str,
+    section: Callable[[], Section],
+    task_status: TaskStatus = trio.TASK_STATUS_IGNORED,
+) -> NoReturn:
     """Show a section until this task is cancelled. `section` is called once a second."""
     path = home / _SECTION.format(name)
     try:
+        await save(path, section())
+        task_status.started()
         while True:
-            await save(path, section())
             await trio.sleep(_SECTION_EVERY_S)
+            await save(path, section())
     finally:
         with trio.CancelScope(shield=True), suppress(OSError):
             await trio.to_thread.run_sync(path.unlink)
 
 
-@contextmanager
-def reporting(home: Path, name: str, section: Callable[[], Section]) -> Iterator[None]:
-    """`keep_reporting` for code outside trio. `section` is called on another thread."""
-    path, done = home / _SECTION.format(name), threading.Event()
-
-    def keep_writing() -> None:
-        while not done.wait(_SECTION_EVERY_S):
-            write(path, section())
-
-    write(path, section())
-    thread = threading.Thread(target=keep_writing, name=path.name, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        with suppress(OSError):
-            path.unlink()
+def reporting(home: Path, name: str, section: Callable[[], Section]) -> closing[TrioThread]:
+    """`keep_reporting` as a `with` block, outside trio. `section` is called on another thread."""
+    return closing(TrioThread(partial(keep_reporting, home, name, section), name))
 
 
 def sections(home: Path) -> dict[str, Section]:

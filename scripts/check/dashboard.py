@@ -25,6 +25,7 @@ from unittest import mock
 
 import httpx
 import transformers
+import trio
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
 from pulse_p2p.node import status
@@ -240,8 +241,8 @@ def thousand_nodes(viewer: Viewer, home: Path, head: int) -> None:
     ]
     with running(home, is_publisher=True, neighbours=[]), viewer.at(home) as page:
         status.STALE_S = 600  # the stand-in for a node reports only once
-        status.write(home / status.FLEET, fleet)
-        status.write(home / status.VOLUNTEERS, volunteers)
+        trio.run(status.save, home / status.FLEET, fleet)
+        trio.run(status.save, home / status.VOLUNTEERS, volunteers)
         viewer.sees("#fleet", "1 to 15 of 1,000")
         page.locator("#fleet input").fill("onerror")
         viewer.sees("#fleet tbody", "<img src=x onerror=alert(1)>\\u202e")

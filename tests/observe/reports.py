@@ -32,12 +32,16 @@ HEALTHY = status.Live(
 )
 
 
+def write_status(path, value):
+    status._replace(path, msgspec.json.encode(value))
+
+
 class FakeNode:
     def __init__(self, path):
         self.path = path
 
     def report(self, **facts):
-        status.write(self.path / status.LIVE, msgspec.structs.replace(HEALTHY, **facts))
+        write_status(self.path / status.LIVE, msgspec.structs.replace(HEALTHY, **facts))
 
 
 @contextmanager

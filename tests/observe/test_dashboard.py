@@ -14,7 +14,7 @@ from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home
 from tests.checkpoints import training
 from tests.commands import cli, refusal
-from tests.observe.reports import LARGEST_PARCEL, ms_ago, running, signed_home
+from tests.observe.reports import LARGEST_PARCEL, ms_ago, running, signed_home, write_status
 from tests.runs import Run
 
 
@@ -52,9 +52,9 @@ def test_the_owner_sees_true_sparsity_and_claims_as_text_but_no_secret(tmp_path)
     old, new = (np.frombuffer(b"".join(t[2] for t in next(steps).values()), "u2") for _ in "01")
     with running(run.path, is_publisher=True):
         entry = status.FleetEntry("far", "\u202e<b>", 2**62, None, time.time(), "\x1b[2J")
-        status.write(run.path / status.FLEET, [entry])
-        status.write(run.path / status.SPREAD, {manifest.digest.hex(): Spread(3, 2, 9, 9)})
-        status.write(
+        write_status(run.path / status.FLEET, [entry])
+        write_status(run.path / status.SPREAD, {manifest.digest.hex(): Spread(3, 2, 9, 9)})
+        write_status(
             run.path / status.VOLUNTEERS, [status.VolunteerEntry("far", "proven", 5, 50, 2)]
         )
         page, points = (client(run.path).get(f"/{n}.json").json() for n in ("overview", "history"))
@@ -99,7 +99,7 @@ def test_peers_judges_a_node_by_the_head_at_the_time_of_its_report(tmp_path):
     }
     fleet = [status.FleetEntry(n, n, v, v, time.time() - s, why) for n, (v, s, why) in said.items()]
     with running(path, neighbours=[], report_every_s=200):
-        status.write(path / status.FLEET, fleet)
+        write_status(path / status.FLEET, fleet)
         rows, table = (
             json.loads(cli("peers", "--home", path, "--json")),
             cli("peers", "--home", path),

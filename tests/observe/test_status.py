@@ -17,7 +17,7 @@ from pulse_p2p.store.home import Home
 from tests import commands
 from tests.commands import cli
 from tests.node.swarms import start_member, until
-from tests.observe.reports import LARGEST_PARCEL, ms_ago, running, signed_home
+from tests.observe.reports import LARGEST_PARCEL, ms_ago, running, signed_home, write_status
 from tests.runs import Run
 
 MOST = 2**62
@@ -87,7 +87,7 @@ def test_extreme_manifests_and_reports_are_shown_as_text(tmp_path, time_ms, coun
         "needs_upgrade": names[1],
     }
     with running(path, **facts):
-        status.write(path / status.FLEET, fleet)
+        write_status(path / status.FLEET, fleet)
         for command in ("status", "peers", "log", "doctor"):
             plain, as_json = (commands.run(command, "--home", path, *f) for f in ([], ["--json"]))
             assert plain.stdout and plain.stdout.replace("\n", "").isprintable(), plain.stderr
@@ -98,7 +98,7 @@ def test_extreme_manifests_and_reports_are_shown_as_text(tmp_path, time_ms, coun
 def test_a_neighbours_own_word_is_newer_than_its_fleet_report(tmp_path):
     with running(path := signed_home(tmp_path, [{}, {}, {}])):
         fleet = [status.FleetEntry(name, name, 0, 0, time.time()) for name in ("far", "them")]
-        status.write(path / status.FLEET, fleet)
+        write_status(path / status.FLEET, fleet)
         rows = json.loads(cli("peers", "--home", path, "--json"))
     found = [(row["name"], row["held"], row["lag"], row["link"]) for row in rows]
     assert found == [("far", 0, 2, None), ("them", 1, 1, "direct")]

@@ -18,7 +18,7 @@ from pulse_p2p.store.home import Home
 from tests import commands
 from tests.commands import cli
 from tests.node.swarms import publish, start_member, until
-from tests.observe.reports import ms_ago, running, signed_home
+from tests.observe.reports import ms_ago, running, signed_home, write_status
 from tests.observe.test_dashboard import client, figures, overview
 from tests.runs import Run
 
@@ -104,7 +104,7 @@ def test_a_node_that_freezes_is_silent_soon_after_it_should_have_reported(tmp_pa
     path = signed_home(tmp_path, [{"time_ms": ms_ago(age_s)} for age_s in (90, 25, 5)])
     said = [entry("frozen", 0, 30), entry("busy", 1, 20), entry("gone", 0, 999, reason="rate_cap")]
     with running(path, neighbours=[], report_every_s=1):
-        status.write(path / status.FLEET, said)
+        write_status(path / status.FLEET, said)
         found = {name: (r["state"], r["lag"], r["why"]) for name, r in peers(path).items()}
     assert found["frozen"] == found["gone"] == ("silent", 2, None)
     assert found["busy"] == ("up to date", 1, None)
@@ -115,8 +115,8 @@ def test_dropped_and_failing_volunteers_are_named_and_the_owner_is_told(run):
     said += [entry("elsewhere", 6, reason="dropped"), entry("old", 0, 86400, is_lost=True)]
     dropped = status.VolunteerEntry("cheat", "dropped", fault="its tokens are wrong")
     with running(run.path, is_publisher=True, neighbours=[status.Neighbour("good", "", False, 6)]):
-        status.write(run.path / status.FLEET, said)
-        status.write(run.path / status.VOLUNTEERS, [dropped])
+        write_status(run.path / status.FLEET, said)
+        write_status(run.path / status.VOLUNTEERS, [dropped])
         rows, notice = peers(run.path), verdict(run.path)
         metrics = TestClient(metrics_app(run.path)).get("/metrics").text
         assert figures(overview(run.path)["tiles"])["Keeping up"] == "1 of 4"
@@ -147,7 +147,7 @@ def test_an_open_page_follows_the_home_through_forget_and_another_join(run, tmp_
     assert "forget" in pages.get("/overview.json").json()["notices"][0]["command"]
     assert len(pages.get("/history.json").json()) == 7
     assert "pulse_p2p_version_held 6.0" in metrics.get("/metrics").text
-    status.write(path / status.FLEET, [entry("old", 0)])
+    write_status(path / status.FLEET, [entry("old", 0)])
     cli("forget", "--home", path, "--yes")
     assert "holds no run" in pages.get("/overview.json").json()["error"]
 
@@ -197,7 +197,7 @@ def test_no_node_that_is_behind_paused_or_alone_is_said_to_keep_up(run, holding,
 def test_the_spread_says_how_many_nodes_lack_the_newest_version(run):
     spreads = {m.digest.hex(): Spread(3, 0.1, 0.148, 0.148) for m in Home(run.path).held().values()}
     spreads[Home(run.path).ledger.head.digest.hex()] = Spread(1, None, None, None, 2, 3)
-    status.write(run.path / status.SPREAD, spreads)
+    write_status(run.path / status.SPREAD, spreads)
     tiles = overview(run.path)["tiles"]
     assert figures(tiles)["Spread"] == "2 of 3 lack it"
     assert "148 ms" not in json.dumps(tiles)
