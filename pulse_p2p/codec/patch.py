@@ -94,13 +94,10 @@ class Patch:
         if self._offsets[-1] != hunks_end or sizes.max(initial=0) > MAX_HUNK_BYTES:
             raise self._damaged("its footer does not match its hunks")
 
-    def hunk_bytes(self, block: BlockRef) -> int:
-        start, end = self._extent(block)
-        return end - start
-
     def hunk(self, block: BlockRef) -> bytes:
         """What turns the old block into the new one; empty if they are the same."""
-        start, end = self._extent(block)
+        position = self.layout.position(block)
+        start, end = self._offsets.item(position), self._offsets.item(position + 1)
         return self._file.read(start, end - start) if end > start else b""
 
     @cached_property
@@ -120,10 +117,6 @@ class Patch:
         # Many names can share one large content, so limit the total before anyone hashes it.
         check_files(files)
         return files
-
-    def _extent(self, block: BlockRef) -> tuple[int, int]:
-        position = self.layout.position(block)
-        return self._offsets.item(position), self._offsets.item(position + 1)
 
     def _check_checksum(self) -> None:
         end = self.size_bytes - DIGEST_BYTES

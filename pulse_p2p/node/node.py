@@ -81,7 +81,7 @@ class Node:
         storage = Storage(driver, home, checkpoint) if home else None
         links = Links(driver, self.host, storage)
         tasks = [driver.keep_time, links.accept_forever, self._watch, self._keep_remembering]
-        tasks.append(self.traffic.run)
+        tasks.append(partial(self.traffic.run, lambda _: self._tell_conditions()))
         if storage:
             tasks.append(Drafts(driver, storage).watch)
             self.mirrors = Mirrors(settings.mirrors, driver, storage, self.traffic)
@@ -104,7 +104,6 @@ class Node:
         driver.performers |= dict.fromkeys(emitters, early.append)
         driver.performers[events.Warn] = lambda warning: log.warning("%s", warning.text)
         self._tell_conditions()
-        self.traffic.on_change(lambda _: self._tell_conditions())
         await self.remember()
         await self.reporter.start()
         self._announce_ready()

@@ -22,7 +22,6 @@ class Traffic:
         self.meters = Meters(index.get(state.MAX_UP), index.get(state.MAX_DOWN))
         self.up, self.down = self.meters.up, self.meters.down
         self._index, self._budget_bytes = index, index.get(state.MONTHLY_DATA)
-        self._callbacks: list[Callable[[bool], None]] = []
         self._saved = saved = index.get(state.USAGE)
         self.up.total_bytes, self.down.total_bytes = saved.given_bytes, saved.taken_bytes
         self._start_month(_this_month(), saved.month_bytes if saved.month == _this_month() else 0)
@@ -40,16 +39,12 @@ class Traffic:
         end_s = calendar.timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0))
         return max(self._budget_bytes - self.usage().month_bytes, 0) / max(end_s - time.time(), 1)
 
-    def on_change(self, callback: Callable[[bool], None]) -> None:
-        """Has `run` call `callback(budget_is_spent)` whenever that changes."""
-        self._callbacks.append(callback)
-
     def usage(self) -> state.Usage:
         month_bytes = self.meters.total_bytes - self._month_start_bytes
         return state.Usage(self.up.total_bytes, self.down.total_bytes, self._month, month_bytes)
 
-    async def run(self) -> None:
-        """Saves the totals as they grow, and once more when cancelled."""
+    async def run(self, on_change: Callable[[bool], None]) -> None:
+        """Saves the totals as they grow and at the end, and tells when `budget_is_spent` flips."""
         save_at = trio.current_time() + _SAVE_S
         step_bytes = (self._budget_bytes or math.inf) * _SAVE_SHARE
         was_spent = self.budget_is_spent
@@ -61,12 +56,10 @@ class Traffic:
                     self._start_month(month, 0)
                 if self.budget_is_spent != was_spent:
                     was_spent = self.budget_is_spent
-                    for callback in self._callbacks:
-                        callback(was_spent)
-                unsaved_bytes = (
-                    self.meters.total_bytes - self._saved.given_bytes - self._saved.taken_bytes
-                )
-                if unsaved_bytes > step_bytes or trio.current_time() >= save_at:
+                    on_change(was_spent)
+                saved_bytes = self._saved.given_bytes + self._saved.taken_bytes
+                is_due = self.meters.total_bytes > saved_bytes + step_bytes
+                if is_due or trio.current_time() >= save_at:
                     save_at = trio.current_time() + _SAVE_S
                     await self._save()
         finally:

@@ -9,6 +9,7 @@ from pulse_p2p.common.units import show_bytes, show_rate
 from pulse_p2p.node.status import Live, Section
 from pulse_p2p.observe import health
 from pulse_p2p.observe.summary import Summary
+from pulse_p2p.protocols.policy.relaying import has_relay
 from pulse_p2p.protocols.records.addresses import Scope, scope_of
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
@@ -60,8 +61,7 @@ def reached_from(live: Live) -> str | None:
     A publisher or a bootstrap node may never dial out, and then gets no dial-back test. A caller
     proves nothing of a node with a relayed address, as it may have come by hole punching.
     """
-    may_be_punched = any("/p2p-circuit/" in address for address in live.addresses)
-    if live.is_bootstrap or (live.reachable is None and not may_be_punched):
+    if live.is_bootstrap or (live.reachable is None and not has_relay(live.addresses)):
         callers = (n.ip for n in live.neighbours if n.inbound and not n.relayed)
         return max(callers, key=_is_public, default=None)
     return None

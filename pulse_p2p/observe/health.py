@@ -83,11 +83,12 @@ class Observer:
         return self._home
 
     def summary(self) -> Summary:
-        return _explain(self.path, self.home())
-
-
-def summarise(home: Home) -> Summary:
-    return _explain(home.path, home)
+        summary = gather(self.path, home := self.home())
+        if summary.publishes:
+            summary.fleet = count_states(peer_rows(self.path, home, summary))
+        summary.troubles = list(_troubles(summary, self.path, home))
+        summary.activity = verdicts(summary)[0].detail
+        return summary
 
 
 def narrate(path: Path) -> None:
@@ -101,15 +102,6 @@ def narrate(path: Path) -> None:
             is_idle = is_idle and not summary.ended
             if summary.activity != said and not is_idle:
                 log.info("%s", printable(said := summary.activity))
-
-
-def _explain(path: Path, home: Home | None) -> Summary:
-    summary = gather(path, home)
-    if summary.publishes:
-        summary.fleet = count_states(peer_rows(path, home, summary))
-    summary.troubles = list(_troubles(summary, path, home))
-    summary.activity = verdicts(summary)[0].detail
-    return summary
 
 
 def verdicts(summary: Summary) -> list[Verdict]:

@@ -110,7 +110,7 @@ def gather(path: Path, home: Home | None) -> Summary:
 
 
 def _limits(index: Index, live: status.Live | None) -> Limits:
-    """A program can start a node with limits that the home does not keep, so the node's win."""
+    """Those that a running node reports, and otherwise those that the home remembers."""
     return Limits(
         max_up_bytes_per_s=index.get(state.MAX_UP),
         max_down_bytes_per_s=live.max_down_bytes_per_s if live else index.get(state.MAX_DOWN),

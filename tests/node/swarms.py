@@ -7,8 +7,7 @@ import trio
 
 from pulse_p2p.node.node import open_node
 from pulse_p2p.node.settings import Settings
-from pulse_p2p.observe.health import summarise
-from pulse_p2p.store.home import Home
+from pulse_p2p.observe.health import Observer
 from tests.processes import LOOPBACK, PATIENCE_S
 
 DEFAULTS = Settings(listen=(LOOPBACK,))
@@ -58,7 +57,7 @@ class Member:
         return self.node.traffic.up.total_bytes
 
     def summary(self):
-        return summarise(Home(self.path))
+        return Observer(self.path).summary()
 
     async def holds(self, version):
         await until(lambda: version in self.held)

@@ -13,7 +13,7 @@ from pulse_p2p.errors import printable
 from pulse_p2p.node import status
 from pulse_p2p.observe.dashboard.tiles import Tile, of_bootstrap, of_limits, of_owner, of_volunteer
 from pulse_p2p.observe.doctor import examine
-from pulse_p2p.observe.fleet import PeerRow, invitees, peer_rows
+from pulse_p2p.observe.fleet import invitees, peer_rows
 from pulse_p2p.observe.health import Observer, Tone, verdicts
 from pulse_p2p.observe.summary import Summary
 from pulse_p2p.store.home import Home
@@ -84,7 +84,7 @@ def overview(observer: Observer) -> Overview:
         tiles=list(figures),
         limits=list(of_limits(home, summary)) if home and not is_owner else [],
         checks=checks,
-        fleet=[_fleet_row(peer) for peer in peers] if is_owner else None,
+        fleet=[_printable(peer._asdict()) for peer in peers] if is_owner else None,
         volunteers=_volunteer_rows(home, volunteers, has_gateway) if home else None,
     )
 
@@ -115,11 +115,8 @@ def _next_step(summary: Summary, trouble: str) -> tuple[str, str]:
     return _REMEDIES.get(trouble, ("", ""))
 
 
-def _fleet_row(peer: PeerRow) -> dict[str, object]:
-    return {
-        field: printable(value) if isinstance(value, str) else value
-        for field, value in peer._asdict().items()
-    }
+def _printable(row: dict[str, object]) -> dict[str, object]:
+    return {key: printable(cell) if isinstance(cell, str) else cell for key, cell in row.items()}
 
 
 def _volunteer_rows(
@@ -127,19 +124,13 @@ def _volunteer_rows(
 ) -> list[dict[str, object]] | None:
     if not (volunteers or has_gateway):
         return None
-    invites = {peer_id: printable(each.name) for peer_id, each in invitees(home).items()}
+    invites = {peer_id: each.name for peer_id, each in invitees(home).items()}
     names = {entry.peer_id: entry.name for entry in status.fleet(home.path)}
-    return [
-        {
-            "peer_id": each.peer_id,
-            "name": printable(names.get(each.peer_id, "")),
-            "invite": invites.get(each.peer_id),
-            "state": each.state if has_gateway or each.state == "dropped" else "away",
-            "replies": each.replies,
-            "tokens": each.tokens,
-            "passed": each.passed,
-            "doubted": each.doubted,
-            "fault": printable(each.fault) or None,
-        }
-        for each in sorted(volunteers, key=lambda v: (names.get(v.peer_id, ""), v.peer_id))
-    ]
+    rows = []
+    for each in sorted(volunteers, key=lambda v: (names.get(v.peer_id, ""), v.peer_id)):
+        row = msgspec.structs.asdict(each) | {"fault": each.fault or None}
+        row["name"], row["invite"] = names.get(each.peer_id, ""), invites.get(each.peer_id)
+        if not has_gateway and each.state != "dropped":
+            row["state"] = "away"
+        rows.append(_printable(row))
+    return rows

@@ -16,7 +16,6 @@ import numpy as np
 import numpy.typing as npt
 
 from pulse_p2p.codec.diff import write_patch
-from pulse_p2p.codec.patch import Patch
 from pulse_p2p.errors import BadInput
 from pulse_p2p.tools.sparsity.report import Bandwidth, SparsityReport
 from pulse_p2p.tools.sparsity.rows import Layer, Magnitude, Update
@@ -93,11 +92,10 @@ class _Tally:
         self._weights_by_exponent: Counter[int] = Counter()
         self._changed_by_exponent: Counter[int] = Counter()
         with tempfile.TemporaryDirectory(prefix="pulse-p2p-") as folder:
-            write_patch(Path(folder, "patch"), old, Tapped(new, self._count))
-            patch = Patch(Path(folder, "patch"))
-        for block in new.layout.blocks:
-            self._patch_bytes[_layer(block)] += patch.hunk_bytes(block)
-        self.update = Update(*steps, self._changed.total() / self.weights.total(), patch.size_bytes)
+            path = Path(folder, "patch")
+            write_patch(path, old, Tapped(new, self._count), on_hunk=self._count_hunk)
+            size_bytes = path.stat().st_size
+        self.update = Update(*steps, self._changed.total() / self.weights.total(), size_bytes)
 
     def layers(self) -> list[Layer]:
         return [
@@ -110,6 +108,9 @@ class _Tally:
             Magnitude(exponent, weights, self._changed_by_exponent[exponent])
             for exponent, weights in sorted(self._weights_by_exponent.items())
         ]
+
+    def _count_hunk(self, block: BlockRef, size_bytes: int) -> None:
+        self._patch_bytes[_layer(block)] += size_bytes
 
     def _count(self, block: BlockRef, data: Block) -> None:
         """Called from the encoder's threads. Every weight of a new tensor counts as changed."""
