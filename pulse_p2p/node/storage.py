@@ -127,7 +127,7 @@ class Storage:
 
     def _room_behind(self, item: Item, index: int) -> WriteBehind | None:
         """Where a chunk may wait in memory. A draft's may not, as a server reads it at once."""
-        is_small = isinstance(item, Blob) and item.size_bytes(index) <= _INLINE_BYTES
+        is_small = type(item) is Blob and item.size_bytes(index) <= _INLINE_BYTES
         unwritten_bytes = sum(behind.size_bytes for behind in self._behind.values())
         if not is_small or self._is_failing or unwritten_bytes > _MAX_UNWRITTEN_BYTES:
             return None

@@ -12,15 +12,13 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from pulse_p2p.codec.envelope import pack, unpack
-from pulse_p2p.common.disk import Handle
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import PulseError
 from pulse_p2p.protocols.policy.segments import Draft
 from pulse_p2p.protocols.records.metainfo import Metainfo
 from pulse_p2p.protocols.records.signed import Segment, parse
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.items import Item
+from pulse_p2p.store.items import Blob
 
 DRAFTS = "drafts"
 FOLDERS = f"{DRAFTS}/{32 * '[0-9a-f]'}"  # a pattern that spares whatever a user keeps there
@@ -70,23 +68,9 @@ class DraftFolder:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-class DraftItem(Item):
-    """Every chunk of a draft is whole."""
+class DraftItem(Blob):
+    """The start of a patch, as far as it is signed. Every chunk of it is whole."""
 
     def __init__(self, folder: DraftFolder, draft: Draft) -> None:
-        super().__init__(
-            draft.item, folder.patch_path(draft.item), draft.digests, draft.chunk_count
-        )
-        self._chunk_bytes = draft.chunk_bytes
-
-    def size_bytes(self, number: int) -> int:
-        return self._chunk_bytes
-
-    def save(self, envelopes: dict[int, bytes]) -> None:
-        file = self.file.for_writing()
-        for number, envelope in envelopes.items():
-            file.write(number * self._chunk_bytes, unpack(envelope, self._chunk_bytes).data)
-
-    def _load(self, number: int) -> bytes:
-        raw = Handle(self.path).read_array(number * self._chunk_bytes, self._chunk_bytes)
-        return pack(raw, None)
+        path, size_bytes = folder.patch_path(draft.item), draft.chunk_count * draft.chunk_bytes
+        super().__init__(draft.item, path, draft.digests, size_bytes, draft.chunk_bytes)

@@ -222,7 +222,8 @@ class Home(Inventory):
         digests = metainfo.digests
         if isinstance(digests, Metainfo):
             digests = self.blob(digests).content()
-        return Blob(self.item_path(metainfo.item), metainfo, digests, compress=compress)
+        item, sizes = metainfo.item, (metainfo.size_bytes, metainfo.chunk_bytes)
+        return Blob(item, self.item_path(item), digests, *sizes, compress=compress)
 
     def base_info(self, manifest: Manifest) -> BaseInfo:
         assert manifest.base_index

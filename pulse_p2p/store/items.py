@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pulse_p2p.codec.envelope import pack, unpack
 from pulse_p2p.common.disk import Handle, sync
-from pulse_p2p.common.formats import Format, digest_at, digest_of
+from pulse_p2p.common.formats import DIGEST_BYTES, Format, digest_at, digest_of
 from pulse_p2p.errors import Damaged, NewerFormat
 from pulse_p2p.protocols.messages.link import MAX_ENVELOPE_BYTES
-from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES, Metainfo
+from pulse_p2p.protocols.records.metainfo import ITEM_ID_BYTES
 from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.table import Block, BlockRef, Layout, Table
 
@@ -43,10 +43,10 @@ class ItemFile:
 class Item(ABC):
     """Usable from any thread. It keeps no file open between calls, as a node shares hundreds."""
 
-    def __init__(self, item_id: bytes, path: Path, digests: bytes, chunk_count: int) -> None:
+    def __init__(self, item_id: bytes, path: Path, digests: bytes) -> None:
         self.id = item_id
         self.path, self.file = path, ItemFile(path)
-        self.chunk_count = chunk_count
+        self.chunk_count = len(digests) // DIGEST_BYTES
         self._digests = digests
 
     @abstractmethod
@@ -108,14 +108,22 @@ class Item(ABC):
 class Blob(Item):
     """A patch, a base's info or a list of hashes, as a plain file."""
 
-    def __init__(self, path: Path, metainfo: Metainfo, digests: bytes, *, compress: bool) -> None:
-        super().__init__(metainfo.item, path, digests, metainfo.chunk_count)
-        self.metainfo = metainfo
+    def __init__(
+        self,
+        item_id: bytes,
+        path: Path,
+        digests: bytes,
+        size_bytes: int,
+        chunk_bytes: int,
+        *,
+        compress: bool = False,
+    ) -> None:
+        super().__init__(item_id, path, digests)
+        self._size_bytes, self._chunk_bytes = size_bytes, chunk_bytes
         self._dtype = DTYPES["U8"] if compress else None
 
     def size_bytes(self, number: int) -> int:
-        metainfo = self.metainfo
-        return min(metainfo.chunk_bytes, metainfo.size_bytes - number * metainfo.chunk_bytes)
+        return min(self._chunk_bytes, self._size_bytes - self._offset(number))
 
     def content(self) -> bytes:
         """The whole blob, verified."""
@@ -125,7 +133,7 @@ class Blob(Item):
         return b"".join(chunk.data for chunk in chunks)
 
     def _offset(self, number: int) -> int:
-        return number * self.metainfo.chunk_bytes
+        return number * self._chunk_bytes
 
     def _raw(self, number: int) -> Block:
         return Handle(self.path).read_array(self._offset(number), self.size_bytes(number))
@@ -182,7 +190,7 @@ class Blocks(Item):
 
     def __init__(self, path: Path, table: Table) -> None:
         item_id = table.weights_id[:ITEM_ID_BYTES]
-        super().__init__(item_id, path, table.digests, table.layout.block_count)
+        super().__init__(item_id, path, table.digests)
         self.table = table
         self.pack = self.file = PackFile(path, table.layout)
         self._sound: dict[int, bytes] = {}  # the hash of each envelope that has been verified
