@@ -12,8 +12,7 @@ from pulse_p2p.cli.publish import Cast
 from pulse_p2p.common.units import parse_duration, show_bytes, show_duration, show_rate
 
 if TYPE_CHECKING:
-    from pulse_p2p.tools.sparsity.report import SparsityReport
-    from pulse_p2p.tools.sparsity.rows import Update
+    from pulse_p2p.tools.sparsity.report import SparsityReport, Update
 
 _RARE = 0.001  # neighbouring magnitudes share a row until they hold this much of the weights
 
@@ -32,10 +31,11 @@ def sparsity(
     json: JsonOption = False,
 ) -> None:
     """Measure a run's changes, patches and bandwidth."""
-    from pulse_p2p.tools.sparsity import measure, plots
+    from pulse_p2p.tools.sparsity import measure
+    from pulse_p2p.tools.sparsity.report import check_plot_target
 
     if plot:
-        plots.check_target(plot)
+        check_plot_target(plot)
     interval_s = parse_duration(interval)
     with showing_progress():
         report = measure.sparsity(checkpoints, bf16=bool(dtype), interval_s=interval_s, nodes=nodes)

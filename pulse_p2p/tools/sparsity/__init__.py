@@ -2,6 +2,5 @@
 
 series   which checkpoints are meant, and their steps
 measure  `sparsity`, which really encodes each update, and counts what changes in it
-report   what it finds, in tables of `rows`
-plots    that, drawn
+report   what it finds, as tables and as plots
 """

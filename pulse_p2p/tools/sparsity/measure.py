@@ -17,8 +17,7 @@ import numpy.typing as npt
 
 from pulse_p2p.codec.diff import write_patch
 from pulse_p2p.errors import BadInput
-from pulse_p2p.tools.sparsity.report import Bandwidth, SparsityReport
-from pulse_p2p.tools.sparsity.rows import Layer, Magnitude, Update
+from pulse_p2p.tools.sparsity.report import Bandwidth, Layer, Magnitude, SparsityReport, Update
 from pulse_p2p.tools.sparsity.series import find_series, natural_order
 from pulse_p2p.weights.cast import AsBf16, main_float
 from pulse_p2p.weights.checkpoint import Checkpoint
