@@ -82,9 +82,7 @@ class NodeOptions:
     ] = None
     max_disk: MaxDiskOption = None
     keep_all: KeepAllOption = None
-    name: Annotated[str | None, option("NAME", "The name that the publisher sees. Remembered.")] = (
-        None
-    )
+    name: Annotated[str | None, option("NAME", "What the publisher sees. Remembered.")] = None
     report: Annotated[
         bool | None,
         typer.Option("--report/--no-report", help="Tell the publisher our versions. Remembered."),

@@ -45,8 +45,6 @@ IncludeOption = Annotated[
 AllowCodeOption = Annotated[
     bool, typer.Option("--allow-code", help="Write files that may be code or pickles.")
 ]
-
-
 DrainOption = Annotated[
     str, option("DURATION", "How long requests in flight have before a switch.")
 ]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.errors import printable
 
-_QUIET_S = 1.0  # quicker jobs show no progress
+_QUIET_S = 1.0  # quicker passes show no progress
 _LINE_EVERY_S = 5.0  # where stderr is a log, not a terminal
 
 
@@ -49,11 +49,11 @@ def showing_progress() -> Iterator[None]:
     is_terminal = sys.stderr.isatty()
     show_at = time.monotonic() + _QUIET_S
 
-    def show(job: str, done_bytes: int, total_bytes: int) -> None:
+    def show(label: str, done_bytes: int, total_bytes: int) -> None:
         nonlocal show_at
         if time.monotonic() >= show_at and done_bytes < total_bytes:
             show_at = time.monotonic() + (0.1 if is_terminal else _LINE_EVERY_S)
-            line = f"{job}: {done_bytes / total_bytes:.0%} of {show_bytes(total_bytes)}"
+            line = f"{label}: {done_bytes / total_bytes:.0%} of {show_bytes(total_bytes)}"
             sys.stderr.write(f"\x1b[K{line}\r" if is_terminal else f"{line}\n")
             sys.stderr.flush()
 

@@ -158,7 +158,7 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """A locked folder for the length of a job. Whatever a killed job left there is deleted."""
+    """A locked folder for the length of the body. Whatever a killed process left is deleted."""
     make_folder(folder.parent)
     folder.mkdir(0o700, exist_ok=True)
     try:
@@ -170,7 +170,7 @@ def scratch(folder: Path) -> Iterator[Path]:
                 clear(folder)
                 (folder / FOLDER_LOCK).unlink(missing_ok=True)
     finally:
-        with suppress(OSError):  # another job is using it
+        with suppress(OSError):  # another process is using it
             folder.rmdir()
 
 

@@ -10,7 +10,7 @@ from pulse_p2p.store.home import Home
 
 
 class HomeThread:
-    """Runs one job at a time. A `Home` belongs to one thread, so the jobs get one of their own."""
+    """Runs one function at a time, on a `Home` of its own, since a `Home` belongs to one thread."""
 
     def __init__(self, home: Home) -> None:
         self._nodes_home, self._turn = home, trio.Lock()

@@ -271,7 +271,7 @@ async def _listen(
 
 
 def _ports(host: Host) -> list[int]:
-    """Announced ones, then those that we listen on."""
+    """The announced ports, and then those that we listen on."""
     return [address.port for address in map(parse_address, host.addresses) if not address.relay]
 
 

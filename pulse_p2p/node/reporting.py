@@ -41,7 +41,7 @@ class Reporter:
         traffic: Traffic,
         mirrors: Mirrors | None,
     ) -> None:
-        self.trouble = ""  # why a job beside the node cannot work, as a fleet report's reason
+        self.trouble = ""  # why a service beside the node cannot work, as a fleet report's reason
         self._path, self._home, self._settings, self._core = path, home, settings, core
         self._host, self._port, self._traffic, self._mirrors = host, port, traffic, mirrors
         self._fleet: dict[str, status.FleetEntry] = {}

@@ -101,7 +101,7 @@ class NodeContext:
             self._queue_exchange(random.choice(peers))
 
     def addresses_of(self, gateway: str) -> dict[str, str | None]:
-        """Each with the IP on whose word we would dial it, or None if the invite has it."""
+        """The gateway's addresses, each with the IP that told us of it, or None for the invite."""
         notice, ip = self.directory.notice, self.directory.told_by_ip
         found = dict.fromkeys(notice.addresses if notice and ip else (), ip)
         found |= dict.fromkeys(self.home.index.get(state.BOOTSTRAP))

@@ -121,13 +121,13 @@ class Figure(msgspec.Struct):
 
 
 class Section(msgspec.Struct):
-    """What a job beside the node, such as the server, adds to `status` and the metrics."""
+    """What a service beside the node, such as the server, adds to `status` and the metrics."""
 
     text: str  # its row in `status`
     figures: list[Figure] = []
-    trouble: str | None = None  # a sentence, for as long as the job cannot do its work
+    trouble: str | None = None  # a sentence, for as long as the service cannot do its work
     is_dropped: bool = False  # the trouble is that the gateway has dropped this volunteer
-    is_waiting: bool = False  # nothing is wrong here, but the job cannot work yet
+    is_waiting: bool = False  # nothing is wrong here, but the service cannot work yet
 
 
 @contextmanager
@@ -189,12 +189,12 @@ def known_peers(home: Path) -> list[FleetEntry]:
 
 
 def spreads(home: Path) -> dict[str, Spread]:
-    """By the hash of the manifest, in hex."""
+    """How fast each recent version spread, by the hash of its manifest in hex."""
     return _load(home / SPREAD, dict[str, Spread]) or {}
 
 
 def volunteers(home: Path) -> list[VolunteerEntry]:
-    """As a gateway on this home last wrote them."""
+    """Each volunteer's totals, as a gateway on this home last wrote them."""
     return _load(home / VOLUNTEERS, list[VolunteerEntry]) or []
 
 
@@ -223,7 +223,7 @@ def reporting(home: Path, name: str, section: Callable[[], Section]) -> closing[
 
 
 def sections(home: Path) -> dict[str, Section]:
-    """Those that are still being reported, by name."""
+    """The sections that are still being reported, by name."""
     paths = filter(_is_fresh, sorted(home.glob(_SECTION.format("*"))))
     found = {path.stem.partition("-")[2]: _load(path, Section) for path in paths}
     return {name: section for name, section in found.items() if section}

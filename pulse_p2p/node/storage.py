@@ -20,6 +20,7 @@ from pulse_p2p.protocols.core import events
 from pulse_p2p.protocols.core.recipes import Recipe, Source
 from pulse_p2p.store import guestlist, state
 from pulse_p2p.store.base import adopt
+from pulse_p2p.store.drafts import DraftItem
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.items import Blob, Blocks, Item
 from pulse_p2p.store.origin import base_from
@@ -127,7 +128,8 @@ class Storage:
 
     def _room_behind(self, item: Item, index: int) -> WriteBehind | None:
         """Where a chunk may wait in memory. A draft's may not, as a server reads it at once."""
-        is_small = type(item) is Blob and item.size_bytes(index) <= _INLINE_BYTES
+        is_blob = isinstance(item, Blob) and not isinstance(item, DraftItem)
+        is_small = is_blob and item.size_bytes(index) <= _INLINE_BYTES
         unwritten_bytes = sum(behind.size_bytes for behind in self._behind.values())
         if not is_small or self._is_failing or unwritten_bytes > _MAX_UNWRITTEN_BYTES:
             return None

@@ -14,12 +14,12 @@ from pulse_p2p.weights.parallel import progress
 T = TypeVar("T")
 
 
-async def in_thread(job: Callable[[], T]) -> T:
-    """Run `job` in a thread. If we are cancelled, it stops after its current batch of blocks."""
+async def in_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread. If we are cancelled, it stops after its current batch of blocks."""
 
     def run() -> T:
         progress.set(lambda *_: trio.from_thread.check_cancelled())
-        return job()
+        return work()
 
     return await trio.to_thread.run_sync(run)
 

@@ -49,7 +49,7 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
 
 
 def _tone(summary: Summary, name: str, section: Section) -> health.Tone:
-    """Of a job beside the node. A volunteer can work only while its server does."""
+    """Judges a service beside the node. A volunteer can work only while its server does."""
     if section.trouble or (name != "gateway" and summary.running and summary.serving_error):
         return "problem"
     return "note" if section.is_waiting or (name == "serving" and summary.served is None) else "ok"

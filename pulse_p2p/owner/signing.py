@@ -40,7 +40,7 @@ def check_may_sign(home: Home) -> None:
 
 
 def check_is_signer(home: Home) -> None:
-    """The same, but the run may have ended."""
+    """Refuse unless this home holds the publishing key and a whole, unforked history."""
     if home.damaged_records.difference(home.ledger.records):
         raise Damaged(
             f"a record in {home.path} is damaged, so a version could be signed twice; "
@@ -78,7 +78,7 @@ def catch_up(home: Home) -> None:
 
 
 def left_behind(home: Home) -> str | None:
-    """The trouble and its remedy, until this home signs on top of the swarm's head again."""
+    """If peers ignored the last version that this home signed, say so and give the remedy."""
     last, head = _last_signed(home), home.ledger.head
     if not last or not head or head.version <= last.version:
         return None

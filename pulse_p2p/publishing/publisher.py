@@ -42,31 +42,31 @@ class Publication:
     They are None if the step was `skipped`, and on ranks that only help to gather.
     """
 
-    def __init__(self, step: int | None, job: futures.Future[Manifest] | None) -> None:
+    def __init__(self, step: int | None, encoding: futures.Future[Manifest] | None) -> None:
         self.step = step
-        self.skipped = job is None
-        self._job = job
+        self.skipped = encoding is None
+        self._encoding = encoding
 
     def done(self) -> bool:
-        return self._job is None or self._job.done()
+        return self._encoding is None or self._encoding.done()
 
     @property
     def version(self) -> int | None:
-        return self._job.result().version if self._job else None
+        return self._encoding.result().version if self._encoding else None
 
     @property
     def weights_id(self) -> str | None:
-        return self._job.result().weights_id.hex() if self._job else None
+        return self._encoding.result().weights_id.hex() if self._encoding else None
 
     @property
     def patch_bytes(self) -> int | None:
         """None also for a run's first version, which has no patch."""
-        patch = self._job.result().patch if self._job else None
+        patch = self._encoding.result().patch if self._encoding else None
         return patch.size_bytes if patch else None
 
     def __await__(self) -> Generator[Any, None, Self]:
-        if self._job:
-            yield from asyncio.shield(asyncio.wrap_future(self._job)).__await__()
+        if self._encoding:
+            yield from asyncio.shield(asyncio.wrap_future(self._encoding)).__await__()
         return self
 
 
@@ -120,11 +120,11 @@ class Publisher:
         self._when_busy, self._base_every = when_busy, base_every
         self._lock = threading.Lock()
         self._is_closed = False
-        self._job: futures.Future[Manifest] | None = None
+        self._encoding: futures.Future[Manifest] | None = None
         self._version: int | None = None
         self._previous: tuple[Snapshot, bytes] | None = None
         self._buffers = [Buffer(), Buffer()]  # the one to fill, then the one that `_previous` reads
-        self._worker = futures.ThreadPoolExecutor(1, "pulse-p2p publisher")
+        self._background = futures.ThreadPoolExecutor(1, "pulse-p2p publisher")
         self._seeder: Seeder | None = None
         self._home: Home | None = None  # used only by the background thread
         if _is_rank(rank):
@@ -165,10 +165,10 @@ class Publisher:
         While they are being encoded, it is the number that they will get. It waits only for a
         Publisher's first version.
         """
-        previous, job = self._version, self._job
-        if job and (previous is None or job.done()):
-            return job.result().version
-        return previous + 1 if job and previous is not None else previous
+        previous, encoding = self._version, self._encoding
+        if encoding and (previous is None or encoding.done()):
+            return encoding.result().version
+        return previous + 1 if encoding and previous is not None else previous
 
     def find_origin(self, model: torch.nn.Module) -> None:
         """Make the Hub's model that this one was loaded from the run's origin, if it has none."""
@@ -187,7 +187,7 @@ class Publisher:
             if not self._seeder:
                 join_gathers(weights)
                 return Publication(step, None)
-            if self._when_busy == "skip" and self._job and not self._job.done():
+            if self._when_busy == "skip" and self._encoding and not self._encoding.done():
                 log.warning("skipped step %s: the version before it is still being encoded", step)
                 join_gathers(weights)
                 return Publication(step, None)
@@ -197,8 +197,10 @@ class Publisher:
                 join_gathers(weights)
                 raise
             captured = self._capture.take(weights, self.tokenizer, self._buffers[0])
-            self._job = self._worker.submit(self._encode, self._seeder.path, captured, step)
-            return Publication(step, self._job)
+            self._encoding = self._background.submit(
+                self._encode, self._seeder.path, captured, step
+            )
+            return Publication(step, self._encoding)
 
     def wait(self, *, peers: int = 0, timeout_s: float | None = None) -> None:
         """Wait until the last version is durable, then up to `timeout_s` for `peers` to hold it."""
@@ -216,7 +218,7 @@ class Publisher:
         try:
             self.wait(peers=peers, timeout_s=timeout_s)
         finally:
-            self._worker.shutdown()
+            self._background.shutdown()
             self._previous, self._buffers = None, []
             if self._seeder:
                 self._seeder.close()
@@ -229,10 +231,10 @@ class Publisher:
 
     def _finish(self) -> None:
         """Wait for the background, and raise what went wrong there, once."""
-        if self._job:
-            futures.wait([self._job])  # Ctrl-C here must not forget a job that is still reading
-            job, self._job = self._job, None
-            self._version = job.result().version
+        if self._encoding:
+            futures.wait([self._encoding])  # Ctrl-C here must not forget an encoding under way
+            encoding, self._encoding = self._encoding, None
+            self._version = encoding.result().version
         if self._seeder:
             self._seeder.check()
 
@@ -279,13 +281,13 @@ def _strings(values: Sequence[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
 
 
-def _let_jobs_finish() -> None:
-    futures.wait([publisher._job for publisher in _unclosed if publisher._job])
+def _let_encodings_finish() -> None:
+    futures.wait([publisher._encoding for publisher in _unclosed if publisher._encoding])
 
 
 _unclosed: weakref.WeakSet[Publisher] = weakref.WeakSet()
 # `atexit` is too late: by then thread pools refuse work, so the last version would be lost.
-threading._register_atexit(_let_jobs_finish)  # type: ignore[attr-defined]
-# A DataLoader's worker must not be forked in the middle of a job. Hooks run newest first, and
-# filelock's stops jobs from releasing their locks, so filelock has to be imported before this line.
-os.register_at_fork(before=_let_jobs_finish)
+threading._register_atexit(_let_encodings_finish)  # type: ignore[attr-defined]
+# A DataLoader's worker must not be forked in the middle of an encoding. Hooks run newest first, and
+# filelock's hook stops locks from being released, so filelock must be imported before this line.
+os.register_at_fork(before=_let_encodings_finish)

@@ -26,7 +26,7 @@ def metainfo_of(
 
 
 def install_blob(home: Home, path: Path, metainfo: Metainfo) -> Metainfo:
-    """Move a described file and its lists into place, durably. The index is the caller's job."""
+    """Move a file and its lists of hashes into place, durably. The caller updates the index."""
     for layer in reversed(metainfo.layers()):
         install(path, home.item_path(layer.item))
         path = _list_of(path)

@@ -105,11 +105,11 @@ class Index:
         return self._query(_ROWS.format("records"), after)
 
     def spans(self, after: int = 0) -> list[tuple[int, bytes, bytes]]:
-        """Rows like those of `records`."""
+        """Each span's position, hash and bytes."""
         return self._query(_ROWS.format("spans"), after)
 
     def record_digests(self) -> set[bytes]:
-        """Those of the spans too."""
+        """The hashes of all stored records and spans."""
         rows = self._query("SELECT CAST(digest AS BLOB) FROM records")
         return {digest for (digest,) in rows} | {digest for _, digest, _ in self.spans()}
 

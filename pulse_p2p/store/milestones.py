@@ -95,7 +95,7 @@ def find(home: Home, version: int | None = None, step: int | None = None) -> Man
 
 @contextmanager
 def opened(home: Home, target: Manifest) -> Iterator[Snapshot]:
-    """What `find` found. Its files are verified; its reader must check the weights id."""
+    """Open a held version or a milestone. Its reader must check the weights id."""
     if home.holds(target) or not _folder(home, target).exists():
         with rebuild.diagnosed(home, target):
             yield rebuild.open_version(home, target)
@@ -107,7 +107,7 @@ def opened(home: Home, target: Manifest) -> Iterator[Snapshot]:
 def checkout(
     home: Home, target: Manifest, out: Path, *, start: Snapshot | None, allow_code: bool
 ) -> None:
-    """Write what `find` found to `out`. A milestone is whole, so it has no use for `start`."""
+    """Write a held version or a milestone to `out`. Only a held one has any use for `start`."""
     if home.holds(target):
         rebuild.checkout(home, target, out, start=start, allow_code=allow_code)
         return
@@ -142,7 +142,7 @@ def _folder(home: Home, manifest: Manifest) -> Path:
 
 
 def _manifest_in(folder: Path) -> Manifest | None:
-    """The manifest was believed when it was saved, and the folder's name holds its hash."""
+    """The manifest, if it has the hash in the folder's name. It was verified when saved."""
     try:
         raw = (folder / "manifest").read_bytes()
     except FileNotFoundError:

@@ -125,13 +125,13 @@ class MirrorWriter:
             raise
         self._write_if_changed(record_path(manifest.digest), manifest.raw)
 
-    def _write_item(self, item: Item, job: str) -> None:
+    def _write_item(self, item: Item, label: str) -> None:
         done_bytes, total_bytes = 0, sum(map(item.size_bytes, range(item.chunk_count)))
         for number, chunks in enumerate(bundles(item.chunk_count, item.size_bytes)):
             if not (self._folder / (path := bundle_path(item.id, number))).exists():
                 self._write(path, BUNDLE.dump([item.read(index) for index in chunks]))
             done_bytes += sum(map(item.size_bytes, chunks))
-            progress.get()(job, done_bytes, total_bytes)
+            progress.get()(label, done_bytes, total_bytes)
 
     def _write_head(self, newest: Manifest | None) -> None:
         home, epoch, fork = self._home, self._home.ledger.epoch, self._home.ledger.fork

@@ -49,7 +49,7 @@ STARTING = Key("starting", bool, False)  # `init` has begun, so it may be run ag
 SIGNS = Key[str | None]("signs", str | None, None)  # the hash of the epoch that this home started
 GUEST_LIST = Key[bytes | None]("guest_list", bytes | None, None)  # the signed record
 TICKET = Key[bytes | None]("ticket", bytes | None, None)  # the seed from a named invite
-COMMON_TICKET = Key[bytes | None]("common_ticket", bytes | None, None)  # and from a plain one
+COMMON_TICKET = Key[bytes | None]("common_ticket", bytes | None, None)  # from a plain invite
 
 # What to keep.
 KEEP_ALL = Key("keep_all", bool, False)

@@ -18,15 +18,17 @@ _CORES = min(8, _ALLOWED or 1)  # more would only queue for memory bandwidth
 threads: ContextVar[int] = ContextVar("threads", default=_CORES)
 
 progress: ContextVar[Callable[[str, int, int], None]] = ContextVar(
-    "progress", default=lambda _job, _done_bytes, _total_bytes: None
+    "progress", default=lambda _label, _done_bytes, _total_bytes: None
 )
-"""Called after each batch, on the caller's thread. It may raise, which cancels the job."""
+"""Called after each batch, on the caller's thread. It may raise, which cancels the pass."""
 
 _BATCH_BYTES = 8 << 20  # handing work to a thread takes longer than hashing one block
 _BATCH_BLOCKS = 512
 
 
-def map_blocks(work: Callable[[BlockRef], T], blocks: Sequence[BlockRef], job: str) -> Iterator[T]:
+def map_blocks(
+    work: Callable[[BlockRef], T], blocks: Sequence[BlockRef], label: str
+) -> Iterator[T]:
     """Yield `work(block)` for each block, in order, with at most two batches queued per thread."""
     total_bytes, done_bytes = sum(block.size_bytes for block in blocks), 0
     report, thread_count = progress.get(), threads.get()
@@ -42,7 +44,7 @@ def map_blocks(work: Callable[[BlockRef], T], blocks: Sequence[BlockRef], job: s
             results, size_bytes = running.popleft()
             yield from results.result()
             done_bytes += size_bytes
-            report(job, done_bytes, total_bytes)
+            report(label, done_bytes, total_bytes)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -44,7 +44,7 @@ class InMemory(Snapshot):
 
 
 class Tapped(Snapshot):
-    """Passes each block that is read to `tap` too, so that one pass can do several jobs."""
+    """Passes each block that is read to `tap` too, so that one pass can serve several ends."""
 
     def __init__(self, source: Snapshot, tap: Callable[[BlockRef, Block], None]) -> None:
         self.layout, self.files = source.layout, source.files
@@ -59,9 +59,9 @@ class Tapped(Snapshot):
         self._source.check_unchanged()
 
 
-def hash_blocks(snapshot: Snapshot, job: str = "hashing") -> Table:
+def hash_blocks(snapshot: Snapshot, label: str = "hashing") -> Table:
     """Read every block once, and return the table of their hashes."""
     layout = snapshot.layout
-    digests = b"".join(map_blocks(lambda b: digest_of(snapshot.read(b).data), layout.blocks, job))
+    digests = b"".join(map_blocks(lambda b: digest_of(snapshot.read(b).data), layout.blocks, label))
     snapshot.check_unchanged()
     return Table(layout, digests)

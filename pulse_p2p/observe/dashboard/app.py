@@ -85,7 +85,7 @@ def _guarded(app: ASGIApp, is_local: bool) -> ASGIApp:
 
 
 def _names_loopback(headers: Headers) -> bool:
-    """With any port, since a tunnel may change it."""
+    """Whether the Host header names loopback. Any port will do, since a tunnel may change it."""
     with suppress(ValueError):
         return asgi.is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or "")
     return False

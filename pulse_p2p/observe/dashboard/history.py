@@ -70,7 +70,7 @@ class History:
 
 
 def _share_changed(home: Home, manifest: Manifest) -> float | None:
-    """From the counts in the patch's hunks, so no weights are read."""
+    """The share of values that a patch changes, by its own counts, so no weights are read."""
     with suppress(PulseError, OSError):  # it is damaged, or was pruned just now
         told = explain(open_patches(home, [manifest])[0])
         counted = [tensor for tensor in told.tensors if tensor.changed is not None]

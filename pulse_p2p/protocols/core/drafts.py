@@ -67,7 +67,7 @@ class Drafts:
             self._context.out.append(events.DropDrafts(but=item))
 
     def _promote(self, draft: Draft, manifest: Manifest) -> None:
-        """This comes just before the patch is first scanned."""
+        """Hand the draft's file to the finished patch, just before that is first scanned."""
         patch, transfers = manifest.patch, self._transfers
         if patch and patch.item not in transfers.all and transfers.got_bytes(draft.item):
             self._context.out.append(events.Promote(draft.item, patch))

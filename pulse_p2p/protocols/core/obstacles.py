@@ -11,7 +11,7 @@ from pulse_p2p.protocols.records.signed import Manifest
 class Obstacle(NamedTuple):
     code: str  # its name in a report
     text: str
-    pauses: bool  # or it only slows us down
+    pauses: bool  # whether all fetching stops; otherwise it only slows down
 
 
 class Needs(NamedTuple):

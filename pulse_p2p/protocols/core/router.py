@@ -27,7 +27,7 @@ _MAX_SILENT = 3  # peers that are asked for a span, and neither send it nor decl
 
 @dataclass
 class _Search:
-    """For a source of the first span on our route."""
+    """The search for a peer that can send the first span on our route."""
 
     span: Span
     patch_items: list[bytes]  # on the route when it began, since new patches keep coming
@@ -89,7 +89,7 @@ class Router:
         return steps
 
     def follow(self, steps: list[Step]) -> None:
-        """These are being fetched."""
+        """Note the steps that are being fetched, and start looking for their first span."""
         span = next((step for step in steps if isinstance(step, Span)), None)
         if not span:
             self._search = None

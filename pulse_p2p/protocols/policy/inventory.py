@@ -3,8 +3,8 @@
 A version is *held* if its base is complete, or if its patch or one of its spans is complete and the
 version that this starts from is held.
 
-A new version or a finished item updates the answers in place, so a step costs the same however
-long the history is. Only a loss or a change further back makes us work them out again.
+A new version or a finished item updates what is held in place, so a step costs the same however
+long the history is. Only a loss or a change further back makes us work it out again.
 """
 
 from collections import OrderedDict
@@ -24,11 +24,11 @@ class Inventory:
         self.spans: dict[bytes, Span] = {}  # by their own hashes, in the order that they came
         self._spans_to: dict[bytes, list[Span]] = {}  # by the hash of the manifest at that end
         self._spans_from: dict[bytes, list[Span]] = {}
-        self._finished: list[bytes] = []  # items that the answers do not count yet
+        self._finished: list[bytes] = []  # newly complete items, until `_catch_up` counts them
         self._start_again(None)
 
     def _start_again(self, line: dict[int, Manifest] | None) -> None:
-        self._line = line  # what the answers are worked out for
+        self._line = line  # the ledger's line that the fields below describe
         self._last = self._newest_held = -1
         self._news: list[Manifest] | None = None
         self._held: dict[int, Manifest] = {}

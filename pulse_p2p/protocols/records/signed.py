@@ -165,7 +165,7 @@ class Span(Record, frozen=True, kw_only=True):
     start: Count
     version: Count
     previous: Digest  # the manifest of `start`
-    manifest: Digest  # and that of `version`
+    manifest: Digest  # the manifest of `version`
     old_weights_id: Digest
     weights_id: Digest
     patch: Brief
