@@ -42,7 +42,10 @@ class Drafts:
         self._storage.items[action.draft.item] = DraftItem(self._folder, action.draft)
 
     def _keep(self, action: events.KeepSegment) -> None:
-        self._storage.chores.add(action.segment.item, partial(self._folder.add, action.segment))
+        """A draft's first segment makes its folder, so its chunks wait for that one only."""
+        draft = action.segment.item
+        awaited_by = None if draft in self._storage.items else draft
+        self._storage.chores.add(awaited_by, partial(self._folder.add, action.segment))
 
     def _promote(self, action: events.Promote) -> None:
         promote = partial(self._folder.promote, action.draft, action.patch)

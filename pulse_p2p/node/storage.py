@@ -159,8 +159,8 @@ class Storage:
         """A patch is usually complete or not yet begun, and then needs neither task nor thread."""
         home, is_complete = self.home, job.item in self.home.complete
         is_quick = job.blob and isinstance(job.blob.digests, bytes)
-        is_quick = is_quick and not self.chores.are_pending(job.item)
-        if is_quick and (is_complete or not home.item_path(job.item).exists()):
+        is_begun = self.chores.are_pending(job.item) or home.item_path(job.item).exists()
+        if is_quick and (is_complete or not is_begun):
             self._opened.add(item := self.items.setdefault(job.item, self._open(job)))
             count = item.chunk_count
             self._driver.tell(events.Scanned(job, count, set(range(0 if is_complete else count))))
