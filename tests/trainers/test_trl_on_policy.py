@@ -180,8 +180,10 @@ def test_prompts_are_tokenized_as_trl_does(tmp_path):
     trainer = new_trainer(tmp_path, [])
     tokenizer = trainer.processing_class
     tokenizer.bos_token, tokenizer.add_bos_token = "<end>", True
-    for prompt in ("1 + 2 =", "<end>1 + 2 =", [{"role": "user", "content": "1 + 2 ="}]):
+    for prompt in ("1 + 2 =", [{"role": "user", "content": "1 + 2 ="}]):
         assert [_tokenized(prompt, trainer)] == trainer._tokenize_prompts([prompt])[0]
+    # TRL 1.20 would add a second start token.
+    assert _tokenized("<end>1 + 2 =", trainer) == _tokenized("1 + 2 =", trainer)
 
 
 def test_without_a_volunteer_it_says_why_it_waits_and_then_gives_up(tmp_path, caplog, monkeypatch):

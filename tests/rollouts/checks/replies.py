@@ -1,5 +1,6 @@
 """A volunteer in a few lines, whose switches fall on exact tokens, and a run to check it on."""
 
+import inspect
 import itertools
 
 import torch
@@ -76,9 +77,11 @@ class Volunteer:
     def _step(self, rows, cache, read):
         ids = torch.tensor(rows)
         positions = torch.arange(read, read + ids.shape[1]).expand_as(ids)
-        options = {"cache": cache, "use_cache": True, "logits_to_keep": 1}
+        takes = inspect.signature(self.live.model.forward).parameters
+        name = "cache" if "cache" in takes else "past_key_values"  # in older transformers
+        options = {name: cache, "use_cache": True, "logits_to_keep": 1}
         output = self.live.model(ids, position_ids=positions, **options)
-        return output.logits[:, -1].float(), output.cache
+        return output.logits[:, -1].float(), output[name]
 
 
 class Run:
