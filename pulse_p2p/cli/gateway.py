@@ -1,7 +1,7 @@
 """The gateway command, and the one that lets a gateway run on another machine."""
 
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,7 +17,6 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import note
 from pulse_p2p.common.units import parse_duration
-from pulse_p2p.rollouts.core.policy import Engines
 
 
 @with_node_options
@@ -41,7 +40,8 @@ def gateway(
         bool, typer.Option("--named-only", help="Give work only to nodes with a named invite.")
     ] = False,
     engines: Annotated[
-        Engines, typer.Option(help="Who may answer with vLLM or SGLang, whose checks are weaker.")
+        Literal["any", "named", "none"],
+        typer.Option(help="Who may answer with vLLM or SGLang, whose checks are weaker."),
     ] = "named",
 ) -> None:
     """Offer the OpenAI API, and have the run's volunteers answer it."""
