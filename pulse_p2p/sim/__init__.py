@@ -13,7 +13,6 @@ The links
 Delivery
     node, disk              the core's driver
     run, drafts, swarm      a run without weights, and all its nodes
-    chaos                   random scenarios
 
 Training
     volunteers, gateway     the dispatcher's driver

@@ -17,9 +17,10 @@ import tempfile
 import torch
 
 from pulse_p2p import Publisher, Subscriber
-from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
+from pulse_p2p.tools.demo.grpo import Trainer, cast, settle, share_changed
 from pulse_p2p.tools.demo.models import tiny_model
 from pulse_p2p.tools.demo.task import ask
+from scripts.bench.training import sample
 
 Weights = dict[str, torch.Tensor]
 

@@ -24,9 +24,10 @@ from pulse_p2p import Publisher
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
-from pulse_p2p.tools.demo.grpo import Group, Trainer, sample
+from pulse_p2p.tools.demo.grpo import Group, Trainer
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask
+from scripts.bench.training import sample
 
 TEST_QUESTIONS = 3
 

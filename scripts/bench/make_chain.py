@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
+from pulse_p2p.tools.demo.grpo import Trainer, cast, settle, share_changed
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask
+from scripts.bench.training import sample
 
 QUESTIONS_PER_STEP = 2
 

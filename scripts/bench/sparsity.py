@@ -19,11 +19,12 @@ import torch
 from pulse_p2p.cli.output import print_table
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.model.tensors import describe_tensor
-from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
+from pulse_p2p.tools.demo.grpo import Trainer, cast, settle, share_changed
 from pulse_p2p.tools.demo.models import load_model
 from pulse_p2p.tools.demo.task import ask, grade
 from pulse_p2p.weights.snapshot import InMemory
 from scripts.bench.codec import as_update, patch_bytes, pulse_bytes
+from scripts.bench.training import PureBf16Trainer, sample
 
 WARM_STEPS = 8  # Adam's first steps are its largest, so the k steps are counted from here
 LONGEST_K = 32
@@ -73,7 +74,7 @@ def train(name: str, run: Run) -> dict[str, Any]:
     model, tokenizer = load_model(run.model)
     if run.masters == "settled":
         settle(model)
-    trainer = Trainer(model, tokenizer, run.lr, pure_bf16=run.masters == "none")
+    trainer = (PureBf16Trainer if run.masters == "none" else Trainer)(model, tokenizer, run.lr)
     torch.manual_seed(0)  # settling drew on it
 
     steps, per_step, over_k, rewards = WARM_STEPS + LONGEST_K, [], [], []

@@ -4,7 +4,7 @@
 import argparse
 import sys
 
-from pulse_p2p.sim.chaos import failures
+from tests.sim.chaos import failures
 
 
 def main() -> None:

@@ -2,9 +2,10 @@
 
 import pytest
 
-from pulse_p2p.sim import chaos, swarm
+from pulse_p2p.sim import swarm
 from pulse_p2p.sim.results import Outcome
 from pulse_p2p.sim.scenario import load
+from tests.sim import chaos
 
 SMALL = {"nodes": 24, "patch": "2 MB", "versions": 1}
 

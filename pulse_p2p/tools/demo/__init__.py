@@ -1,7 +1,7 @@
 """Real RL at toy scale, for `pulse-p2p demo` and the scripts. None of it is a public interface.
 
 task        arithmetic questions, and the reward for an answer
-grpo        sampling groups of answers, and learning from them
+grpo        learning from groups of answers
 models      a tiny model that needs no download, or one from Hugging Face
 novice      the tiny model after a little training, which the demo starts from
 warm        compiling the codec ahead of its use

@@ -1,4 +1,4 @@
-"""GRPO: sample a group of answers to a question, and move towards those that beat the group."""
+"""GRPO: given a group of answers to a question, move towards those that beat the group."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from pulse_p2p.rollouts import client
-from pulse_p2p.tools.demo.task import Question, as_prompt, grade
+from pulse_p2p.tools.demo.task import Question, grade
 
 T = TypeVar("T")
 
@@ -39,68 +39,23 @@ def padded(rows: Sequence[list[T]], filler: T) -> list[list[T]]:
     return [row + [filler] * (length - len(row)) for row in rows]
 
 
-def sample(
-    model: Any, tokenizer: Any, question: Question, *, answers: int = 6, answer_tokens: int = 16
-) -> Group:
-    """Sample a group of answers, using torch's global random generator."""
-    prompt = tokenizer(as_prompt(question, tokenizer), return_tensors="pt").input_ids
-    result = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=True,
-        temperature=1.0,
-        top_k=0,
-        top_p=1.0,
-        repetition_penalty=1.0,
-        max_new_tokens=answer_tokens,
-        num_return_sequences=answers,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.eos_token_id,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    tokens = result.sequences[:, prompt.shape[1] :]
-    log_chances = _log_chances(torch.stack(result.logits, 1), tokens)
-    return Group(question, prompt[0].tolist(), tokens.tolist(), log_chances.tolist())
-
-
 class Trainer:
-    """AdamW on an FP32 model, whose weights are the masters of a mixed-precision run.
-
-    With `pure_bf16` there are no masters: the optimizer's weights, gradients and moments are BF16,
-    and the model only mirrors them, since most CPUs multiply BF16 slowly.
-    """
+    """AdamW on an FP32 model, whose weights are the masters of a mixed-precision run."""
 
     def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        lr: float,
-        grade: Callable[[str, int], float] = grade,
-        *,
-        pure_bf16: bool = False,
+        self, model: Any, tokenizer: Any, lr: float, grade: Callable[[str, int], float] = grade
     ) -> None:
         self._model, self._tokenizer, self._grade = model, tokenizer, grade
-        weights = list(model.parameters())
-        self._mirrored = [(each, each.detach().bfloat16()) for each in weights if pure_bf16]
         self._optimizer = torch.optim.AdamW(
-            [rounded for _, rounded in self._mirrored] or weights,
-            lr,
-            betas=(0.9, 0.99),
-            weight_decay=0.0,
-            fused=True,
+            model.parameters(), lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True
         )
-        self._mirror()
 
     def learn(self, groups: Sequence[Group], *, on_policy: bool = False) -> Lesson:
         """Take one step. `on_policy` says that this very model sampled the groups."""
         lessons = [self._add_gradient(group, len(groups), on_policy) for group in groups]
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
-        for weight, rounded in self._mirrored:
-            rounded.grad = None if weight.grad is None else weight.grad.bfloat16()
         self._optimizer.step()
         self._model.zero_grad()
-        self._mirror()
         return Lesson(*(sum(values) / len(groups) for values in zip(*lessons, strict=True)))
 
     def rewards(self, group: Group) -> list[float]:
@@ -113,7 +68,7 @@ class Trainer:
 
         tokens = torch.cat([torch.tensor(group.prompt).expand(len(answers), -1), answers], 1)
         logits = self._model(tokens[:, :-1], logits_to_keep=answers.shape[1]).logits
-        log_chances = _log_chances(logits[:, -answers.shape[1] :], answers)
+        log_chances = log_chances_of(logits[:, -answers.shape[1] :], answers)
         as_sampled = log_chances.detach() if on_policy else torch.tensor(group.log_chances)
         ratios = (log_chances - as_sampled).exp()
         gains = torch.minimum(advantages * ratios, advantages * ratios.clamp(1 - _CLIP, 1 + _CLIP))
@@ -123,11 +78,6 @@ class Trainer:
         loss = -gains.where(sampled, 0).sum() / sampled.sum()
         (loss / group_count).backward()
         return Lesson(loss.item(), rewards.mean().item())
-
-    @torch.no_grad()
-    def _mirror(self) -> None:
-        for weight, rounded in self._mirrored:
-            weight.copy_(rounded)
 
 
 @torch.no_grad()
@@ -155,5 +105,5 @@ def share_changed(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) ->
     return changed / sum(map(torch.numel, new.values()))
 
 
-def _log_chances(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def log_chances_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1).gather(-1, tokens.unsqueeze(-1)).squeeze(-1)

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.tools.demo.grpo import Trainer, cast, sample, settle, share_changed
+from pulse_p2p.tools.demo.grpo import Trainer, cast, settle, share_changed
 from pulse_p2p.tools.demo.models import load_model, tiny_model
 from pulse_p2p.tools.demo.task import Question
+from scripts.bench.training import PureBf16Trainer, sample
 from tests.checkpoints import write_chain
 
 QUESTION = Question("What is 6 times 7?", 42)
@@ -41,7 +42,7 @@ def test_stale_answers_that_have_moved_far_enough_teach_nothing(tiny):
 
 
 def test_pure_bf16_keeps_nothing_below_the_rounding_step(tiny):
-    trainer, before = Trainer(*tiny, lr=1e-4, pure_bf16=True), cast(tiny[0])
+    trainer, before = PureBf16Trainer(*tiny, lr=1e-4), cast(tiny[0])
     trainer.learn([contest(*tiny)])
     assert 0 < share_changed(before, cast(tiny[0])) < 0.5
     assert all(weight.equal(weight.bfloat16().float()) for weight in tiny[0].parameters())
