@@ -31,8 +31,8 @@ from pulse_p2p.api.requests import (
 from pulse_p2p.api.text import UNFINISHED, Choice
 from pulse_p2p.api.tools import ToolParser
 from pulse_p2p.errors import BadInput, describe
-from pulse_p2p.model.differences import CONFIG, OFFLINE
-from pulse_p2p.weights.files import Files, check_files, is_data, is_shard, json_object
+from pulse_p2p.model.differences import OFFLINE
+from pulse_p2p.weights.files import CONFIG, Files, check_files, is_data, is_shard, json_object
 
 _USUAL_CONTEXT = 4096  # for a config that states no limit
 _MAX_TOKENIZED = 1 << 18  # /tokenize takes this many tokens even if the context is smaller

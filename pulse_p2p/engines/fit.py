@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pulse_p2p.api.backend import Json
 from pulse_p2p.errors import BadInput
-from pulse_p2p.model.differences import CONFIG
-from pulse_p2p.weights.files import json_object
+from pulse_p2p.weights.files import CONFIG, json_object
 
 _SHAPING = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

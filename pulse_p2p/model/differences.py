@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Any
 
-from pulse_p2p.weights.files import Files, json_object
+from pulse_p2p.weights.files import CONFIG, Files, json_object
 from pulse_p2p.weights.snapshot import Snapshot
 
 OFFLINE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-CONFIG = "config.json"
 
 # Trainers rewrite these keys, but they do not affect the model's output.
 _IGNORED_KEYS = {"transformers_version", "use_cache", "_name_or_path", "name_or_path", "is_local"}

@@ -15,13 +15,13 @@ from torch import nn
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.model.binding import Binding, Update
-from pulse_p2p.model.differences import CONFIG, changed_setting
+from pulse_p2p.model.differences import changed_setting
 from pulse_p2p.model.host_copy import Changes, HostCopy
 from pulse_p2p.model.loading import Recipe, build, explained, read_config
 from pulse_p2p.model.tensors import is_pretrained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
-from pulse_p2p.weights.files import Files
+from pulse_p2p.weights.files import CONFIG, Files
 
 # Further ways back are kept while they all take less than this share of the model's size. With a
 # hundredth of the weights changed in each version, that is sixteen versions in BF16.

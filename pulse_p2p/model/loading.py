@@ -15,10 +15,10 @@ import torch
 
 from pulse_p2p.errors import BadInput, PulseError, describe
 from pulse_p2p.model.binding import Binding
-from pulse_p2p.model.differences import CONFIG, OFFLINE
+from pulse_p2p.model.differences import OFFLINE
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import as_torch
-from pulse_p2p.weights.files import Files, json_object
+from pulse_p2p.weights.files import CONFIG, Files, json_object
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,11 @@ from pulse_p2p.api.backend import Json, version_fields
 from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe
-from pulse_p2p.model.differences import CONFIG
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.core.policy import Run, Version
 from pulse_p2p.rollouts.core.transcript import Limits, prompt_ids
 from pulse_p2p.store.home import Home
-from pulse_p2p.weights.files import json_object
+from pulse_p2p.weights.files import CONFIG, json_object
 
 _MAX_CONFIGS = 16
 
