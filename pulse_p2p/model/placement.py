@@ -96,10 +96,10 @@ class Pretrained(Plain):
 
     def _converter(self, rule: Any, target: str, patterns: dict[Tensor, str]) -> Convert:
         def convert(values: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-            job = copy.deepcopy(rule)
+            fresh = copy.deepcopy(rule)
             for (tensor, pattern), value in zip(patterns.items(), values, strict=True):
-                job.add_tensor(target, tensor.name, pattern, value)
-            made = job.convert(target, model=self._model, config=self._model.config)
+                fresh.add_tensor(target, tensor.name, pattern, value)
+            made = fresh.convert(target, model=self._model, config=self._model.config)
             return {name: v[0] if isinstance(v, list) else v for name, v in made.items()}
 
         return convert

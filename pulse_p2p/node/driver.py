@@ -1,4 +1,4 @@
-"""Gives the core trio's clock, and runs its jobs as tasks."""
+"""Gives the core trio's clock, and runs its errands as tasks."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -9,8 +9,8 @@ import trio
 from pulse_p2p.errors import PulseError, describe
 from pulse_p2p.protocols.core import Core, Driver, events
 
-J = TypeVar("J", bound=events.Job)
-Work = Callable[[J], Awaitable[events.Event | None]]  # it may return an event in place of `Done`
+E = TypeVar("E", bound=events.Errand)
+Work = Callable[[E], Awaitable[events.Event | None]]  # it may return an event in place of `Done`
 
 
 class TrioDriver(Driver):
@@ -34,16 +34,16 @@ class TrioDriver(Driver):
             self._timer = trio.CancelScope()
             self.tick()
 
-    def on_job(self, kind: type[J], work: Work[J]) -> None:
-        """Run `work` in a task for each job of this kind."""
-        self.performers[kind] = lambda job: self.start(job, work)
+    def on_errand(self, kind: type[E], work: Work[E]) -> None:
+        """Run `work` in a task for each errand of this kind."""
+        self.performers[kind] = lambda errand: self.start(errand, work)
 
-    def start(self, job: J, work: Work[J]) -> None:
+    def start(self, errand: E, work: Work[E]) -> None:
         async def run() -> None:
             try:
-                event = await work(job) or events.Done(job)
+                event = await work(errand) or events.Done(errand)
             except (PulseError, OSError) as error:
-                event = events.Done(job, describe(error))
+                event = events.Done(errand, describe(error))
             self.tell(event)
 
         self.nursery.start_soon(run)

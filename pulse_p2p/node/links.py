@@ -59,10 +59,10 @@ class Links:
             events.Gossip: self._gossip,
             events.Forward: lambda _: None,  # `_gossiped` looks for it
         }
-        driver.on_job(events.Dial, self._dial)
-        driver.on_job(events.Probe, self._probe)
-        driver.on_job(events.SetLanes, lambda job: host.set_lanes(job.peer, job.count))
-        driver.on_job(events.Reserve, lambda job: host.reserve(job.address))
+        driver.on_errand(events.Dial, self._dial)
+        driver.on_errand(events.Probe, self._probe)
+        driver.on_errand(events.SetLanes, lambda errand: host.set_lanes(errand.peer, errand.count))
+        driver.on_errand(events.Reserve, lambda errand: host.reserve(errand.address))
 
     async def subscribe(self) -> None:
         for topic in ("", drafts.TOPIC) if self._storage else ():
@@ -188,15 +188,15 @@ class Links:
     def _gossiped(self, topic: str, source: str, data: bytes) -> bool:
         return events.Forward() in self._driver.tell(events.Gossiped(source, data, topic))
 
-    async def _dial(self, job: events.Dial) -> events.Dialled:
+    async def _dial(self, errand: events.Dial) -> events.Dialled:
         try:
-            return events.Dialled(job.peer, await self._host.dial_any(job.addresses))
+            return events.Dialled(errand.peer, await self._host.dial_any(errand.addresses))
         except Unavailable:
-            if ip := self._host.stock_ip(job.peer):
-                self._driver.tell(events.StockHost(job.peer, ip))
+            if ip := self._host.stock_ip(errand.peer):
+                self._driver.tell(events.StockHost(errand.peer, ip))
             raise
 
-    async def _probe(self, job: events.Probe) -> None:
-        address = str(Address.of_ip(job.ip, job.port, job.peer))
-        if not await self._host.probe(address, told_by_ip=job.ip):
+    async def _probe(self, errand: events.Probe) -> None:
+        address = str(Address.of_ip(errand.ip, errand.port, errand.peer))
+        if not await self._host.probe(address, told_by_ip=errand.ip):
             raise Unavailable(f"cannot reach {address}")

@@ -25,18 +25,18 @@ _PATIENCE_S, _MIN_BYTES_PER_S = 60.0, 250_000  # a slower Hub is no better than 
 
 
 async def find_origin(
-    at_hand: dict[bytes, Snapshot], job: events.OpenOrigin
+    at_hand: dict[bytes, Snapshot], errand: events.OpenOrigin
 ) -> events.NotCached | None:
     """Put the origin in `at_hand`, under its weights id."""
-    origin, files = job.origin, job.origin.files
+    origin, files = errand.origin, errand.origin.files
     if not find_spec("huggingface_hub"):
         raise Unavailable("that needs `pip install 'pulse-p2p[hub]'`")
-    if job.download:
+    if errand.download:
         folder = await _download(origin)
     else:
         folder = await in_thread(partial(hub.snapshot_folder, files.repository, files.commit))
         if not all((folder / name).exists() for name in files.shards):
-            return events.NotCached(job)
+            return events.NotCached(errand)
     at_hand[origin.weights_id] = await in_thread(partial(open_origin, folder, origin))
     return None
 

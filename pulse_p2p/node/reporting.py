@@ -74,7 +74,7 @@ class Reporter:
             core.heads.heartbeat_at,
         )
         fetching, heartbeat = core.transfers.fetching(), self._home and self._home.ledger.heartbeat
-        opening = core.planner.bases.origins.job
+        opening = core.planner.bases.origins.errand
         report = status.Live(
             peer_id=self._host.peer_id,
             addresses=list(core.peers.addresses),

@@ -50,7 +50,7 @@ class Storage:
         self._opened: WeakSet[Item] = WeakSet()
         self._behind: dict[bytes, WriteBehind] = {}
         self._is_failing = False  # the last write of a chunk failed
-        self._jobs = HomeThread(home)
+        self._thread = HomeThread(home)
         driver.performers |= {
             events.Scan: self._start_scan,
             events.Seal: self._start_seal,
@@ -58,16 +58,16 @@ class Storage:
             events.Discard: self._discard,
         }
         # Spans are slow to make, so they have a thread of their own.
-        jobs, spans, on_job = self._jobs, HomeThread(home), driver.on_job
+        thread, spans, on_errand = self._thread, HomeThread(home), driver.on_errand
         mark_damaged = home.index.mark_damaged
-        on_job(events.Save, self._save)
-        on_job(events.MarkDamaged, lambda j: write_to(home, partial(mark_damaged, j.item)))
-        on_job(events.OpenOrigin, partial(find_origin, self._origins))
-        on_job(events.Derive, self._derive)
-        on_job(events.Bind, lambda j: jobs.run(partial(guestlist.bind, claims=j.claims)))
-        on_job(events.Prune, lambda j: jobs.run(partial(_prune, j.in_demand)))
-        on_job(events.MakeSpans, lambda j: spans.run(lambda h: make_spans(h, j.end, j.starts)))
-        on_job(events.RemakeSpan, lambda j: spans.run(partial(remake_span, span=j.span)))
+        on_errand(events.Save, self._save)
+        on_errand(events.MarkDamaged, lambda e: write_to(home, partial(mark_damaged, e.item)))
+        on_errand(events.OpenOrigin, partial(find_origin, self._origins))
+        on_errand(events.Derive, self._derive)
+        on_errand(events.Bind, lambda e: thread.run(partial(guestlist.bind, claims=e.claims)))
+        on_errand(events.Prune, lambda e: thread.run(partial(_prune, e.in_demand)))
+        on_errand(events.MakeSpans, lambda e: spans.run(lambda h: make_spans(h, e.end, e.starts)))
+        on_errand(events.RemakeSpan, lambda e: spans.run(partial(remake_span, span=e.span)))
         # glibc keeps freed memory in proportion to the largest buffer that it has seen freed.
         # Without this, each block is opened in fresh pages, which cost as much as the work.
         bytes(_REUSED_BYTES)
@@ -155,46 +155,48 @@ class Storage:
             self.home.refresh()
         return not self.home.versions_with(item.id)
 
-    def _start_scan(self, job: events.Scan) -> None:
+    def _start_scan(self, errand: events.Scan) -> None:
         """A patch is usually complete or not yet begun, and then needs neither task nor thread."""
-        home, is_complete = self.home, job.item in self.home.complete
-        is_quick = job.blob and isinstance(job.blob.digests, bytes)
-        is_begun = self.chores.are_pending(job.item) or home.item_path(job.item).exists()
+        home, is_complete = self.home, errand.item in self.home.complete
+        is_quick = errand.blob and isinstance(errand.blob.digests, bytes)
+        is_begun = self.chores.are_pending(errand.item) or home.item_path(errand.item).exists()
         if is_quick and (is_complete or not is_begun):
-            self._opened.add(item := self.items.setdefault(job.item, self._open(job)))
+            self._opened.add(item := self.items.setdefault(errand.item, self._open(errand)))
             count = item.chunk_count
-            self._driver.tell(events.Scanned(job, count, set(range(0 if is_complete else count))))
+            self._driver.tell(
+                events.Scanned(errand, count, set(range(0 if is_complete else count)))
+            )
         else:
-            self._scans[job.item] = job
-            self._driver.start(job, self._scan)
+            self._scans[errand.item] = errand
+            self._driver.start(errand, self._scan)
 
-    async def _scan(self, job: events.Scan) -> events.Scanned:
+    async def _scan(self, errand: events.Scan) -> events.Scanned:
         def is_missing(index: int) -> bool:
             trio.from_thread.check_cancelled()
-            if self._scans.get(job.item) is not job:
+            if self._scans.get(errand.item) is not errand:
                 raise Unavailable("it is no longer shared")
             return not item.has(index)
 
-        await self.chores.wait(job.item)
+        await self.chores.wait(errand.item)
         try:
-            item = self.items.get(job.item) or await in_thread(partial(self._open, job))
+            item = self.items.get(errand.item) or await in_thread(partial(self._open, errand))
         except (Damaged, FileNotFoundError):  # in an item that holds the hashes of this one
-            await self._jobs.run(lambda home: find_damage(home, [job.manifest]))
+            await self._thread.run(lambda home: find_damage(home, [errand.manifest]))
             raise
-        chunks = range(0 if job.item in self.home.complete else item.chunk_count)
+        chunks = range(0 if errand.item in self.home.complete else item.chunk_count)
         missing = await in_thread(
             lambda: set(filter(is_missing, chunks) if item.path.exists() else chunks)
         )
-        if self._scans.get(job.item) is job:
-            self.items[job.item] = item
+        if self._scans.get(errand.item) is errand:
+            self.items[errand.item] = item
             self._opened.add(item)
-            del self._scans[job.item]
-        return events.Scanned(job, item.chunk_count, missing)
+            del self._scans[errand.item]
+        return events.Scanned(errand, item.chunk_count, missing)
 
-    def _open(self, job: events.Scan) -> Item:
-        if job.blob:
-            return self.home.blob(job.blob, compress=job.blob is job.manifest.base_index)
-        return self.home.blocks(job.manifest)
+    def _open(self, errand: events.Scan) -> Item:
+        if errand.blob:
+            return self.home.blob(errand.blob, compress=errand.blob is errand.manifest.base_index)
+        return self.home.blocks(errand.manifest)
 
     def _close(self, action: events.Close) -> None:
         self.items.pop(action.item, None)
@@ -211,11 +213,13 @@ class Storage:
 
         self.chores.add(action.item, delete)
 
-    async def _save(self, job: events.Save) -> None:
-        await write_to(self.home, partial(guestlist.save, self.home, job.records, sync=job.sync))
+    async def _save(self, errand: events.Save) -> None:
+        await write_to(
+            self.home, partial(guestlist.save, self.home, errand.records, sync=errand.sync)
+        )
 
-    def _start_seal(self, job: events.Seal) -> None:
-        item, behind = self.items[job.item], self._behind.get(job.item)
+    def _start_seal(self, errand: events.Seal) -> None:
+        item, behind = self.items[errand.item], self._behind.get(errand.item)
 
         async def seal(_: events.Seal) -> None:
             await (behind.finish() if behind else in_thread(item.sync))
@@ -223,23 +227,23 @@ class Storage:
                 del self._behind[item.id]
             await write_to(self.home, partial(self.home.index.add, (), [item.id]))
 
-        self._driver.start(job, seal)
+        self._driver.start(errand, seal)
 
-    async def _derive(self, job: events.Derive) -> None:
+    async def _derive(self, errand: events.Derive) -> None:
         """Make the blocks that the recipe gives, and then take any that the checkpoint has."""
-        blocks, checkpoint = self.items.get(job.base.blocks_item), self._checkpoint
+        blocks, checkpoint = self.items.get(errand.base.blocks_item), self._checkpoint
         made: set[int] = set()
         if not isinstance(blocks, Blocks):  # a manifest can give a blob's id as its weights id
             return
 
         def make(home: Home) -> None:
-            if not job.recipe.is_download:
-                source = _follow(home, job.recipe, checkpoint, self._origins)
-                made.update(adopt(blocks, source, job.blocks))
+            if not errand.recipe.is_download:
+                source = _follow(home, errand.recipe, checkpoint, self._origins)
+                made.update(adopt(blocks, source, errand.blocks))
             if checkpoint:
-                made.update(adopt(blocks, checkpoint, [i for i in job.blocks if i not in made]))
+                made.update(adopt(blocks, checkpoint, [i for i in errand.blocks if i not in made]))
 
-        await self._jobs.run(make)
+        await self._thread.run(make)
         for index in sorted(made) if self.items.get(blocks.id) is blocks else ():
             self._driver.tell(events.ChunkStored(None, blocks.id, index))
 

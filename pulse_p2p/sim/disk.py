@@ -35,17 +35,17 @@ class Disk:
         self._partial: dict[bytes, set[int]] = {}
         self._drafts: set[bytes] = set()
 
-    def scan(self, job: events.Scan, *, boasting: bool) -> events.Scanned:
-        blob, is_patch = job.blob, job.item not in job.manifest.base_items
+    def scan(self, errand: events.Scan, *, boasting: bool) -> events.Scanned:
+        blob, is_patch = errand.blob, errand.item not in errand.manifest.base_items
         sizes = (blob.size_bytes, blob.chunk_bytes) if blob else None
-        is_span = job.item not in job.manifest.items
-        shape = Shape(*sizes or (job.manifest.base_bytes, BLOCK_WIRE_BYTES), is_patch, is_span)
-        self.shapes[job.item] = shape
-        if boasting or job.item in self.inventory.complete:
-            self.sizes[job.item] = shape.size_bytes
-            return events.Scanned(job, shape.chunk_count, set())
-        missing = set(range(shape.chunk_count)).difference(self._partial.get(job.item, ()))
-        return events.Scanned(job, shape.chunk_count, missing)
+        is_span = errand.item not in errand.manifest.items
+        shape = Shape(*sizes or (errand.manifest.base_bytes, BLOCK_WIRE_BYTES), is_patch, is_span)
+        self.shapes[errand.item] = shape
+        if boasting or errand.item in self.inventory.complete:
+            self.sizes[errand.item] = shape.size_bytes
+            return events.Scanned(errand, shape.chunk_count, set())
+        missing = set(range(shape.chunk_count)).difference(self._partial.get(errand.item, ()))
+        return events.Scanned(errand, shape.chunk_count, missing)
 
     def open_draft(self, action: events.OpenDraft) -> None:
         item, chunk_bytes, _ = draft = action.draft
@@ -85,12 +85,14 @@ class Disk:
             self.sizes[layer.item] = layer.size_bytes
             self.seal(layer.item)
 
-    def derive(self, job: events.Derive) -> list[int]:
-        made = job.blocks
-        if job.recipe.source is Source.PARTIAL_BASE:
-            made = sorted(self._partial.get(job.recipe.start.blocks_item, set()).intersection(made))
+    def derive(self, errand: events.Derive) -> list[int]:
+        made = errand.blocks
+        if errand.recipe.source is Source.PARTIAL_BASE:
+            made = sorted(
+                self._partial.get(errand.recipe.start.blocks_item, set()).intersection(made)
+            )
         for index in made:
-            self.write(job.base.blocks_item, index)
+            self.write(errand.base.blocks_item, index)
         return made
 
     def delete(self, item: bytes) -> None:

@@ -52,19 +52,19 @@ class Network:
     def performers(self, node: Node) -> dict[type, Callable[[Any], object]]:
         start = self.clock.process
         return {
-            events.Dial: lambda job: start(self.dial(node, job)),
-            events.SetLanes: lambda job: start(self.set_lanes(node, job)),
-            events.Probe: lambda job: start(self.probe(node, job)),
-            events.Reserve: lambda job: start(self.reserve(node, job)),
-            events.OpenOrigin: lambda job: start(self.open_origin(node, job)),
+            events.Dial: lambda errand: start(self.dial(node, errand)),
+            events.SetLanes: lambda errand: start(self.set_lanes(node, errand)),
+            events.Probe: lambda errand: start(self.probe(node, errand)),
+            events.Reserve: lambda errand: start(self.reserve(node, errand)),
+            events.OpenOrigin: lambda errand: start(self.open_origin(node, errand)),
             events.Gossip: partial(self.gossip, node),
             events.Forward: lambda _: None,  # `_deliver` looks for it
         }
 
-    def dial(self, node: Node, job: events.Dial) -> Script:
-        program, peer = node.program, self.nodes[job.peer]
-        is_direct = peer.address in job.addresses and peer.member.is_reachable
-        is_circuit = not is_direct and peer.circuit in job.addresses
+    def dial(self, node: Node, errand: events.Dial) -> Script:
+        program, peer = node.program, self.nodes[errand.peer]
+        is_direct = peer.address in errand.addresses and peer.member.is_reachable
+        is_circuit = not is_direct and peer.circuit in errand.addresses
         is_circuit = is_circuit and self._is_open(node, self.relay)
         punches = is_circuit and self._can_punch(node, peer)
         relayed = is_circuit and self.scenario.relay
@@ -83,7 +83,7 @@ class Network:
         if node.program is not program:
             return
         if not (has_path and self._is_open(node, peer)):
-            node.tell(events.Done(job, "no answer"))
+            node.tell(events.Done(errand, "no answer"))
             return
         if peer.id not in node.ends:
             self._link(node, peer, relayed)
@@ -105,17 +105,17 @@ class Network:
         luck = random.Random("".join(sorted((a.id, b.id)))).random()
         return a.member.is_reachable or luck >= self.scenario.failed_punches
 
-    def set_lanes(self, node: Node, job: events.SetLanes) -> Script:
-        program, peer, end = node.program, self.nodes[job.peer], node.ends.get(job.peer)
+    def set_lanes(self, node: Node, errand: events.SetLanes) -> Script:
+        program, peer, end = node.program, self.nodes[errand.peer], node.ends.get(errand.peer)
         path = population.path_between(self.scenario, node.member, peer.member)
-        if end and job.count > len(end.lanes):
+        if end and errand.count > len(end.lanes):
             punch_rtts = 0 if peer.member.is_reachable else LANE_PUNCH_RTTS
             yield self.clock.timeout((DIAL_RTTS + punch_rtts) * path.rtt_s)
         if end and node.ends.get(peer.id) is end and not self._is_cut(node, peer):
-            added = min(job.count - len(end.lanes), MAX_ACCEPTED_LANES - self._lanes_at(peer))
+            added = min(errand.count - len(end.lanes), MAX_ACCEPTED_LANES - self._lanes_at(peer))
             for near, far in ((node, peer), (peer, node)):
                 lanes = near.ends[far.id].lanes
-                del lanes[job.count :]
+                del lanes[errand.count :]
                 for _ in range(added):
                     lanes.append(self._flow(near, near.ends[far.id], path, self._deliver))
                     lanes[-1].unsent_limit_bytes = LANE_UNSENT_BYTES
@@ -124,22 +124,22 @@ class Network:
                 if near_end := near.ends.get(far.id):
                     near.refill(near_end)
         if node.program is program:
-            node.tell(events.Done(job))
+            node.tell(events.Done(errand))
 
     def _lanes_at(self, node: Node) -> int:
         return sum(len(end.lanes) for end in node.ends.values() if not end.dialled)
 
-    def probe(self, node: Node, job: events.Probe) -> Script:
-        program, peer = node.program, self.nodes[job.peer]
+    def probe(self, node: Node, errand: events.Probe) -> Script:
+        program, peer = node.program, self.nodes[errand.peer]
         is_reached = peer.member.is_reachable
         rtt_s = population.rtt_s(self.scenario, node.member, peer.member)
         yield self.clock.timeout(DIAL_RTTS * rtt_s if is_reached else PROBE_TIMEOUT_S)
         if node.program is program:
-            node.tell(events.Done(job, None if is_reached else "no answer"))
+            node.tell(events.Done(errand, None if is_reached else "no answer"))
 
-    def reserve(self, node: Node, job: events.Reserve) -> Script:
+    def reserve(self, node: Node, errand: events.Reserve) -> Script:
         """Without `relay`, circuits serve only for hole punching."""
-        program, relay = node.program, self.nodes[job.peer]
+        program, relay = node.program, self.nodes[errand.peer]
         yield self.clock.timeout(2 * population.rtt_s(self.scenario, node.member, relay.member))
         if node.program is not program:
             return
@@ -147,13 +147,13 @@ class Network:
         if is_of_use and relay.id in node.ends and self._is_open(node, relay):
             node.circuit = f"{relay.address}/p2p-circuit/p2p/{node.id}"
             node.tell_conditions()
-        node.tell(events.Done(job, None if node.circuit else "refused"))
+        node.tell(events.Done(errand, None if node.circuit else "refused"))
 
-    def open_origin(self, node: Node, job: events.OpenOrigin) -> Script:
+    def open_origin(self, node: Node, errand: events.OpenOrigin) -> Script:
         """The Hub's CDN fills whatever the swarm leaves of the downlink."""
         program, port = node.program, node.port
-        if not (job.download or node.has_origin):
-            node.tell(events.NotCached(job))
+        if not (errand.download or node.has_origin):
+            node.tell(events.NotCached(errand))
             return
         while not node.has_origin:
             piece_bytes = int(port.down.bytes_per_s * HUB_PIECE_S) + 1
@@ -161,8 +161,8 @@ class Network:
             if node.program is not program:
                 return
             node.tally.hub_bytes += piece_bytes
-            node.has_origin = node.tally.hub_bytes >= job.origin.size_bytes
-        node.tell(events.Done(job))
+            node.has_origin = node.tally.hub_bytes >= errand.origin.size_bytes
+        node.tell(events.Done(errand))
 
     def unlink(self, a: Node, b: Node) -> None:
         """Both ends know at once."""

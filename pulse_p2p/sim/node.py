@@ -164,8 +164,8 @@ class Program(Driver):
         if disk:
             self._disk = disk
             self.performers |= {
-                events.Save: lambda job: self.tell(events.Done(job)),
-                events.Scan: lambda job: self.tell(disk.scan(job, boasting=self._boasts)),
+                events.Save: lambda errand: self.tell(events.Done(errand)),
+                events.Scan: lambda errand: self.tell(disk.scan(errand, boasting=self._boasts)),
                 events.OpenDraft: disk.open_draft,
                 events.KeepSegment: lambda _: None,
                 events.Promote: disk.promote,
@@ -232,26 +232,26 @@ class Program(Driver):
             node.tally.expelled_honest += action.offence and end.peer.member.conduct == "honest"
             node.network.unlink(node, end.peer)
 
-    def _seal(self, job: events.Seal) -> None:
+    def _seal(self, errand: events.Seal) -> None:
         inventory = self._disk.inventory
-        self._disk.seal(job.item)
-        for manifest in filter(inventory.has_patch, inventory.versions_with(job.item)):
+        self._disk.seal(errand.item)
+        for manifest in filter(inventory.has_patch, inventory.versions_with(errand.item)):
             self._node.on_patch(self._node, manifest)
-        self.tell(events.Done(job))
+        self.tell(events.Done(errand))
 
-    def _derive(self, job: events.Derive) -> None:
-        for index in self._disk.derive(job):
-            self.tell(events.ChunkStored(None, job.base.blocks_item, index))
-        self.tell(events.Done(job))
+    def _derive(self, errand: events.Derive) -> None:
+        for index in self._disk.derive(errand):
+            self.tell(events.ChunkStored(None, errand.base.blocks_item, index))
+        self.tell(events.Done(errand))
 
-    def _make_spans(self, job: events.MakeSpans) -> None:
-        self._node.make_spans(job.end, job.starts, round(1000 * self._clock.now))
-        self.tell(events.Done(job))
+    def _make_spans(self, errand: events.MakeSpans) -> None:
+        self._node.make_spans(errand.end, errand.starts, round(1000 * self._clock.now))
+        self.tell(events.Done(errand))
 
-    def _remake_span(self, job: events.RemakeSpan) -> None:
-        self._disk.remake(job.span)
-        self.tell(events.Done(job))
+    def _remake_span(self, errand: events.RemakeSpan) -> None:
+        self._disk.remake(errand.span)
+        self.tell(events.Done(errand))
 
-    def _prune(self, job: events.Prune) -> None:
-        self._disk.prune(self._node.max_disk, job.in_demand)
-        self.tell(events.Done(job))
+    def _prune(self, errand: events.Prune) -> None:
+        self._disk.prune(self._node.max_disk, errand.in_demand)
+        self.tell(events.Done(errand))

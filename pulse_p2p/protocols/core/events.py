@@ -1,8 +1,8 @@
 """What a driver tells the core, and what the core asks of a driver.
 
-A *job* is an action that takes time. The driver ends each job with one event: `Done`, unless the
-job's own description names another. The core reads the driver's `Inventory` and admits records to
-its ledger. The driver brings the inventory up to date before it reports a job that changed it.
+An *errand* is an action that takes time. The driver ends each with one event: `Done`, unless its
+own description names another. The core reads the driver's `Inventory` and admits records to its
+ledger. The driver brings the inventory up to date before it reports an errand that changed it.
 """
 
 from msgspec import Struct
@@ -25,7 +25,7 @@ from pulse_p2p.protocols.scheduler.events import Tick as Tick
 from pulse_p2p.protocols.scheduler.events import Upload as Upload
 from pulse_p2p.protocols.scheduler.events import Uploaded as Uploaded
 
-# Jobs.
+# Errands.
 
 
 class Dial(Struct, frozen=True):
@@ -93,7 +93,7 @@ class Derive(Struct, frozen=True):
 class OpenOrigin(Struct, frozen=True):
     """Check the origin by its weights id, and keep it at hand for `Derive`.
 
-    Without `download`, only the cache is looked in, and the job may end with `NotCached`.
+    Without `download`, only the cache is looked in, and the errand may end with `NotCached`.
     """
 
     origin: Origin
@@ -125,7 +125,7 @@ class RemakeSpan(Struct, frozen=True):
     span: Span
 
 
-Job = (Dial | Probe | Reserve | SetLanes | OpenOrigin | MakeSpans | RemakeSpan) | (
+Errand = (Dial | Probe | Reserve | SetLanes | OpenOrigin | MakeSpans | RemakeSpan) | (
     Save | Scan | Seal | MarkDamaged | Derive | Prune | Bind
 )
 
@@ -212,7 +212,7 @@ class Warn(Struct, frozen=True):
     text: str
 
 
-Action = (Job | Send | Upload | Disconnect | Store | Close | Discard | Gossip | Forward) | (
+Action = (Errand | Send | Upload | Disconnect | Store | Close | Discard | Gossip | Forward) | (
     Admit | OpenDraft | KeepSegment | Promote | DropDrafts | Held | Ended | Finished | Warn
 )
 
@@ -232,7 +232,7 @@ class Conditions(Struct, frozen=True, kw_only=True):
     keep_all: bool = False
     max_disk: int | None = None
     served: int | None = None
-    trouble: str = ""  # why a job beside the node cannot work, as a reason for its report
+    trouble: str = ""  # why a service beside the node cannot work, as a reason for its report
 
 
 class LinkUp(Struct, frozen=True):
@@ -301,7 +301,7 @@ class StoreFailed(Struct, frozen=True):
 
 
 class Done(Struct, frozen=True):
-    job: Job
+    errand: Errand
     error: str | None = None
 
 
@@ -318,13 +318,13 @@ class StockHost(Struct, frozen=True):
 
 
 class Scanned(Struct, frozen=True):
-    job: Scan
+    errand: Scan
     chunk_count: int
     missing: set[int]
 
 
 class NotCached(Struct, frozen=True):
-    job: OpenOrigin
+    errand: OpenOrigin
 
 
 Event = (

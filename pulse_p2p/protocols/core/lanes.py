@@ -36,7 +36,7 @@ class _Link:
     # The rest is kept by the end that dialled.
     wanted: int = 0
     wanted_until: float = -math.inf
-    job: SetLanes | None = None
+    errand: SetLanes | None = None
     retry_at: float = -math.inf
     retry_s: float = _FIRST_RETRY_S
 
@@ -82,15 +82,15 @@ class Lanes:
 
     def changed(self, event: LanesChanged) -> None:
         if link := self._links.get(event.peer):
-            if event.count < link.count and not link.job:
+            if event.count < link.count and not link.errand:
                 self._back_off(link)  # so a peer that closes its lanes cannot keep us dialling
             link.count = event.count
             self._timer.after()
 
-    def done(self, job: SetLanes) -> None:
-        if (link := self._links.get(job.peer)) and link.job is job:
-            link.job = None
-            if link.count != job.count:
+    def done(self, errand: SetLanes) -> None:
+        if (link := self._links.get(errand.peer)) and link.errand is errand:
+            link.errand = None
+            if link.count != errand.count:
                 self._back_off(link)
             self._timer.after()
 
@@ -113,14 +113,14 @@ class Lanes:
         wanting = sum(link.wanted > 0 for link in dialled)
         share = max(MAX_DIALLED_LANES // max(wanting, 1), MIN_LANES)
         room = MAX_DIALLED_LANES
-        room -= sum(max(link.count, link.job.count if link.job else 0) for link in dialled)
+        room -= sum(max(link.count, link.errand.count if link.errand else 0) for link in dialled)
         for link in dialled:
             count = min(link.wanted, share, link.count + room)
-            if link.job or count == link.count or 0 < count < MIN_LANES:
+            if link.errand or count == link.count or 0 < count < MIN_LANES:
                 continue
             if count and now < link.retry_at:
                 self._timer.at(link.retry_at)
                 continue
             room -= max(count - link.count, 0)
-            link.job = SetLanes(link.peer.id, count)
-            self._context.out.append(link.job)
+            link.errand = SetLanes(link.peer.id, count)
+            self._context.out.append(link.errand)

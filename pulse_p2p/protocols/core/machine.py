@@ -278,26 +278,26 @@ class Core:
         self.storage.write_failed(event.reason)
 
     def _done(self, event: events.Done) -> None:
-        match job := event.job:
+        match errand := event.errand:
             case events.Dial():
-                self.discovery.dialled(job.peer, None, event.error)
+                self.discovery.dialled(errand.peer, None, event.error)
             case events.Probe():
-                self.reachability.probed(job, event.error)
+                self.reachability.probed(errand, event.error)
             case events.Reserve():
-                self.reachability.reserved(job, event.error)
+                self.reachability.reserved(errand, event.error)
             case events.SetLanes():
-                self.lanes.done(job)
+                self.lanes.done(errand)
             case events.Save():
-                self.storage.saved(job, event.error)
+                self.storage.saved(errand, event.error)
             case events.Prune():
                 self.storage.pruned(event.error)
             case events.Bind():  # after a failure, the claim comes again
                 self._review_timer.after()
             case events.OpenOrigin():
-                self.planner.bases.origins.done(job, event.error)
+                self.planner.bases.origins.done(errand, event.error)
                 self._review_timer.after()
             case events.MakeSpans() | events.RemakeSpan():
-                self.spans.done(job, event.error)
+                self.spans.done(errand, event.error)
                 self._review_timer.after()
             case events.Derive():
                 self.planner.bases.deriving = None
@@ -306,4 +306,4 @@ class Core:
                     self._context.out.append(events.Warn(warning))
                 self._review_timer.after()
             case _:
-                self.transfers.done(job, event.error)
+                self.transfers.done(errand, event.error)

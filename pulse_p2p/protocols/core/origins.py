@@ -23,7 +23,7 @@ _MAX_CARRIED_SHARE = 0.25  # of the base: a larger patch is not worth every foll
 
 class Origins:
     def __init__(self, context: Context, inventory: Inventory, transfers: Transfers) -> None:
-        self.job: OpenOrigin | None = None
+        self.errand: OpenOrigin | None = None
         self._context, self._inventory, self._transfers = context, inventory, transfers
         self._checked = {context.config.checkpoint_id}  # the weights ids of origins at hand
         self._not_cached: set[HubFiles] = set()
@@ -58,7 +58,7 @@ class Origins:
         wishes.add(origin_parts(self._inventory, base), Priority.URGENT)
         if origin.weights_id in self._checked:
             return True
-        if self.job:
+        if self.errand:
             return False
         if origin.files not in self._not_cached:
             self._start(OpenOrigin(origin, download=False))
@@ -76,15 +76,15 @@ class Origins:
             wishes.add(origin_parts(self._inventory, base), Priority.HISTORY)
 
     def not_cached(self, event: NotCached) -> None:
-        self.job = None
-        self._not_cached.add(event.job.origin.files)
+        self.errand = None
+        self._not_cached.add(event.errand.origin.files)
 
-    def done(self, job: OpenOrigin, error: str | None) -> None:
-        self.job = None
+    def done(self, errand: OpenOrigin, error: str | None) -> None:
+        self.errand = None
         if error:
-            self._refuse(job.origin, error)
+            self._refuse(errand.origin, error)
         else:
-            self._checked.add(job.origin.weights_id)
+            self._checked.add(errand.origin.weights_id)
 
     def _why_not_download(self) -> str | None:
         config = self._context.config
@@ -102,9 +102,9 @@ class Origins:
         conditions = self._context.conditions
         return conditions.max_disk is not None or conditions.budget_bytes_per_s < math.inf
 
-    def _start(self, job: OpenOrigin) -> None:
-        self.job = job
-        self._context.out.append(job)
+    def _start(self, errand: OpenOrigin) -> None:
+        self.errand = errand
+        self._context.out.append(errand)
 
     def _refuse(self, origin: Origin, reason: str) -> None:
         self._refused.add(origin.files)

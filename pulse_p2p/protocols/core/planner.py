@@ -68,7 +68,7 @@ class Planner:
         transfers = self._transfers
         if self.bases.deriving:
             return "rebuilding"
-        if self.bases.origins.job:
+        if self.bases.origins.errand:
             return "origin"
         if self._context.conditions.cap_share >= AT_CAP:
             return "rate_cap"

@@ -36,7 +36,7 @@ _FIRST_RETRY_S, _MAX_RETRY_S = 2.0, 300.0
 
 @dataclass
 class _Relay:
-    job: Reserve
+    errand: Reserve
     scope: Scope
     try_at: float  # infinite once we have a reservation, or are asking for one
     retry_s: float = _FIRST_RETRY_S
@@ -114,14 +114,14 @@ class Reachability:
             self._probe_count += 1
             self._context.out.append(Probe(peer.id, peer.ip, request.port))
 
-    def probed(self, job: Probe, error: str | None) -> None:
+    def probed(self, errand: Probe, error: str | None) -> None:
         self._probe_count -= 1
-        if peer := self._peers.linked.get(job.peer):
-            peer.send(DialedBack(job.ip, error is None))
+        if peer := self._peers.linked.get(errand.peer):
+            peer.send(DialedBack(errand.ip, error is None))
 
-    def reserved(self, job: Reserve, error: str | None) -> None:
-        relay = self._relays.get(job.peer)
-        if error and relay and relay.job is job:
+    def reserved(self, errand: Reserve, error: str | None) -> None:
+        relay = self._relays.get(errand.peer)
+        if error and relay and relay.errand is errand:
             relay.try_at = self._context.now + relay.retry_s
             relay.retry_s = min(2 * relay.retry_s, _MAX_RETRY_S)
             self._relay_timer.after()
@@ -130,8 +130,8 @@ class Reachability:
         context = self._context
         if address := self._contacts.named_address(peer_id):
             wait_s = _RELAY_AFTER_S if context.config.port and not self.verdict else 0
-            job = Reserve(peer_id, address)
-            self._relays[peer_id] = _Relay(job, trust_of(ip), context.now + wait_s)
+            errand = Reserve(peer_id, address)
+            self._relays[peer_id] = _Relay(errand, trust_of(ip), context.now + wait_s)
             self._relay_timer.after()
 
     def _notice_lost_relays(self) -> None:
@@ -171,5 +171,5 @@ class Reachability:
                 continue
             if relay.try_at <= self._context.now:
                 relay.try_at, room = math.inf, room - 1
-                self._context.out.append(relay.job)
+                self._context.out.append(relay.errand)
             self._relay_timer.at(relay.try_at)

@@ -5,7 +5,7 @@ neither the trainer nor the version. Their records go to every peer, but only no
 fetch them. A slow node's neighbours therefore seldom have the span that it needs. Encoding is
 deterministic, so it asks one of them to make the span again from the versions that it holds.
 
-A node makes one job's spans at a time, and then rests for twice as long as that took.
+A node makes the spans to one version at a time, and then rests for twice as long as that took.
 """
 
 from collections.abc import Iterable
@@ -37,9 +37,9 @@ class Spans:
         self._due_at: dict[bytes, float] = {}  # for the newest ends, until they have been tried
         self._asked: dict[bytes, Span] = {}
         self._failed: set[bytes] = set()
-        self._job: MakeSpans | RemakeSpan | None = None
+        self._errand: MakeSpans | RemakeSpan | None = None
         self._began_at = self._rested_at = context.now
-        self.timer = Timer(context, self._start_job)
+        self.timer = Timer(context, self._start_errand)
 
     def heard_head(self, peer: Peer) -> None:
         """Tell a peer of the spans that it may have missed, once it can check them."""
@@ -81,13 +81,13 @@ class Spans:
         else:
             peer.send(NoSpan(message.span))
 
-    def done(self, job: MakeSpans | RemakeSpan, error: str | None) -> None:
-        now, self._job = self._context.now, None
+    def done(self, errand: MakeSpans | RemakeSpan, error: str | None) -> None:
+        now, self._errand = self._context.now, None
         self._rested_at = now + REST_FACTOR * (now - self._began_at)
-        if isinstance(job, MakeSpans):
-            self._tell(self._members.values(), self._inventory.spans_to(job.end))
+        if isinstance(errand, MakeSpans):
+            self._tell(self._members.values(), self._inventory.spans_to(errand.end))
         elif error:
-            self._failed = self._failed & self._inventory.spans.keys() | {job.span.digest}
+            self._failed = self._failed & self._inventory.spans.keys() | {errand.span.digest}
         if error:
             self._context.out.append(Warn(f"cannot make a span: {error}"))
         self.timer.after()
@@ -97,15 +97,15 @@ class Spans:
             for peer in peers:
                 peer.send(Spanned(records))
 
-    def _start_job(self) -> None:
+    def _start_errand(self) -> None:
         self._note_ends()
-        if self._job or not self._may_make():
+        if self._errand or not self._may_make():
             return
         if self._context.now < self._rested_at:
             self.timer.at(self._rested_at)
-        elif job := self._next_to_make() or self._next_to_remake():
-            self._job, self._began_at = job, self._context.now
-            self._context.out.append(job)
+        elif errand := self._next_to_make() or self._next_to_remake():
+            self._errand, self._began_at = errand, self._context.now
+            self._context.out.append(errand)
 
     def _may_make(self) -> bool:
         """Under a disk budget, spans would take the room that the next patches need."""

@@ -45,12 +45,12 @@ class Storage:
         self._unsaved.append(record)
         self._timer.after()
 
-    def saved(self, job: Save, error: str | None) -> None:
+    def saved(self, errand: Save, error: str | None) -> None:
         self._saving = None
         if error:
             self.write_failed(error)
             return
-        del self._unsaved[: len(job.records)]
+        del self._unsaved[: len(errand.records)]
         self.error = None
         self._timer.after()
 

@@ -53,7 +53,7 @@ class Transfer:
     chunk_bytes: int = 1
     missing: set[int] = field(default_factory=set)
     was_complete: bool = False
-    job: events.Job | None = None
+    errand: events.Errand | None = None
     missing_before_scan: frozenset[int] = frozenset()
     sent_at: float = -math.inf
 
@@ -190,7 +190,7 @@ class Transfers:
     def is_stalled(self, items: Iterable[bytes]) -> bool:
         """Whether peers have had time to send some of these items, and have not."""
         transfers = [self.all[item] for item in items if item in self.all]
-        if not transfers or not self._incoming or any(transfer.job for transfer in transfers):
+        if not transfers or not self._incoming or any(transfer.errand for transfer in transfers):
             return False
         moved_at = max(self._linked_since, self.progress_at(t.item for t in transfers))
         is_offered = any(self.scheduler.sources(t.item) for t in transfers if t.missing)
@@ -251,8 +251,8 @@ class Transfers:
             self._advance(self.all[event.item])
 
     def scanned(self, event: events.Scanned) -> None:
-        transfer = self.all.get(event.job.item)
-        if not transfer or transfer.job is not event.job:
+        transfer = self.all.get(event.errand.item)
+        if not transfer or transfer.errand is not event.errand:
             return
         transfer.progress_at = self._context.now
         if transfer.chunk_count is None:
@@ -268,23 +268,25 @@ class Transfers:
             for index in sorted(event.missing - transfer.missing_before_scan - transfer.missing):
                 self.lost(events.ChunkLost(transfer.item, index))
         transfer.was_complete = not event.missing and transfer.item in self._inventory.complete
-        self.done(event.job, None)
+        self.done(event.errand, None)
 
-    def done(self, job: events.Scan | events.Seal | events.MarkDamaged, error: str | None) -> None:
-        if error or not isinstance(job, events.Scan):
+    def done(
+        self, errand: events.Scan | events.Seal | events.MarkDamaged, error: str | None
+    ) -> None:
+        if error or not isinstance(errand, events.Scan):
             self._on_change()
-        if not (transfer := self.all.get(job.item)) or transfer.job is not job:
+        if not (transfer := self.all.get(errand.item)) or transfer.errand is not errand:
             return
-        transfer.job = None
+        transfer.errand = None
         if not error:
-            self.errors.pop(job.item, None)
-            transfer.was_complete |= isinstance(job, events.Seal)
+            self.errors.pop(errand.item, None)
+            transfer.was_complete |= isinstance(errand, events.Seal)
             self._advance(transfer)
             return
-        if self.errors.get(job.item) != error:
+        if self.errors.get(errand.item) != error:
             version = transfer.wish.manifest.version
             self._context.out.append(events.Warn(f"version {version}: {error}"))
-        self.errors[job.item] = error
+        self.errors[errand.item] = error
         self._retry.after(RETRY_S)
 
     def schedule(self, event: scheduling.Event) -> None:
@@ -346,25 +348,25 @@ class Transfers:
             self._context.out.append(events.Close(item))
 
     def _advance(self, transfer: Transfer) -> None:
-        """Start the next job that would bring the item and the inventory into agreement."""
+        """Start the next errand that would bring the item and the inventory into agreement."""
         item, is_complete = transfer.item, transfer.item in self._inventory.complete
-        if transfer.job or transfer.wish.draft:  # the inventory never counts a draft
+        if transfer.errand or transfer.wish.draft:  # the inventory never counts a draft
             return
         if transfer.chunk_count is None or (transfer.was_complete and not is_complete):
-            transfer.job = events.Scan(item, transfer.wish.manifest, transfer.wish.blob)
+            transfer.errand = events.Scan(item, transfer.wish.manifest, transfer.wish.blob)
             transfer.missing_before_scan = frozenset(transfer.missing)
         elif transfer.missing and is_complete and not transfer.was_complete:
             self._close(item)  # another process has written it, so start again from the disk
             self._share(item, transfer.wish)
             return
         elif transfer.missing and is_complete:
-            transfer.job = events.MarkDamaged(item)
+            transfer.errand = events.MarkDamaged(item)
         elif not transfer.missing and not is_complete:
-            transfer.job = events.Seal(item)
+            transfer.errand = events.Seal(item)
         else:
             transfer.was_complete = is_complete
             return
-        self._context.out.append(transfer.job)
+        self._context.out.append(transfer.errand)
 
     def _try_again(self) -> None:
         for item in list(self.errors):

@@ -30,7 +30,7 @@ def address_of(number):
 
 
 class Harness(Driver):
-    """Jobs on the disk finish at once, unless their kind is in `slow`. All actions go in `log`."""
+    """Disk errands finish at once, unless their kind is in `slow`. All actions go in `log`."""
 
     def __init__(self, inventory, *, disk=None, conditions=(), **config):
         self.time, self.due, self.log, self.slow = 0.0, math.inf, [], set()
@@ -156,6 +156,6 @@ class Harness(Driver):
             case events.Derive():
                 for index in self.disk.derive(action):
                     self.tell(events.ChunkStored(None, action.base.blocks_item, index))
-        store_jobs = events.Save, events.Seal, events.MarkDamaged, events.Prune, events.Derive
-        if isinstance(action, store_jobs):
+        store_errands = events.Save, events.Seal, events.MarkDamaged, events.Prune, events.Derive
+        if isinstance(action, store_errands):
             self.tell(events.Done(action))

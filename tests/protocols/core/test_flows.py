@@ -31,12 +31,12 @@ def send(node, number, flow):
 
 
 def open_lanes(node, *, works=True):
-    jobs = node.take(events.SetLanes)
-    for job in jobs:
+    errands = node.take(events.SetLanes)
+    for errand in errands:
         if works:
-            node.tell(events.LanesChanged(job.peer, job.count))
-        node.tell(events.Done(job))
-    return [job.count for job in jobs]
+            node.tell(events.LanesChanged(errand.peer, errand.count))
+        node.tell(events.Done(errand))
+    return [errand.count for errand in errands]
 
 
 def upload(node, flow, out_s=lambda _: 0.0, back_s=0.0, seconds=3):

@@ -25,9 +25,9 @@ def origin_run(count=1, patch_bytes=300_000):
 def joiner(run, *, cached, **config):
     node = Harness(run.follower(), **config)
     node.learn(*run.manifests)
-    for job in node.take(events.OpenOrigin):
-        assert not job.download
-        node.tell(events.Done(job) if cached else events.NotCached(job))
+    for errand in node.take(events.OpenOrigin):
+        assert not errand.download
+        node.tell(events.Done(errand) if cached else events.NotCached(errand))
     node.supply(node.inventory.bases()[-1].base_index.item)
     return node
 
@@ -43,7 +43,7 @@ def test_with_a_cached_origin_only_patches_are_fetched(config):
     assert (node.fetched_bases(), node.fetched_patches()) == ([], [5])
     node.supply(base.origin.patch.item)
     node.supply_patches(run.manifests[5])
-    assert [job.recipe for job in node.take(events.Derive)] == [(Source.ORIGIN, base, [])]
+    assert [errand.recipe for errand in node.take(events.Derive)] == [(Source.ORIGIN, base, [])]
     assert (node.held(), warnings(node)) == ([4, 5], [])
 
 
@@ -55,12 +55,12 @@ def test_the_hub_is_asked_once_the_patch_begins_to_arrive(config):
     assert node.take(events.OpenOrigin) == []
     node.supply(origin.patch.item, 0.1)
     node.wait(4)
-    (job,) = node.take(events.OpenOrigin)
+    (errand,) = node.take(events.OpenOrigin)
     node.supply(origin.patch.item)
     node.wait(20 * STALL_S)
-    assert (job.download, node.fetched_bases(), node.held()) == (True, [], [])
+    assert (errand.download, node.fetched_bases(), node.held()) == (True, [], [])
     assert node.core.planner.bottleneck() == "origin"
-    node.tell(events.Done(job))
+    node.tell(events.Done(errand))
     assert node.held() == [0]
 
 
@@ -145,7 +145,7 @@ def test_a_follower_steps_to_the_next_base_and_carries_its_patch(patch_bytes, co
     node.learn(base := run.publish())
     node.supply_patches(base)
     node.supply(base.base_index.item)
-    assert [job.recipe.source for job in node.take(events.Derive)] == [Source.HELD]
+    assert [errand.recipe.source for errand in node.take(events.Derive)] == [Source.HELD]
     assert (base.origin.patch.item in node.fetching()) == carries
     assert node.take(events.OpenOrigin) == []
 

@@ -92,8 +92,8 @@ def test_after_a_change_of_network_dead_links_are_replaced_within_seconds(change
     node = new_node(named=[address_of(1), address_of(3)], conditions={"addresses": (OURS,)})
     for _ in range(10):
         node.wait(10)
-        for job in node.take(events.Dial):
-            node.tell(events.Done(job, "no answer"))
+        for errand in node.take(events.Dial):
+            node.tell(events.Done(errand, "no answer"))
     node.link(1)
     node.link(2)
     node.silent.add(id_of(1))
@@ -101,7 +101,7 @@ def test_after_a_change_of_network_dead_links_are_replaced_within_seconds(change
     node.set(addresses=(OURS if change == "sleep" else OURS.replace("::1", "::2"),))
     node.wait(peers.PING_S + 3)
     assert node.take(events.Disconnect) == [events.Disconnect(id_of(1), "", False)]
-    assert {job.peer for job in node.take(events.Dial)} == {id_of(1), id_of(3)}
+    assert {errand.peer for errand in node.take(events.Dial)} == {id_of(1), id_of(3)}
     assert (OURS in node.core.peers.addresses) == (change == "sleep")
     assert change == "sleep" or node.sent(Here)[-1][1].addresses == node.conditions.addresses
 
@@ -117,7 +117,7 @@ def test_what_a_peer_tells_us_is_bounded_and_dialled_only_on_its_word():
         assert node.sent(GetPeers)
         node.hear(1, Peers([(address_of(32 * batch + n),) for n in range(32)]))
     dials = node.take(events.Dial)
-    assert {ip for job in dials for ip in job.addresses.values()} == {ip_of(1)}
+    assert {ip for errand in dials for ip in errand.addresses.values()} == {ip_of(1)}
     assert len(dials) == 8  # at once
     assert len(node.core.contacts.known) == contacts.MAX_CONTACTS
     assert node.core.contacts.named_address(id_of(1))
@@ -177,9 +177,9 @@ def test_a_failed_reservation_is_tried_again_with_growing_waits():
     node.link(1, dialled=True, bootstrap=True)
     tries = []
     for _ in range(20):
-        for job in node.take(events.Reserve):
+        for errand in node.take(events.Reserve):
             tries.append(node.time)
-            node.tell(events.Done(job, "refused" if len(tries) < 4 else None))
+            node.tell(events.Done(errand, "refused" if len(tries) < 4 else None))
         node.wait(1)
     assert tries == [0, 2, 6, 14]
 
@@ -200,14 +200,14 @@ def test_a_named_stock_relay_gets_a_reservation_and_another_when_that_is_lost():
     node = new_node(named=[address_of(1)])
     for number in (1, 2):
         node.tell(events.StockHost(id_of(number), ip_of(number)))
-    assert node.take(events.Reserve) == [job := events.Reserve(id_of(1), address_of(1))]
+    assert node.take(events.Reserve) == [errand := events.Reserve(id_of(1), address_of(1))]
     node.set(addresses=(f"{address_of(1)}/p2p-circuit/p2p/{id_of(0)}",))
     node.tell(events.StockHost(id_of(1), ip_of(1)))
     node.wait(60)
     assert node.take(events.Reserve) == []
     node.set(addresses=())
     node.wait(3)
-    assert node.take(events.Reserve) == [job]
+    assert node.take(events.Reserve) == [errand]
 
 
 def test_a_stock_relays_refusal_of_a_link_does_not_hide_why_a_peer_is_unreachable():

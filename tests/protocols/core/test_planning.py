@@ -78,8 +78,8 @@ def test_a_follower_makes_a_new_base_itself():
     base = advance(run, node)
     node.supply_patches(base)
     node.supply(base.base_index.item)
-    [job] = node.take(events.Derive)
-    assert (job.recipe.source, job.recipe.steps) == (Source.HELD, [])
+    [errand] = node.take(events.Derive)
+    assert (errand.recipe.source, errand.recipe.steps) == (Source.HELD, [])
     assert node.inventory.has_base(base)
 
 

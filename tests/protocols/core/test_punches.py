@@ -34,10 +34,10 @@ def answer_dials(node, seconds, punches=lambda _: False):
     """Each dial gets a relayed link, and some a direct one. Returns whom it dialled."""
     numbers = []
     for _ in range(seconds):
-        for job in node.take(events.Dial):
-            numbers.append(number := HIDDEN[job.peer])
+        for errand in node.take(events.Dial):
+            numbers.append(number := HIDDEN[errand.peer])
             link(node, number, relayed=True)
-            node.tell(events.Dialled(job.peer, circuit_of(number)))
+            node.tell(events.Dialled(errand.peer, circuit_of(number)))
             if punches(number):
                 link(node, number, relayed=False)
         node.wait(1)

@@ -233,10 +233,10 @@ def test_a_neighbour_makes_one_span_at_a_time_rests_and_declines_what_it_cannot_
     for digest in (first.digest, second.digest, bytes(32)):
         node.hear(2, AskSpan(digest))
     assert node.sent(NoSpan) == [(id_of(2), NoSpan(bytes(32)))]
-    (job,) = node.take(events.RemakeSpan)
+    (errand,) = node.take(events.RemakeSpan)
     node.wait(10)
-    node.disk.remake(job.span)
-    node.tell(events.Done(job))
+    node.disk.remake(errand.span)
+    node.tell(events.Done(errand))
     node.wait(19)
     assert not node.take(events.RemakeSpan)
     node.wait(2)
