@@ -26,6 +26,11 @@ _MAX_OVERLONG_IN_A_ROW = 1000  # an endless supply of them would otherwise hang 
 _NO_ROW = object()
 
 
+def are_all_overlong(in_a_row: int, running_count: int) -> bool:
+    """Refusals come at once and replies take minutes, so a large batch may begin with many."""
+    return in_a_row >= max(_MAX_OVERLONG_IN_A_ROW, 10 * running_count)
+
+
 class Source(Protocol):
     """The part of `Rollouts` that is used here."""
 
@@ -154,7 +159,7 @@ class Batches:
         self._overlong_count += 1
         if self._overlong_count == 1:
             log.warning("a prompt was skipped: %s", error)
-        elif self._overlong_count >= _MAX_OVERLONG_IN_A_ROW:
+        elif are_all_overlong(self._overlong_count, len(self._running)):
             raise BadInput(f"{self._overlong_count} prompts in a row were too long: {error}")
 
     def _start_more(self) -> None:

@@ -116,14 +116,17 @@ class Connection:
             raise Unavailable("this Rollouts is closed")
         return self._portal.start_task_soon(task)
 
-    async def post(self, route: str, body: bytes, read: Callable[[bytes], T]) -> T:
-        """Sends a request until `read` accepts a reply."""
+    async def post(
+        self, route: str, body: bytes, read: Callable[[bytes], T], check: Callable[[], None]
+    ) -> T:
+        """Sends a request until `read` accepts a reply, or `check` raises a reason to give up."""
         deadline, pause_s = math.inf, _RETRY_S
         while True:
             try:
                 async with self._sockets:
                     return await self._attempt(route, body, read)
             except _Trouble as trouble:
+                check()
                 now = trio.current_time()
                 deadline = min(deadline, now + self._timeout_s)
                 if now >= deadline:

@@ -183,7 +183,12 @@ class Rollouts:
             fields.setdefault("min_version", oldest_to_start_on(self.version, self.max_staleness))
         route, body = request_of(row["prompt"] if isinstance(row, Mapping) else row, fields)
         read = partial(group_of, with_top=bool(fields.get("top_logprobs")))
-        return self._connection.start(partial(self._connection.post, route, body, read))
+        post = partial(self._connection.post, route, body, read, self.check_publisher)
+        return self._connection.start(post)
+
+    def check_publisher(self) -> None:
+        """Raises the error of a version that was not published, whose rollouts would never come."""
+        _ = self.version
 
     def look(self) -> Future[None]:
         """Asks for news. A gateway that is not answering does not hold up what is ready."""

@@ -44,6 +44,7 @@ class Samples:
         self._receive(0)
         while not (self._skipped or self._ready):
             if (before := time.monotonic()) >= deadline:
+                self.rollouts.check_publisher()
                 raise queue.Empty
             self._allow(at_least=self._tokens + 1)
             self._receive(_POLL_S)

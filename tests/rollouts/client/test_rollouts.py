@@ -119,9 +119,36 @@ def test_each_row_comes_back_once_and_a_long_prompt_is_skipped(rollouts, caplog)
 
 
 def test_an_endless_supply_of_long_prompts_is_an_error(rollouts, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.client.batches._MAX_OVERLONG_IN_A_ROW", 5)
-    with pytest.raises(BadInput, match="5 prompts in a row were too long"):
+    monkeypatch.setattr("pulse_p2p.rollouts.client.batches._MAX_OVERLONG_IN_A_ROW", 50)
+    with pytest.raises(BadInput, match="50 prompts in a row were too long"):
         next(rollouts.batches(repeat(TOO_LONG), 1))
+
+
+def test_long_prompts_that_are_refused_before_any_reply_comes_are_no_error(
+    gateway, rollouts, monkeypatch
+):
+    monkeypatch.setattr("pulse_p2p.rollouts.client.batches._MAX_OVERLONG_IN_A_ROW", 2)
+    gateway.hold = lambda _: eventually(lambda: len(gateway.requests) == 12)
+    rows = [[1], [2], [3], [4], [5], *[TOO_LONG] * 6, [6]]
+    assert len(next(rollouts.batches(rows, 3))) == 3
+
+
+def test_a_version_that_fails_to_be_published_ends_the_wait_for_its_rollouts(gateway):
+    class Failing:
+        gateway_url, gateway_key, stored = gateway.url, None, None
+
+        @property
+        def version(self):
+            if gateway.requests:
+                raise BadInput("a weight is NaN")
+            return 1
+
+    gateway.faults = [refusal(503)] * 1000
+    with (
+        Rollouts(Failing(), max_staleness=0, timeout_s=5) as rollouts,
+        pytest.raises(BadInput, match="NaN"),
+    ):
+        rollouts.generate([5])
 
 
 def test_a_slow_group_holds_up_no_other_and_is_not_stale_for_being_slow(gateway, rollouts):
