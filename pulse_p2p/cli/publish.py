@@ -46,6 +46,9 @@ def publish(
     origin: Annotated[
         str | None, option("HF_ID", "The model that the run began from, or 'none'. Remembered.")
     ] = None,
+    config: Annotated[
+        str | None, option("MODEL", "Where to take a config and tokenizer that are missing.")
+    ] = None,
     include: IncludeOption = None,
     allow_partial: Annotated[
         bool, typer.Option("--allow-partial", help="Publish less than the config describes.")
@@ -55,7 +58,7 @@ def publish(
     """Append a checkpoint to the run. A node may be running on the home, or not."""
     from pulse_p2p.net.hub import locate
     from pulse_p2p.owner.publish import make_spans_without_a_node
-    from pulse_p2p.publishing.checkpoints import CheckpointPublisher
+    from pulse_p2p.publishing.checkpoints import CheckpointPublisher, companions_of
     from pulse_p2p.publishing.origin import name_origin, suggest_origin
     from pulse_p2p.publishing.watch import Watcher
     from pulse_p2p.store.home import Home
@@ -77,6 +80,7 @@ def publish(
         keep_fp32=keep_fp32 or (),
         base_every=base_every,
         allow_partial=allow_partial,
+        companions=companions_of(config) if config else None,
     )
 
     def published(manifest: "Manifest", **event: str) -> None:

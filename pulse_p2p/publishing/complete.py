@@ -15,7 +15,7 @@ from typing import Any
 
 from pulse_p2p.errors import Incomplete
 from pulse_p2p.weights.checkpoint import Checkpoint
-from pulse_p2p.weights.files import json_object
+from pulse_p2p.weights.files import Files, json_object
 from pulse_p2p.weights.snapshot import Snapshot
 
 Shapes = Mapping[str, Sequence[int]]
@@ -37,12 +37,20 @@ _ATTENTION = re.compile(r"layers\.\d+\.self_attn\.o_proj\.weight")
 _LARGEST_SHARD = 0.6  # of a tensor: a half, or a little more where it does not divide evenly
 
 
-def open_whole(path: Path, include: Sequence[str], *, allow_partial: bool = False) -> Checkpoint:
-    """Open a checkpoint that is about to be published."""
+def open_whole(
+    path: Path,
+    include: Sequence[str],
+    *,
+    allow_partial: bool = False,
+    companions: Files | None = None,
+) -> Checkpoint:
+    """Open a checkpoint that is about to be published. It gets the `companions` that it lacks."""
     for name, advice in _UNGATHERED.items():
         if (path / name).exists() and not any(path.glob("*.safetensors")):
             raise Incomplete(f"{path} holds each rank's shard, but no gathered weights; {advice}")
     checkpoint = Checkpoint(path, include)
+    if companions:
+        checkpoint.files = dict(sorted({**companions, **checkpoint.files}.items()))
     if not allow_partial:
         check_snapshot(checkpoint)
     return checkpoint

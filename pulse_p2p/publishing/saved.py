@@ -21,8 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.model.tensors import is_pretrained
-from pulse_p2p.net.hub import locate
 from pulse_p2p.publishing.adapters import adapted_layers
+from pulse_p2p.publishing.checkpoints import companions_of
 from pulse_p2p.publishing.complete import Shapes, check_tensors
 from pulse_p2p.publishing.live import Pair
 from pulse_p2p.weights.cast import needs_precision
@@ -183,11 +183,8 @@ def from_config(config: Any) -> tuple[Any, Files]:
     if not isinstance(config, str | os.PathLike):
         model = _empty_model(config.to_dict())
         return model, saved_files(config) if model is None else model_files(model)
-    folder = locate(os.fspath(config), weights=False)
-    files = read_companions(folder) if folder.is_dir() else {}
-    if "config.json" not in files:
-        raise BadInput(f"{config} is not a folder with a config.json")
-    return _empty_model(json_object(files["config.json"], f"{folder}/config.json")), files
+    files = companions_of(os.fspath(config))
+    return _empty_model(json_object(files["config.json"], f"{config}/config.json")), files
 
 
 def _empty_model(settings: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pulse_p2p.store.home import Home
-from tests.checkpoints import contents, training, write_folder
+from tests.checkpoints import CONFIG, contents, training, write_folder
 from tests.processes import COMMAND, PATIENCE_S, cli, refusal, run
 
 
@@ -57,3 +57,17 @@ def test_a_watcher_publishes_until_it_is_stopped_and_has_the_home_to_itself(home
 )
 def test_flags_that_make_no_sense_are_refused(home, flags, cause):
     assert cause in refusal("publish", "--home", home, *flags)
+
+
+def test_weights_alone_get_the_config_and_tokenizer_that_they_lack(home, tmp_path):
+    weights = training(2000)
+    model = write_folder(tmp_path / "model", next(weights), shards=2)
+    own = {"config.json": b'{"model_type": "own"}'}
+    for step, files in enumerate([{}, own]):
+        bare = write_folder(tmp_path / f"step_{step}", next(weights), files=files)
+        cli("publish", bare, "--config", model, "--home", home)
+        cli("checkout", step, "--home", home, "-o", out := tmp_path / f"out-{step}")
+        assert contents(out) == CONFIG | contents(bare)
+    assert "config.json" in refusal(
+        "publish", bare, "--config", tmp_path / "step_0", "--home", home
+    )
