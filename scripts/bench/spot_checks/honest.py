@@ -7,10 +7,12 @@ to a file in FOLDER, so it can be stopped and run again, and runs with another `
 the folder. All replies of a model count as one volunteer's, whose sums carry over until a restart.
 
 The volunteer draws a token at a time with its cache kept across switches, in turn in BF16, in FP32
-and with another attention kernel. The checker reads slices in BF16.
+and with another attention kernel. The checker reads slices in BF16. Granite needs about 12 GB of
+memory in BF16, so it is not run in FP32.
 """
 
 import argparse
+import gc
 import random
 import time
 from collections.abc import Callable
@@ -39,6 +41,7 @@ class Model(NamedTuple):
     lengths: tuple[int, ...]
     versions: int
     is_real: bool = False
+    arithmetic: tuple[tuple[str, str], ...] = ARITHMETIC
 
 
 def _tiny(make: Callable[[], Any], tokens: int) -> Model:
@@ -58,7 +61,7 @@ MODELS = {
     "lfm2": _tiny(ARCHITECTURES["lfm2"], 100_000),
     "bamba": _tiny(ARCHITECTURES["bamba"], 100_000),
     "smollm2": Model(partial(real, SMALL), 90_000, 12, (200, 1000, 400), 6, is_real=True),
-    "granite": Model(partial(real, MIXTURE), 30_000, 16, (100, 600, 200), 3, is_real=True),
+    "granite": Model(partial(real, MIXTURE), 30_000, 16, (100, 600, 200), 3, True, ARITHMETIC[::2]),
 }
 
 
@@ -75,7 +78,9 @@ class Result(NamedTuple):
 
 
 def answer(home: Path, model: Model, number: int, most_tokens: int) -> Reply:
-    rng, (dtype, attention) = random.Random(f"{home.name} {number}"), ARITHMETIC[number % 3]
+    gc.collect()  # the last volunteer's model must be gone before the next is loaded
+    rng = random.Random(f"{home.name} {number}")
+    dtype, attention = model.arithmetic[number % len(model.arithmetic)]
     volunteer = Volunteer(home, dtype)
     if attention == "eager":
         volunteer.live.model.set_attn_implementation(attention)
