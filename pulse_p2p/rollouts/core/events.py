@@ -1,7 +1,8 @@
 """What goes into the dispatcher, and what comes out. A request is known by the id of its reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pulse_p2p.api import backend
 from pulse_p2p.api.requests import Generation
@@ -12,90 +13,76 @@ from pulse_p2p.rollouts.core.policy import Run
 from pulse_p2p.rollouts.core.verdicts import Verdict
 
 
-@dataclass(frozen=True, slots=True)
-class RunChanged:
+class RunChanged(Struct, frozen=True):
     run: Run
 
 
-@dataclass(frozen=True, slots=True)
-class Submitted:
+class Submitted(Struct, frozen=True):
     request: str
     asked: Generation
 
 
-@dataclass(frozen=True, slots=True)
-class Withdrawn:
+class Withdrawn(Struct, frozen=True):
     """The client has gone."""
 
     request: str
 
 
-@dataclass(frozen=True, slots=True)
-class Heard:
+class Heard(Struct, frozen=True):
     """A volunteer sent a message, or a frame that is none."""
 
     volunteer: str
     message: Message | PulseError
 
 
-@dataclass(frozen=True, slots=True)
-class Left:
+class Left(Struct, frozen=True):
     volunteer: str
 
 
-@dataclass(frozen=True, slots=True)
-class Checked:
+class Checked(Struct, frozen=True):
     """The answer to a `Check`, or why it could not be made."""
 
     job: int
     result: Verdict | PulseError
 
 
-@dataclass(frozen=True, slots=True)
-class Rewarded:
+class Rewarded(Struct, frozen=True):
     """The mean reward of a reply's choices."""
 
     request: str
     reward: float
 
 
-@dataclass(frozen=True, slots=True)
-class Pardoned:
+class Pardoned(Struct, frozen=True):
     volunteer: str
 
 
-@dataclass(frozen=True, slots=True)
-class Tick:
+class Tick(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     volunteer: str
     messages: Sequence[Message]
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
+class Check(Struct, frozen=True):
     job: Job
 
 
-@dataclass(frozen=True, slots=True)
-class Deliver:
+class Deliver(Struct, frozen=True):
     request: str
     events: list[backend.Event]
 
 
-@dataclass(frozen=True, slots=True)
-class End:
+class End(Struct, frozen=True):
     """The client has its whole reply, or gets this error."""
 
     request: str
     error: PulseError | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Credit:
+class Credit(Struct, frozen=True):
     """A client got these tokens of a volunteer's. Part of a stream is not `is_whole`."""
 
     request: str
@@ -105,8 +92,7 @@ class Credit:
     is_checked: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Trust:
+class Trust(Struct, frozen=True):
     """A volunteer's checks have proved it, or it is back on probation, perhaps for a doubt."""
 
     volunteer: str
@@ -114,8 +100,7 @@ class Trust:
     is_doubt: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Drop:
+class Drop(Struct, frozen=True):
     """Keep the evidence. Its replies since `suspect_since`, or else its last pass, are suspect."""
 
     volunteer: str
@@ -124,8 +109,7 @@ class Drop:
     suspect_since: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Pardon:
+class Pardon(Struct, frozen=True):
     """Undo a `Drop` in the records."""
 
     volunteer: str

@@ -6,9 +6,9 @@ replies, and offers no slots while they pile up or while its jobs have used more
 """
 
 import math
-from dataclasses import dataclass
 from typing import assert_never
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Capacity
@@ -23,8 +23,7 @@ _CHOKED_BYTES = 256 << 10
 _MAX_UNSENT_BYTES = 64 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Conditions:
+class Conditions(Struct, frozen=True):
     """How the node stands."""
 
     served: Served | None
@@ -34,29 +33,24 @@ class Conditions:
     budget_is_spent: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Sent:
+class Sent(Struct, frozen=True):
     """The last `Send` has left, so there may be another."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tick:
+class Tick(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(Struct, frozen=True):
     job: int
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Struct, frozen=True):
     job: int
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     messages: list[messages.Message]
 
 
