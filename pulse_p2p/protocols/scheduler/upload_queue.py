@@ -27,7 +27,7 @@ class OpenOffer:
 
 
 @dataclass(slots=True)
-class _Job:
+class _Queued:
     page: Page
     position: int
     size_bytes: float
@@ -51,8 +51,8 @@ class UploadQueue:
         self.resume_at = 0.0
         self._items = items
         self._out = out
-        self._waiting: list[_Job] = []
-        self._handed: list[_Job] = []  # with the driver
+        self._waiting: list[_Queued] = []
+        self._handed: list[_Queued] = []  # with the driver
         self._allowance_bytes = float(limits.FIRST_ALLOWANCE_BYTES)
         self._backoff_s = limits.FIRST_BACKOFF_S
         self._turn_at = {False: 0.0, True: 0.0}  # by whether the item is bulk
@@ -106,14 +106,16 @@ class UploadQueue:
     def add(self, page: Page, chunks: int, now: float, *, is_pushed: bool = False) -> None:
         size_bytes = page.item.chunk_bytes
         self._waiting += (
-            _Job(page, position, size_bytes, now, is_pushed) for position in masks.bits(chunks)
+            _Queued(page, position, size_bytes, now, is_pushed) for position in masks.bits(chunks)
         )
-        self._waiting.sort(key=lambda job: job.page.item.priority)
+        self._waiting.sort(key=lambda queued: queued.page.item.priority)
         self._advance(now)
 
     def cancel(self, key: PageKey, chunks: int, now: float) -> None:
         self._waiting = [
-            job for job in self._waiting if job.page.key != key or not chunks >> job.position & 1
+            queued
+            for queued in self._waiting
+            if queued.page.key != key or not chunks >> queued.position & 1
         ]
         self._advance(now)
 
@@ -121,14 +123,14 @@ class UploadQueue:
         """Allow a longer queue to a link that empties it promptly, and a shorter one otherwise."""
         if not self._handed:
             return  # it was sent on an earlier link to the same peer
-        job = self._handed.pop(0)
+        queued = self._handed.pop(0)
         if size_bytes:
-            job.page.item.observe(size_bytes)
-            prompt = now - job.at < limits.PROMPT_S + limits.PROMPT_RTTS * self.path.rtt_s
+            queued.page.item.observe(size_bytes)
+            prompt = now - queued.at < limits.PROMPT_S + limits.PROMPT_RTTS * self.path.rtt_s
             allowance_bytes = self._allowance_bytes + size_bytes * (1 if prompt else -0.5)
             self._allowance_bytes = max(1, min(allowance_bytes, most_bytes))
         else:
-            self._withdraw(job)
+            self._withdraw(queued)
         self._advance(now)
 
     def excuse_delay(self, now: float) -> None:
@@ -140,31 +142,34 @@ class UploadQueue:
         if len(self._waiting) > limits.MAX_OFFER_CHUNKS:
             return False
         return 2 * self.load_bytes <= self._allowance_bytes or all(
-            page.item.priority < job.page.item.priority for job in self._handed + self._waiting
+            page.item.priority < queued.page.item.priority
+            for queued in self._handed + self._waiting
         )
 
     def _advance(self, now: float) -> None:
         """Hand the driver just enough chunks to keep the link busy, and recount what we owe."""
         handed_bytes = sum(map(_SIZE, self._handed))
         while self._waiting and handed_bytes < max(limits.HANDED_BYTES, self._allowance_bytes / 4):
-            job = self._waiting.pop(0)
-            page = job.page
-            if self._items.get(page.item.id) is page.item and page.held >> job.position & 1:
-                self._handed.append(job)
-                handed_bytes += job.size_bytes
+            queued = self._waiting.pop(0)
+            page = queued.page
+            if self._items.get(page.item.id) is page.item and page.held >> queued.position & 1:
+                self._handed.append(queued)
+                handed_bytes += queued.size_bytes
                 self._out.append(
-                    Upload(self.id, page.item.id, page.start + job.position, job.is_pushed)
+                    Upload(self.id, page.item.id, page.start + queued.position, queued.is_pushed)
                 )
             else:
-                self._withdraw(job)
+                self._withdraw(queued)
         self.load_bytes = self.unsent_bytes = handed_bytes + sum(map(_SIZE, self._waiting))
         if self.offer:
             self.load_bytes += self.offer.size_bytes
         sending_s = self._handed[0].size_bytes / limits.SLOW_BYTES_PER_S if self._handed else 0
         self.stuck_at = now + limits.STUCK_S + self.path.rtt_s + sending_s
 
-    def _withdraw(self, job: _Job) -> None:
-        self._out.append(Send(self.id, Withdraw(*job.page.key, masks.pack(1 << job.position))))
+    def _withdraw(self, queued: _Queued) -> None:
+        self._out.append(
+            Send(self.id, Withdraw(*queued.page.key, masks.pack(1 << queued.position)))
+        )
 
 
 def _head_start_s(page: Page) -> float:

@@ -78,16 +78,16 @@ class Tally:
             if len(suspects) == self._suspect_count:
                 return
             self._suspect_count = len(suspects)
-            by_worker = defaultdict[str, dict[str, int]](dict)
-            for reply, worker in suspects.items():
+            by_volunteer = defaultdict[str, dict[str, int]](dict)
+            for reply, volunteer in suspects.items():
                 if reply in self._used:
-                    by_worker[worker][reply] = self._used.pop(reply)
+                    by_volunteer[volunteer][reply] = self._used.pop(reply)
                     self._sums["used_suspect"] += 1
-        for worker, used in by_worker.items():
+        for volunteer, used in by_volunteer.items():
             log.warning(
                 "the volunteer %s was dropped, and the trainer has used %d of its suspect replies; "
                 "version %d is the last that learnt nothing from them: %s",
-                *(worker, len(used), min(used.values()), " ".join(used)),
+                *(volunteer, len(used), min(used.values()), " ".join(used)),
             )
 
     def take(self) -> dict[str, float]:
