@@ -33,7 +33,8 @@ class Plain:
 
     def __init__(self, model: Any) -> None:
         self._model, self._takes = model, inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
+        names = (name for name in ("cache", "cache_params") if name in self._takes)
+        self._cache_name = next(names, "past_key_values")  # older transformers has the last two
         self._places: dict[Hashable, tuple[_Group, int]] = {}
 
     def held(self, row: Hashable) -> int:

@@ -86,10 +86,14 @@ class Forward:
     def _rope(self, is_long: bool) -> Iterator[None]:
         """LongRoPE reads a long prompt with its long factors throughout, so all our slices must."""
         ropes = long_ropes(self.model.config) if is_long else []
+        # Phi-3 has the boundary at its config's top too, and transformers copies it from there.
+        top = vars(self.model.config.get_text_config())
+        if ropes and "original_max_position_embeddings" in top:
+            ropes.append(top)
         boundaries = [rope["original_max_position_embeddings"] for rope in ropes]
         try:
             for rope in ropes:
-                rope["original_max_position_embeddings"] = 1
+                rope["original_max_position_embeddings"] = 1.5  # transformers divides by its log
             yield
         finally:
             for rope, boundary in zip(ropes, boundaries, strict=True):

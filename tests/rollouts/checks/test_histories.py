@@ -172,7 +172,9 @@ def test_long_rope_passes_on_both_sides_of_its_boundary_and_as_vllm_applies_it(t
         request = request_of(prompt=list(range(length)))
         assert run.check(request, run.answer(request, {0: 2})) == Verdict()
     assert run.check(LONG, run.answer(LONG, {0: 2}, rereads={30})) == Verdict()
-    run.volunteer.live.model.config.rope_parameters["original_max_position_embeddings"] = 1
+    config = run.volunteer.live.model.config
+    config.original_max_position_embeddings = 2
+    config.rope_parameters["original_max_position_embeddings"] = 2
     assert run.check(LONG, run.answer(LONG, {0: 2})) == Verdict()
 
 
