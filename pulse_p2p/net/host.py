@@ -105,6 +105,12 @@ class Host:
         """What we have carried for others, as their relay, since we started."""
         return self._relay.carried_bytes if self._relay else 0
 
+    @property
+    def congestion(self) -> str | None:
+        """The congestion control that our connections got, or would get if we had any."""
+        sockets = (each.socket for each in self._switch.connections() if each.socket)
+        return next((pipe.congestion for pipe in sockets), None) or tcp.offered_congestion()
+
     def linked_peers(self) -> list[str]:
         return [connection.peer for connection in self._switch.connections()]
 

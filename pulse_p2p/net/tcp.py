@@ -22,7 +22,7 @@ from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.net.meter import SPENT, Budget, Meters
 from pulse_p2p.net.pipe import Closed
 from pulse_p2p.net.tasks import staggered
-from pulse_p2p.net.tcp_info import flow_state
+from pulse_p2p.net.tcp_info import congestion_of, flow_state
 from pulse_p2p.protocols.policy.flows import LANE_UNSENT_BYTES, FlowState
 from pulse_p2p.protocols.records.addresses import Address, Scope, may_dial, scope_of
 
@@ -74,6 +74,10 @@ class TcpPipe:
     @property
     def flow(self) -> FlowState | None:
         return flow_state(self._socket)
+
+    @property
+    def congestion(self) -> str | None:
+        return congestion_of(self._socket)
 
     @property
     def is_clear(self) -> bool:
@@ -202,8 +206,15 @@ def _set_congestion(sock: socket.socket, algorithm: str) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, algorithm.encode())
 
 
+def offered_congestion() -> str | None:
+    """What a new socket gets. A route can still give a connection another."""
+    with suppress(OSError), _new_socket("0.0.0.0", share_port=False) as sock:
+        return congestion_of(sock)
+    return None
+
+
 def check_congestion() -> None:
-    """We silently do without BBR, but refuse to ignore an algorithm that the user named."""
+    """We do without BBR if we must, but refuse to ignore an algorithm that the user named."""
     if algorithm := os.environ.get(CONGESTION_VARIABLE):
         try:
             with socket.socket() as sock:

@@ -26,6 +26,15 @@ def flow_state(sock: socket.socket) -> FlowState | None:
         return None
 
 
+def congestion_of(sock: socket.socket) -> str | None:
+    """The name of its congestion control. None if the system does not say, as on macOS."""
+    try:
+        name = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    except (AttributeError, OSError):
+        return None
+    return name.partition(b"\0")[0].decode("ascii", "replace") or None
+
+
 def from_linux(info: bytes) -> FlowState:
     packet_bytes, rtt_us, threshold, window, resent, unsent_bytes = _LINUX.unpack(info)
     return FlowState(rtt_us / 1e6, max(threshold, window) * packet_bytes, unsent_bytes, resent)

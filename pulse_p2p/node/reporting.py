@@ -96,6 +96,7 @@ class Reporter:
             uploads=settings.upload,
             is_bootstrap=settings.bootstrap,
             relayed_bytes=self._host.relayed_bytes,
+            congestion=self._host.congestion,
             missing_bytes=core.transfers.missing_bytes() + core.planner.postponed_bytes,
             sources=max((core.transfers.scheduler.sources(t.item) for t in fetching), default=0),
             deriving=core.planner.bases.deriving is not None,

@@ -97,6 +97,7 @@ class Live(msgspec.Struct, kw_only=True):
     uploads: bool
     is_bootstrap: bool = False
     relayed_bytes: int = 0  # carried for other peers since the start
+    congestion: str | None = None  # TCP's algorithm, if the system says
     mirror_bytes: int = 0
     mirror_failure: str | None = None
     mirror_gives_news: bool = False

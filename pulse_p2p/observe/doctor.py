@@ -32,6 +32,7 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
         yield Finding("node", health.verdicts(summary)[0].tone, summary.activity)
     if live := summary.node:
         yield _reachability(live)
+        yield _congestion(live.congestion)
         if live.is_bootstrap:
             yield Finding(
                 "relay", "ok", f"Relayed {show_bytes(live.relayed_bytes)} since the start."
@@ -84,6 +85,15 @@ def _reachability(live: Live) -> Finding:
     if live.is_bootstrap:
         return Finding("reach", "problem", f"Peers cannot dial this bootstrap node. {advice}.")
     return Finding("reach", "note", f"Outbound only, which works. {advice} to get more peers.")
+
+
+def _congestion(name: str | None) -> Finding:
+    """None of them needs mending: where loss holds a connection back, the node opens more."""
+    if name == "bbr":
+        return Finding("tcp", "ok", "Its connections use BBR, which random loss hardly slows.")
+    known = {"cubic": "CUBIC", "reno": "Reno", None: "the system's own congestion control"}
+    uses = f"Its connections use {known.get(name, name)}."
+    return Finding("tcp", "ok", f"{uses} Where loss slows one, the node opens more beside it.")
 
 
 def _is_public(ip: str) -> bool:

@@ -124,3 +124,12 @@ def test_a_folder_without_a_run_is_refused_and_not_made(tmp_path):
     for command in ("node", "status", "log", "verify", "invite", "gc"):
         assert "holds no run" in refusal(command, "--home", tmp_path / "home")
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux names it")
+def test_doctor_says_which_congestion_control_the_node_got(tmp_path, start_process, monkeypatch):
+    Run(tmp_path).publish()
+    monkeypatch.setenv("PULSE_P2P_CONGESTION", "reno")
+    home = start_process("publisher").home
+    monkeypatch.delenv("PULSE_P2P_CONGESTION")
+    eventually(lambda: "connections use Reno" in run("doctor", "--home", home).stdout)

@@ -203,6 +203,8 @@ async def test_both_ends_of_a_connection_are_tuned(monkeypatch):
             assert option(socket.IPPROTO_TCP, socket.TCP_NODELAY)
             assert option(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == 16 * 1024
             assert option(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"reno")
+        monkeypatch.delenv("PULSE_P2P_CONGESTION")
+        assert a.congestion == b.congestion == "reno"  # what they got, and not what they would
 
 
 async def test_a_congestion_control_that_cannot_be_had_is_refused(monkeypatch):
