@@ -35,8 +35,8 @@ class Window:
     def _probed(self, acked: float, now: float, rtt_s: float) -> float:
         return self.packets + acked / int(self.packets)
 
-    def begin_round(self, rtt_s: float, min_rtt_s: float) -> None:
-        """Takes the round trip of the first packet in each round of slow start."""
+    def watch(self, acked: int, rtt_s: float, min_rtt_s: float, *, begins_round: bool) -> None:
+        """In slow start, `acked` packets have taken this round trip."""
 
     def lose(self) -> None:
         self.packets = self.threshold = max(int(int(self.packets) * self._kept_at_loss), 2)
@@ -63,6 +63,7 @@ class Cubic(Window):
         self._friendly = 0.0  # W_est, what Reno would have by now; 0 until the climb begins
         self._past_plateau_s = 0.0  # t - K
         self._grown_at = 0.0
+        self._round_acked, self._round_rtt_s = 0, math.inf
 
     def _probed(self, acked: float, now: float, rtt_s: float) -> float:
         packets = self.packets
@@ -77,11 +78,15 @@ class Cubic(Window):
         target = min(max(target, packets), 1.5 * packets)
         return max(packets + (target - packets) * min(windows, 1), self._friendly)
 
-    def begin_round(self, rtt_s: float, min_rtt_s: float) -> None:
-        """HyStart ends slow start as soon as a queue builds up."""
+    def watch(self, acked: int, rtt_s: float, min_rtt_s: float, *, begins_round: bool) -> None:
+        """HyStart ends slow start once eight ACKs of a round have all met a queue."""
+        if begins_round:
+            self._round_acked, self._round_rtt_s = 0, math.inf
+        self._round_acked += acked
+        self._round_rtt_s = min(self._round_rtt_s, rtt_s)
         rise_s = min(max(min_rtt_s / 8, 0.004), 0.016)
-        if self.packets >= _HYSTART_PACKETS and rtt_s > min_rtt_s + rise_s:
-            self.threshold = self.packets
+        if self._round_acked > _HYSTART_PACKETS and self._round_rtt_s > min_rtt_s + rise_s:
+            self.threshold = min(self.threshold, self.packets)
 
     def lose(self) -> None:
         """A flow that is losing ground aims lower, to make room for others: fast convergence."""

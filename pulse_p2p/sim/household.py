@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 from pulse_p2p.sim.link import Clock, Flow, Path
 from pulse_p2p.sim.patterns import Spells
@@ -36,7 +37,7 @@ class _Transfers:
         offset_s: float,
     ) -> None:
         self._clock, self._spells, self._offset_s = clock, spells, offset_s
-        self._connect = lambda: Flow(clock, rng, path, ports, lambda _: None, lambda: None)
+        self._connect = partial(Flow, clock, rng, path, ports, lambda _: None, lambda: None)
         self._plan(clock.now)
 
     def _plan(self, after: float) -> None:

@@ -47,7 +47,7 @@ class Quality(Table, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         rules: dict[str, object] = {
             "a line's `latency` must be at most 5 s": self.latency <= 5,
-            "a line's `buffer` must be above zero": self.buffer != 0,
+            "a line's `buffer` must be above zero": self.buffer is None or self.buffer > 0,
             "a line's `loss` and `loss_bursts` must each be at most 30%": (
                 max(self.loss, self.loss_bursts.share) <= 0.3
             ),

@@ -105,6 +105,7 @@ class Flow:
         self._arrived: list[_Burst] = []  # whose ACKs are on their way
         self._full_at = self._round_at = self._slowed_at = -math.inf
         self._used_at, self._used_bytes = clock.now, 0  # the most in flight since that time
+        self._peak_bytes = self._peak_ends = 0  # likewise, until that offset is acknowledged
         self._arrives_at = self._delivers_at = 0.0
         self._waking = self._sending = False
 
@@ -160,7 +161,10 @@ class Flow:
         arrived, window, now = self._arrived, self.window, self._clock.now
         while arrived and arrived[0].acked_at <= now + 1e-9:
             burst = arrived.pop(0)
-            at, was_full = burst.acked_at, burst.sent_at <= self._full_at
+            at, is_starting = burst.acked_at, window.packets < window.threshold
+            was_full = burst.sent_at <= self._full_at or (
+                is_starting and 2 * self._peak_bytes > window.packets * MSS_BYTES
+            )
             self.rtt_s += (burst.rtt_s - self.rtt_s) * (1 - 0.875 ** ((burst.packets + 1) // 2))
             self.lost_packets += burst.lost_packets
             if was_full:
@@ -173,14 +177,12 @@ class Flow:
             elif burst.overflow_bytes or (burst.lost_packets and window.heeds_random_loss):
                 window.lose()
                 self._slowed_at = at
-            elif window.packets < window.threshold:
-                if burst.sent_at >= self._round_at:
-                    self._round_at = at
-                    window.begin_round(burst.rtt_s, self.min_rtt_s)
-                if was_full or 2 * self.flying_bytes > window.packets * MSS_BYTES:
-                    window.grow(burst.size_bytes / MSS_BYTES, at, self.rtt_s)
             elif was_full:
                 window.grow(burst.size_bytes / MSS_BYTES, at, self.rtt_s)
+            if is_starting:
+                if is_new := burst.sent_at >= self._round_at:
+                    self._round_at = at
+                window.watch(burst.packets, burst.rtt_s, self.min_rtt_s, begins_round=is_new)
             self.flying_bytes -= burst.size_bytes
 
     def _await_ack(self) -> None:
@@ -196,6 +198,8 @@ class Flow:
         up, path = self._source.up, self._path
         self._sent += size_bytes
         self.flying_bytes += size_bytes
+        if self.flying_bytes > self._peak_bytes or self.acked_bytes >= self._peak_ends:
+            self._peak_bytes, self._peak_ends = self.flying_bytes, self._sent
         if self.flying_bytes > self._used_bytes:
             self._used_bytes = self.flying_bytes
         payloads = []

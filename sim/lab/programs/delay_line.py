@@ -93,7 +93,7 @@ class Lane:
 def main(file: str) -> None:
     given = json.loads(Path(file).read_text())
     lines = {bytes(map(int, net.split("."))): Line(*line) for net, line in given["lines"].items()}
-    lanes = [Lane(*lane, given["jitter_s"], lines) for lane in given["lanes"].items()]
+    lanes = [Lane(name, s, given["jitter_s"], lines) for name, s in given["lanes"].items()]
     with suppress(PermissionError):  # a wire does not wait for the hosts' CPU
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     print('{"event": "ready"}', flush=True)

@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from pulse_p2p.rollouts.client.rollouts import Rollouts
 from pulse_p2p.store.home import Home
@@ -24,7 +25,7 @@ def main(home: str, name: str, *changes: str) -> None:
     (trainer := Trainer(scenario, Home.create(Path(home), []))).publish()
     print('{"event": "ready"}', flush=True)
     url, prompts = json.loads(input())["url"], itertools.repeat([1] * training.prompt_tokens)
-    fields = {"n": training.choices, "max_tokens": training.max_tokens}
+    fields: dict[str, Any] = {"n": training.choices, "max_tokens": training.max_tokens}
     with Rollouts(url, max_staleness=training.max_staleness, **fields) as rollouts:
         batches = itertools.islice(rollouts.batches(prompts, training.batch), training.steps)
         for step, groups in enumerate(batches):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import trio
 
-from pulse_p2p.api.backend import Capacity, Event, Json, Piece, Start, Token, version_fields
+from pulse_p2p.api.backend import Capacity, Event, Finish, Json, Piece, Start, Token, version_fields
 from pulse_p2p.api.requests import Generation
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.model.follow import Follower
@@ -75,7 +75,7 @@ class Paced:
                     await trio.sleep_until(begins_at + (made := made + count) / pace)
                     if self._served and named is not self._served:
                         send(Start.of(named := self._served, prompts))
-                    finish = "stop" if made == length else None
+                    finish: Finish | None = "stop" if made == length else None
                     send([Piece(choice, TOKEN.text * count, [TOKEN] * count, finish)])
 
         async with trio.open_nursery() as nursery:
