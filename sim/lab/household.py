@@ -53,7 +53,7 @@ def household(changes: command.Changes = None, libtorrent: command.Libtorrent = 
             yield f"{name}, beside a flow", f"{max(shared.held_s):.2f} s", "", "", f"{share:.0%}"
 
         ours = pulse.deliver(setup, network, base_bytes=int(scenario.base or 0), on_start=on_start)
-        table: list[tuple[str, ...]] = [("pulse-p2p, a base", *_figures(ping, [ours.join]), "")]
+        table = [("pulse-p2p, a base", *_figures(ping, [ours.join]), "")]
         table += rows("pulse-p2p", ours.deliveries)
         if libtorrent:
             table += rows(
