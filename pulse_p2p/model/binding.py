@@ -48,7 +48,6 @@ class _Scatter(NamedTuple):
 
 class Update(NamedTuple):
     changes: Changes
-    feeds: list[_Feed]
     scatters: list[_Scatter]
     copies: list[_Feed]
 
@@ -65,23 +64,24 @@ class Binding:
         self._rules = Pretrained(model) if is_pretrained(model) else Plain()
         self._slots = dict(_slots(model))
         self._placed: tuple[tuple[Tensor, ...], list[_Feed]] = (), []
-        self._feeds: list[_Feed] | None = None  # of the version that the model holds, if any
+        self._held: tuple[Table, Files] | None = None  # the version that the model holds, if any
 
     @property
     def is_current(self) -> bool:
         """Whether the model has what was last committed. A failed undo makes it False."""
-        return self._feeds is not None
+        return self._held is not None
 
     def adopt(self, table: Table) -> None:
         """Record that the model already holds this version."""
-        self._feeds = self._plan(table, {})
+        self._plan(table, {})  # this refuses a version that does not fill the model
+        self._held = table, {}
 
     def prepare(self, changes: Changes) -> Update:
         """Work out what to write. No value changes, so the model may be in use."""
-        update = Update(changes, self._plan(changes.table, changes.files), [], [])
+        feeds, update = self._plan(changes.table, changes.files), Update(changes, [], [])
         if not (self.is_current and changes.keeps_tensors):
-            return update._replace(copies=update.feeds)
-        for feed in update.feeds:
+            return update._replace(copies=feeds)
+        for feed in feeds:
             if any(source in changes.changed for source in feed.placement.sources):
                 if (scatters := self._scatters(feed, changes)) is None:
                     update.copies.append(feed)
@@ -92,7 +92,7 @@ class Binding:
     @torch.inference_mode()
     def commit(self, update: Update) -> None:
         """If this raises, the model is put back as it was, unless it held no version before."""
-        before, self._feeds = self._feeds, None
+        before, self._held = self._held, None
         try:
             for scatter in update.scatters:
                 _scatter(self._live(scatter.name), scatter)
@@ -100,10 +100,11 @@ class Binding:
         except BaseException:
             if before is not None and update.changes.old:
                 with suppress(RuntimeError):  # a lost device
-                    self._copy(before, update.changes.old.__getitem__)
-                    self._feeds = before
+                    # The plan is made afresh, since `prepare` may have untied a tensor.
+                    self._copy(self._plan(*before), update.changes.old.__getitem__)
+                    self._held = before
             raise
-        self._feeds = update.feeds
+        self._held = update.changes.table, update.changes.files
 
     @torch.inference_mode()
     def audit(self, expected: InMemory, table: Table, *, repair: bool) -> list[str]:
@@ -116,7 +117,7 @@ class Binding:
                 if repair:
                     live.copy_(_bits(value))
         if repair:
-            self._feeds = feeds
+            self._held = table, expected.files
         return wrong
 
     def _live(self, name: str) -> torch.Tensor:

@@ -7,13 +7,14 @@ New values are written into the model in place. A model was built from its confi
 that changes a setting there needs another model. We build one, unless the model is the caller's.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from pulse_p2p.errors import BadInput
+from pulse_p2p.errors import BadInput, PulseError
 from pulse_p2p.model.binding import Binding, Update
 from pulse_p2p.model.differences import changed_setting
 from pulse_p2p.model.host_copy import Changes, HostCopy
@@ -81,6 +82,12 @@ class LiveModel:
         return self._last.manifest if self._last and is_whole else None
 
     @property
+    def remembered(self) -> dict[int, Manifest]:
+        """The versions that `move_to` can reach even if the home has pruned them."""
+        known = *self._behind, *self._ahead, *([self._last] if self._last else [])
+        return {each.manifest.version: each.manifest for each in known}
+
+    @property
     def files(self) -> Files:
         """The small files of the version that was last committed."""
         return self._last.files if self._last else {}
@@ -99,8 +106,10 @@ class LiveModel:
         while self._ahead and self._ahead[-1].manifest.version <= target.version:
             self._retrace(self._ahead, self._behind)
         if self.manifest != target:
-            for stop in [*self._stops_before(target), target]:
-                self.commit(self.prepare(stop))
+            for stop in self._stops_before(target):
+                with suppress(PulseError):  # a bad version must not bar the way to a good one
+                    self.commit(self.prepare(stop))
+            self.commit(self.prepare(target))
 
     def prepare(self, target: Manifest) -> Move:
         """Decode and verify a held version. No value changes, so the model may be in use."""
@@ -162,7 +171,7 @@ class LiveModel:
     def _changed_setting(self, files: Files) -> str | None:
         """Name a setting that differs from the model's, once defaults have been filled in."""
         old, new = self.files.get(CONFIG), files.get(CONFIG)
-        if not (old and new and old != new and is_pretrained(self.model)):
+        if not (old and new and old != new and self._binding and is_pretrained(self.model)):
             return None
         kind = None if self._recipe else type(self.model.config)  # the caller's may be its own code
         return changed_setting(*(read_config(f, kind).to_dict() for f in (self.files, files)))
@@ -178,6 +187,7 @@ class LiveModel:
         """The device never holds both models. If the new one does not fit, the old one returns."""
         assert self._recipe
         old, self._binding = self._binding, None
+        self._behind, self._ahead = [], []  # they are for the old model, which may be lost
         with explained():
             if old:
                 old.model.cpu()

@@ -1,8 +1,10 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from pulse_p2p.errors import BadInput
+from pulse_p2p.model import binding
 from pulse_p2p.model.live import LiveModel
 from pulse_p2p.model.loading import Recipe
 from pulse_p2p.store.home import Home
@@ -76,3 +78,50 @@ def test_a_model_that_cannot_continue_text_is_refused(tmp_path):
     training = Training(tmp_path, transformers.T5ForConditionalGeneration(config))
     with pytest.raises(BadInput, match="no causal language model for 't5'"):
         LiveModel(Home(training.home), CPU).move_to(training.publish())
+
+
+def test_a_version_that_cannot_be_loaded_does_not_bar_the_way_to_the_next(tmp_path):
+    training = Training(tmp_path, tiny())
+    training.publish()
+    training.publish(lambda folder: (folder / "config.json").write_text('{"model_type": "new"}'))
+    training.publish()
+    visit(LiveModel(Home(training.home), CPU, kept=2), training, 0, 2)
+
+
+def test_it_recovers_after_a_device_took_neither_the_new_model_nor_the_old(tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    training = Training(tmp_path, tiny())
+    training.publish()
+    training.publish()
+    training.model.config.rms_norm_eps = 0.1
+    rebuilt, live = training.publish(), LiveModel(Home(training.home), CPU, kept=2)
+    visit(live, training, 0, 1)
+    move = live.prepare(rebuilt)
+    with monkeypatch.context() as patch, pytest.raises(BadInput, match="OutOfMemory"):
+        patch.setattr(transformers.PreTrainedModel, "to", full)
+        live.commit(move)
+    assert live.manifest is None
+    visit(live, training, 0, 2)
+
+
+def test_a_failed_commit_that_untied_the_head_is_undone_there_too(tmp_path, monkeypatch):
+    def with_own_head(folder):
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * 2}, path)
+
+    def copy_and_fail(*arguments):
+        monkeypatch.undo()
+        binding.Binding._copy(*arguments)
+        raise torch.OutOfMemoryError
+
+    training = Training(tmp_path, tiny(tie_word_embeddings=True))
+    tied, untied = training.publish(), training.publish(with_own_head)
+    live = LiveModel(Home(training.home), load(training.folders[0]))
+    live.move_to(tied)
+    monkeypatch.setattr(binding.Binding, "_copy", copy_and_fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        live.move_to(untied)
+    assert live.manifest == tied
+    assert_holds(live, load(training.folders[0]))
