@@ -8,6 +8,7 @@ lock, and may run out of memory. None of that may reach the trainer.
 import os
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,6 +41,7 @@ class VerifierProcess:
 
     def __init__(self, home: Path, devices: Sequence[str], max_lag: int) -> None:
         self._settings = str(home), tuple(devices), max_lag
+        self._is_closed, self._starting = False, threading.Lock()
         self._start()
         if devices:  # a wrong name is refused at once
             self._call(_Call(self._settings, "open"))
@@ -59,8 +61,10 @@ class VerifierProcess:
         return [Unavailable(each) if isinstance(each, str) else each for each in found]
 
     def close(self) -> None:
-        """Any thread may call it. A call that is under way then fails."""
-        self._stop()
+        """Any thread may call it. A call that is under way then fails, as do all later ones."""
+        with self._starting:
+            self._is_closed = True
+            self._stop()
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
@@ -68,7 +72,7 @@ class VerifierProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # it closes when we die, however that happens
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the trainer, which then ends this
@@ -76,8 +80,11 @@ class VerifierProcess:
         self._stop = weakref.finalize(self, _end, self._process, os.getpid())
 
     def _call(self, call: _Call) -> list[Verdict | str]:
-        if not self._stop.alive:
-            self._start()
+        with self._starting:
+            if self._is_closed:
+                raise Unavailable("the checker has been closed")
+            if not self._stop.alive:
+                self._start()
         try:
             self._pipe.send_bytes(msgspec.msgpack.encode(call))
             answer: _Answer = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=_Answer)
@@ -91,8 +98,14 @@ class VerifierProcess:
 
 def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:  # and not one of a data loader's forks
-        process.kill()
-        process.wait()
+        with process:  # this closes its pipe, and waits for it
+            process.kill()
+
+
+def _exit_with_the_gateway() -> None:
+    """A check can take minutes, and would hold its memory all that time for nobody."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
 
 
 def _serve(pipe: Connection) -> None:
@@ -120,5 +133,6 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
+    threading.Thread(target=_exit_with_the_gateway, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the gateway has gone
         _serve(Connection(int(sys.argv[1])))

@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 
 import pytest
@@ -7,6 +8,7 @@ from pulse_p2p.errors import PulseError
 from pulse_p2p.rollouts.checks.process import VerifierProcess
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
 from tests.model.models import tiny
+from tests.processes import PATIENCE_S
 from tests.rollouts.checks.replies import Run, request_of
 
 
@@ -24,3 +26,12 @@ def test_it_checks_without_touching_our_torch_and_outlives_its_process(tmp_path,
         ann, eve = verifier.check(replies)
     assert ann == Verdict() and "sampler" in eve.fault
     assert verifier._process.poll() is not None
+    assert all("closed" in str(error) for error in verifier.check(replies))
+    assert verifier._process.poll() is not None
+
+
+def test_it_ends_in_mid_call_if_the_gateways_process_is_gone(tmp_path):
+    with closing(VerifierProcess(tmp_path, [], max_lag=2)) as verifier:
+        os.write(verifier._pipe.fileno(), b"\0\0\1\0")  # a call that never ends
+        verifier._process.stdin.close()  # as the system does when its parent is killed
+        verifier._process.wait(PATIENCE_S)
