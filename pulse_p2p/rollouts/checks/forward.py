@@ -17,6 +17,8 @@ from pulse_p2p.engines.builtin.widening import widened
 from pulse_p2p.rollouts.checks.tracks import long_ropes, rope_boundary
 
 SLICE_TOKENS = 512  # each has a row of logits, which is as long as the vocabulary
+_PROBE, _PROBED_TOKENS = [[0] * 8], 4  # we learn how a model caches by having it read these
+_RECURRENT = "conv_states", "recurrent_states"
 _OF_A_MIXTURE = re.compile("expert|router|moe")
 
 
@@ -33,17 +35,15 @@ class Forward:
         self.model, self._takes = model, inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
         self._boundary = rope_boundary(model.config)
-        self._takes_slices = self._continues_with_slices()
+        self.read(probe := Cursor(), _PROBE, _PROBED_TOKENS, 1)
+        self._takes_slices = self._continues_with_slices(probe)
+        # This is too high for sliding windows, which errs on the safe side. So does counting the
+        # state of recurrent layers, which does not grow, as that of a short choice.
+        self.cache_bytes_per_token = 1 + (
+            sum(each.nbytes for each in _states(probe, "keys", "values")) // _PROBED_TOKENS
+            + sum(each.nbytes for each in _states(probe, *_RECURRENT)) // SLICE_TOKENS
+        )
         self.is_routed = any(_OF_A_MIXTURE.search(name) for name, _ in model.named_parameters())
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        """It is too high for sliding windows and recurrent layers, which errs on the safe side."""
-        config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
-        return int(2 * config.num_hidden_layers * width * self.model.dtype.itemsize)
 
     def slices(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Where to cut these positions. LongRoPE changes its factors only between two passes."""
@@ -99,20 +99,24 @@ class Forward:
             for rope, boundary in zip(ropes, boundaries, strict=True):
                 rope["original_max_position_embeddings"] = boundary
 
-    def _continues_with_slices(self) -> bool:
+    def _continues_with_slices(self, probe: Cursor) -> bool:
         """Some recurrent layers, such as Mamba's, ignore their state if given several tokens.
 
         To find out, we fill that state with NaN, and see whether it reaches the logits.
         """
-        rows, cursor = [[0] * 8], Cursor()
-        self.read(cursor, rows, 4, 1)
-        if not isinstance(cursor.cache, transformers.Cache):
-            return cursor.cache is None
-        for name in "conv_states", "recurrent_states":
-            poisoned = self.fork(cursor, 1)
-            found = (getattr(layer, name, None) for layer in poisoned.cache.layers)
-            each = (s for f in found for s in (f.values() if isinstance(f, dict) else [f]))
-            states = [state.fill_(math.nan) for state in each if state is not None]
-            if states and not self.read(poisoned, rows, 8, 4).isnan().any():
+        if not isinstance(probe.cache, transformers.Cache):
+            return probe.cache is None
+        for name in _RECURRENT:
+            poisoned = self.fork(probe, 1)
+            states = [state.fill_(math.nan) for state in _states(poisoned, name)]
+            if states and not self.read(poisoned, _PROBE, 8, 4).isnan().any():
                 return False
         return True
+
+
+def _states(cursor: Cursor, *names: str) -> list[torch.Tensor]:
+    """The tensors that the layers of a cache keep under these names."""
+    layers = getattr(cursor.cache, "layers", ())
+    found = (getattr(layer, name, None) for layer in layers for name in names)
+    each = (state for f in found for state in (f.values() if isinstance(f, dict) else [f]))
+    return [state for state in each if isinstance(state, torch.Tensor)]

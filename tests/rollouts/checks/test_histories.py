@@ -23,7 +23,7 @@ from tests.model.following import revoke_after
 from tests.model.models import tiny
 from tests.processes import PATIENCE_S, eventually
 from tests.rollouts.checks.architectures import ARCHITECTURES
-from tests.rollouts.checks.replies import Run, names, pieces, request_of
+from tests.rollouts.checks.replies import Run, Volunteer, names, pieces, request_of
 
 TWENTY = {3 * version: version for version in range(20)}
 LONG = request_of(prompt="Once upon a time there was", max_tokens=60)
@@ -164,6 +164,17 @@ def test_each_architecture_passes_across_switches_and_a_cheat_does_not(tmp_path,
     run = Run(tmp_path, ARCHITECTURES[kind](), dtype="float32")
     assert run.check(LONG, run.answer(LONG, {0: 0, 20: 1, 50: 2})) == Verdict()
     assert "sampler" in run.check(LONG, run.answer(replace(LONG, seed=8), {0: 2})).fault
+
+
+@pytest.mark.parametrize("published", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_volunteer_may_compute_in_another_precision_than_the_checkpoints(tmp_path, published):
+    run = Run(tmp_path, tiny(dtype=published, tie_word_embeddings=True), versions=2)
+    for dtype in "float32", "float16", "bfloat16":
+        volunteer = Volunteer(run.training.home, dtype)
+        for fields in {"temperature": 0.0}, {"temperature": 0.05}, {"top_p": 0.9}:
+            request = replace(LONG, logprobs_mode="processed_logprobs", **fields)
+            events = volunteer.answer(request, {0: 0, 30: 1})
+            assert run.check(request, events, worker=dtype) == Verdict()
 
 
 def test_long_rope_passes_on_both_sides_of_its_boundary_and_as_vllm_applies_it(tmp_path):
