@@ -2,7 +2,10 @@
 
 These need neither torch nor transformers:
 
+structured  the fields that ask for a grammar, and the grammar that they mean
 requests    what a client may ask
+grammars/   which tokens a request for structured output allows
+replay      a token's sampling mask and experts, packed
 backend     what the app asks of whatever generates, and the events that it gets back
 text        a choice's tokens as text, up to its stop string
 replies     the events in OpenAI's shapes, whole or streamed

@@ -77,6 +77,9 @@ class Api:
             "/v1/completions": partial(self._generate, lambda b: Asked(parse(b, Completion))),
             "/v1/chat/completions": partial(self._generate, lambda b: Asked(parse(b, Chat))),
             "/inference/v1/generate": partial(self._generate, vllm.read),
+            "/skyrl/v1/generate": partial(
+                self._generate, partial(vllm.read, return_routed_experts="packed")
+            ),
             "/generate": partial(self._generate, sglang.read),
             "/tokenize": partial(self._ask, Tokenize),
             "/detokenize": partial(self._ask, Detokenize),

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, Self
 
 from msgspec import Struct
 
+from pulse_p2p.api.replay import Experts
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
@@ -35,7 +36,7 @@ class LogitsNotFinite(PulseError):
 
 
 class Token(Struct, array_like=True, omit_defaults=True):
-    """All but the id are filled in only if logprobs were asked for."""
+    """All but the id are filled in only if they were asked for."""
 
     id: int
     text: str = ""
@@ -44,6 +45,9 @@ class Token(Struct, array_like=True, omit_defaults=True):
     top: list["Token"] = []  # the likeliest tokens at this place, best first
     rank: int = 0  # of a prompt's token: 1 for the likeliest
     raw: bytes = b""  # the token's bytes, if they are not whole characters
+    mask: bytes = b""  # the ids that it was drawn from, as `pack_mask` gives them
+    # Those that read the token before this one. A choice's first token has them for the prompt.
+    experts: Experts | None = None
 
 
 class ToolCall(Struct):

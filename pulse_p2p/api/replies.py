@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
+
 from pulse_p2p.api.backend import Finish, Json, Piece, Start, Token, version_fields
+from pulse_p2p.api.replay import as_npy, as_packed, unpack_mask
 from pulse_p2p.api.requests import Chat, Generation
 
 
@@ -98,6 +102,8 @@ class Reply:
         last = pieces[-1]
         choice: Json = {"index": last.choice, "finish_reason": last.finish, "logprobs": None}
         choice |= self._content(pieces, is_first)
+        if self._request.return_sampling_mask or self._request.return_routed_experts:
+            choice |= self._replay(pieces)
         if last.stop_reason is not None:
             choice["stop_reason"] = last.stop_reason
         if last.finish and self._names_versions:
@@ -120,6 +126,20 @@ class Reply:
             if is_first and not self._is_chat:
                 choice["prompt_token_ids"] = self._first.prompts[pieces[0].choice // request.n]
         return choice
+
+    def _replay(self, pieces: Sequence[Piece]) -> Json:
+        request, number = self._request, pieces[0].choice
+        tokens = [token for piece in pieces if not piece.is_prompt for token in piece.tokens]
+        fields: Json = (
+            {"sampling_mask": spelt_masks(tokens)} if request.return_sampling_mask else {}
+        )
+        if each := [token.experts.rows for token in tokens if token.experts]:
+            rows = np.concatenate(each)
+            read = len(self._first.prompts[number // request.n]) + self._choices[number].token_count
+            is_packed = request.return_routed_experts == "packed"
+            start = read - 1 - len(rows)  # no expert has read the last token
+            fields["routed_experts"] = as_packed(rows, start) if is_packed else as_npy(rows)
+        return fields
 
     def _message(self, pieces: Sequence[Piece], text: str, is_first: bool) -> Json:
         message: Json = {"role": "assistant", "content": text} if is_first else {"content": text}
@@ -165,6 +185,11 @@ class Asked(NamedTuple):
     request: Generation
     reply: Callable[[Generation, str, Start], Reply] = Reply
     abort_id: str | None = None  # None if the client cannot abort it, except by hanging up
+
+
+def spelt_masks(tokens: Sequence[Token]) -> list[msgspec.Raw]:
+    """Each is already JSON, which takes a fifth of the memory of a list."""
+    return [msgspec.Raw(msgspec.json.encode(unpack_mask(token.mask))) for token in tokens]
 
 
 def _prompt_logprobs(tokens: Sequence[Token], top_count: int) -> list[Json | None]:

@@ -8,6 +8,13 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from pulse_p2p.api.structured import (
+    MAX_GRAMMAR_CHARS,
+    ResponseFormat,
+    Source,
+    StructuredOutputs,
+    forced_calls,
+)
 from pulse_p2p.errors import BadInput
 
 MAX_CHOICES = 128  # prompts times n
@@ -24,7 +31,7 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 # Fields of OpenAI's or vLLM's that we lack, each with the values that ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
     **{name: [[]] for name in ("bad_words", "logprob_token_ids", "documents", "functions")},
-    **{name: [{}] for name in ("structured_outputs", "vllm_xargs", "kv_transfer_params")},
+    **{name: [{}] for name in ("vllm_xargs", "kv_transfer_params")},
     **{name: [{}] for name in ("ec_transfer_params", "mm_processor_kwargs", "media_io_kwargs")},
     **{name: [False] for name in ("use_beam_search", "early_stopping", "watermarking", "echo")},
     **{name: [False] for name in ("return_prompt_text", "return_token_offsets")},
@@ -33,7 +40,6 @@ _NEUTRAL: dict[str, list[object]] = {
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     "tools": [[]],
     "suffix": [""],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
     "include_reasoning": [True],
@@ -41,8 +47,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "return_mm_kwargs": [False],
     "mm_payload": ["tensors"],
 }
-# Fields that only label a request. No prefix is cached, so every `cache_salt` is honoured.
-_LABELS = {"request_id", "cache_salt", "prompt_cache_key", "safety_identifier"}
+_LABELS = {"request_id", "prompt_cache_key", "safety_identifier"}  # they only label a request
 _GATEWAYS_OWN = {"for_gateway", "prompt_ids", "resume"}
 
 
@@ -95,6 +100,8 @@ class Generation(_Request, kw_only=True):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     prompt_logprobs: _TopCount | None = None
     # Processed logprobs are those of the distribution that was drawn from: after the bias, the
     # penalties, the temperature and the truncation. None means raw, unless a gateway fills it in.
@@ -103,7 +110,10 @@ class Generation(_Request, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
-    routed_experts_prompt_start: _Count = 0
+    return_sampling_mask: bool = False
+    return_routed_experts: bool | Literal["packed"] = False  # the latter is prime-rl's encoding
+    routed_experts_prompt_start: _Count = 0  # the first token whose experts are wanted
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # a prefix is shared only within one
     min_version: _Count | None = None
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
@@ -121,6 +131,19 @@ class Generation(_Request, kw_only=True):
             raise BadField("min_tokens", "min_tokens must be at most max_tokens")
         if self.stream and self.prompt_logprobs:
             raise BadField("prompt_logprobs", "prompt_logprobs cannot be streamed")
+        if self.return_sampling_mask and not (self.truncates or self.is_greedy):
+            raise BadField("return_sampling_mask", "a sampling mask needs top_k, top_p or min_p")
+        if (source := self.grammar) and len(source.text) > MAX_GRAMMAR_CHARS:
+            raise BadField(source.param, f"a grammar may have {MAX_GRAMMAR_CHARS:,} characters")
+
+    @property
+    def grammar(self) -> Source | None:
+        """What every choice must keep to. This spells it out, so it is not for a hot path."""
+        given = (each.source() for each in (self.response_format, self.structured_outputs) if each)
+        first, second, *_ = *filter(None, given), None, None
+        if second:
+            raise BadField(second.param, "give only one of response_format and structured_outputs")
+        return first
 
     @property
     def stops(self) -> list[str]:
@@ -179,6 +202,9 @@ class Generation(_Request, kw_only=True):
             "many_stop_tokens": len(self.stop_token_ids) > 100,
             "many_biases": len(self.logit_bias) > 1024,
             "alternatives": (self.top_count or 0) > 1,
+            "grammar": self.grammar,
+            "sampling_mask": self.return_sampling_mask,
+            "routed_experts": self.return_routed_experts,
         }
         return frozenset(name for name, is_needed in needed.items() if is_needed)
 
@@ -188,6 +214,17 @@ class Generation(_Request, kw_only=True):
         if room < (0 if self.max_tokens == 0 else 1):
             raise PromptTooLong(prompt_length, context)
         return room if self.max_tokens is None else min(room, self.max_tokens)
+
+    def check_experts(self, prompt_length: int, *, is_mixture: bool) -> None:
+        if self.return_routed_experts and not is_mixture:
+            raise BadField("return_routed_experts", "this model is not a mixture of experts")
+        if self.return_routed_experts and self.routed_experts_prompt_start >= prompt_length:
+            name = "routed_experts_prompt_start"
+            raise BadField(name, f"{name} must be less than the prompt's length")
+
+    def expert_rows(self, prompt_length: int, made_count: int) -> int:
+        """How many tokens' experts go with the token that follows `made_count` others."""
+        return 1 if made_count else prompt_length - self.routed_experts_prompt_start
 
     @property
     def top_count(self) -> int | None:
@@ -238,6 +275,15 @@ class _Call(Struct):
     type: Literal["function"] = "function"
 
 
+class _Named(Struct):
+    name: str
+
+
+class _NamedTool(Struct):
+    function: _Named
+    type: Literal["function"] = "function"
+
+
 class Message(Struct, omit_defaults=True):
     role: str
     content: str | list[_Part] | None = None
@@ -258,7 +304,7 @@ class Chat(Generation, kw_only=True, tag=True):
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"  # to force a call would take a grammar
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -271,6 +317,8 @@ class Chat(Generation, kw_only=True, tag=True):
     def __post_init__(self) -> None:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+        if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
+            raise BadField("tools", "each of the tools must have a `function`")
         super().__post_init__()
         if self.top_logprobs and not self.logprobs:
             raise BadField("top_logprobs", "top_logprobs needs logprobs to be true")
@@ -279,8 +327,21 @@ class Chat(Generation, kw_only=True, tag=True):
                 "continue_final_message",
                 "continue_final_message needs add_generation_prompt to be false",
             )
-        if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
-            raise BadField("tools", "each of the tools must have a `function`")
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def grammar(self) -> Source | None:
+        if not self.forces_call:
+            return super().grammar
+        functions = [tool["function"] for tool in self.tools]
+        if is_named := isinstance(self.tool_choice, _NamedTool):
+            functions = [f for f in functions if f.get("name") == self.tool_choice.function.name]
+        if not functions or not all(isinstance(each.get("name"), str) for each in functions):
+            raise BadField("tool_choice", "tool_choice asks for a function that `tools` lacks")
+        return forced_calls(functions, allows_several=self.parallel_tool_calls and not is_named)
 
     @property
     def top_count(self) -> int | None:

@@ -1,4 +1,4 @@
-"""From logits to tokens, in vLLM's order: bias, penalties, temperature, then truncation.
+"""From logits to tokens, in vLLM's order: grammar, bias, penalties, temperature, then truncation.
 
 Raw logprobs are the model's own, and processed ones come after all of those.
 """
@@ -9,7 +9,9 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
@@ -19,7 +21,8 @@ from transformers import (
 
 from pulse_p2p.api import seeded
 from pulse_p2p.api.backend import LogitsNotFinite, Token
-from pulse_p2p.api.requests import Generation
+from pulse_p2p.api.replay import MAX_MASK_IDS, pack_mask
+from pulse_p2p.api.requests import BadField, Generation
 from pulse_p2p.api.tokenizer import Texts
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
@@ -27,24 +30,33 @@ _NO_IDS: Any = None  # transformers' warpers take the ids so far, and ignore the
 _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabulary
 
 
-def process(
+def shift(
     logits: torch.Tensor,
     request: Generation,
     prompt: Sequence[int] | torch.Tensor,
     made: Sequence[Sequence[int] | torch.Tensor],
     ends: Collection[int],
+    allowed: NDArray[np.bool_] | None = None,
 ) -> torch.Tensor:
-    """The scores to sample from, with -inf for tokens that are ruled out.
+    """The scores before the temperature, with -inf for tokens that are ruled out.
 
     `made` has, for each row of FP32 `logits`, the tokens so far. `ends` are the model's end tokens.
+    `allowed` has each row's tokens that a grammar allows.
     """
     scores: Any = logits.clone()
     as_ids = partial(torch.as_tensor, dtype=torch.long, device=logits.device)
+    if allowed is not None:
+        known = torch.from_numpy(allowed[:, : scores.shape[1]]).to(scores.device)
+        scores[:, : known.shape[1]].masked_fill_(~known, -math.inf)
+        scores[:, known.shape[1] :] = -math.inf
     if request.logit_bias:
         scores[:, list(request.logit_bias)] += scores.new_tensor(list(request.logit_bias.values()))
     for row, ids in zip(scores, made, strict=True):
         if len(ids) < request.min_tokens:
-            row[[end for end in (*ends, *request.stop_token_ids) if end < len(row)]] = -math.inf
+            stops = [end for end in (*ends, *request.stop_token_ids) if end < len(row)]
+            before, row[stops] = row[stops], -math.inf
+            if allowed is not None and row.amax() == -math.inf:  # the grammar is complete
+                row[stops] = before
         if request.repetition_penalty != 1:
             seen: Any = torch.cat([as_ids(prompt), as_ids(ids)])[None]
             penalise = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)
@@ -52,6 +64,11 @@ def process(
         if request.presence_penalty or request.frequency_penalty:
             counts = as_ids(ids).bincount(minlength=len(row)).float()
             row -= request.frequency_penalty * counts + request.presence_penalty * (counts > 0)
+    return scores  # type: ignore[no-any-return]
+
+
+def truncate(scores: Any, request: Generation) -> torch.Tensor:
+    """Turns what `shift` gave into the scores to sample from. It may change its argument."""
     if request.is_greedy:
         return scores  # type: ignore[no-any-return]
     scores /= request.temperature
@@ -91,6 +108,7 @@ class Sampler:
     def __init__(self, request: Generation, texts: Texts) -> None:
         self._request, self._texts = request, texts
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
+        self._grammar, self._mask_ids = texts.grammar(request), 0
 
     def pick(
         self, logits: torch.Tensor, prompt: list[int], made: dict[int, list[int]]
@@ -98,16 +116,31 @@ class Sampler:
         """The next token of each choice in `made`, which has their tokens so far by number."""
         request = self._request
         check_finite(logits)
-        scores = process(logits, request, prompt, list(made.values()), self._texts.ends)
+        allowed = self._grammar.allowed(made) if self._grammar else None
+        scores = shift(logits, request, prompt, list(made.values()), self._texts.ends, allowed)
+        if self._grammar:
+            check_finite(scores)  # the model may rule out all that the grammar allows
+        scores = truncate(scores, request)
         if request.is_greedy:
             picked = scores.argmax(-1)
         else:
             draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
             picked = seeded.pick(scores, draws)
         if request.top_count is None:
-            return [Token(each) for each in picked.tolist()]
-        shown = scores if request.wants_processed_logprobs else logits
-        return self._tokens(shown, picked, request.top_count)
+            tokens = [Token(each) for each in picked.tolist()]
+        else:
+            shown = scores if request.wants_processed_logprobs else logits
+            tokens = self._tokens(shown, picked, request.top_count)
+        if request.return_sampling_mask:
+            self._add_masks(tokens, scores)
+        return tokens
+
+    def _add_masks(self, tokens: list[Token], scores: torch.Tensor) -> None:
+        for token, is_kept in zip(tokens, scores.isfinite().cpu().numpy(), strict=True):
+            ids = np.array([token.id]) if self._request.is_greedy else np.flatnonzero(is_kept)
+            token.mask, self._mask_ids = pack_mask(ids), self._mask_ids + len(ids)
+        if self._mask_ids > MAX_MASK_IDS:
+            raise BadField("top_k", f"the sampling masks have over {MAX_MASK_IDS:,} ids; set top_k")
 
     def score(self, prompt: list[int], logits: Iterable[torch.Tensor]) -> list[Token]:
         """A prompt's tokens, each with its logprob given those before it if that is wanted.

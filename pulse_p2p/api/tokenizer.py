@@ -17,6 +17,9 @@ from jinja2 import TemplateError
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pulse_p2p.api.backend import Json, Token
+from pulse_p2p.api.grammars.masks import Grammar, Grammars
+from pulse_p2p.api.grammars.process import Vocabulary
+from pulse_p2p.api.replay import Mixture
 from pulse_p2p.api.requests import (
     BadField,
     Chat,
@@ -28,6 +31,7 @@ from pulse_p2p.api.requests import (
     Question,
     Tokenize,
 )
+from pulse_p2p.api.structured import CALL_MARKS
 from pulse_p2p.api.text import UNFINISHED, Choice
 from pulse_p2p.api.tools import ToolParser
 from pulse_p2p.errors import BadInput, describe
@@ -68,6 +72,8 @@ class Texts:
         self.ends = frozenset(end for end in ends if isinstance(end, int) and end >= 0)
         self.context: int = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
         self.vocab_size: int = config.vocab_size
+        self.mixture = Mixture.of(config.to_dict())
+        self._grammars = Grammars(partial(_vocabulary, self.tokenizer, self.vocab_size, self.ends))
         self._spell = cache(partial(_spell, self.tokenizer))
         self.tokenizer.encode("")  # the first call changes its settings; later ones can overlap
 
@@ -91,11 +97,16 @@ class Texts:
         if not prompt:
             raise BadField("prompt", "the prompt is empty")
         limit = request.limit(len(prompt), self.context)
+        request.check_experts(len(prompt), is_mixture=self.mixture is not None)
         resumed = filter(None, request.resume or [])
         self._check_ids(prompt, request.logit_bias, request.stop_token_ids, *resumed)
         if request.min_tokens and len({*self.ends, *request.stop_token_ids}) >= self.vocab_size:
             raise BadField("stop_token_ids", "min_tokens and stop_token_ids rule out every token")
         return limit
+
+    def grammar(self, request: Generation) -> Grammar | None:
+        """Raises if the request has a grammar that cannot be used."""
+        return self._grammars.open(source) if (source := request.grammar) else None
 
     def echo(self, request: Generation, prompt: list[int]) -> str:
         return str(self.tokenizer.decode(prompt)) if request.echoes else ""
@@ -108,7 +119,7 @@ class Texts:
             )
         if not request.tools or request.tool_choice == "none":
             return Choice(number, request, decode, self.ends)
-        parser = ToolParser(self.tokenizer, self.config, request, prompt)
+        parser = ToolParser(self.tokenizer, request, prompt)
         # Special tokens stay in the text, since they may be what marks a call.
         return Choice(number, request, self.tokenizer.decode, self.ends, parse=parser.parse)
 
@@ -208,6 +219,16 @@ def _load(files: Files) -> tuple[Any, Any]:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BadInput("it has no tokenizer; publish the tokenizer's files with the weights")
     return config, tokenizer
+
+
+def _vocabulary(tokenizer: Any, vocab_size: int, ends: frozenset[int]) -> Vocabulary:
+    usable_ends = sorted(end for end in ends if end < vocab_size)
+    if not (usable_ends and hasattr(tokenizer, "backend_tokenizer")):
+        raise BadInput(
+            "a grammar needs a tokenizer.json and an end token, and this version lacks one"
+        )
+    size = max(vocab_size, len(tokenizer))
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), size, usable_ends, CALL_MARKS)
 
 
 def _spell(tokenizer: Any, id_: int) -> tuple[str, bytes]:

@@ -8,31 +8,67 @@ from pulse_p2p.api.requests import Chat
 from pulse_p2p.errors import BadInput
 
 _REASONING = "reasoning_content", "reasoning", "thinking"  # templates differ in their name for it
-# For a model that transformers has no response template for: Hermes' format, the commonest.
-_HERMES = {
-    "start_anchor_pattern": r"\Z",
-    "fields": {
-        "tool_calls": {
-            "open_pattern": r"\s*<tool_call>",
-            "close": "</tool_call>",
-            "repeats": True,
-            "content": "json",
-            "transform": {"type": "function", "function": "{content}"},
-        },
-        "content": {"content": "text"},
-    },
+_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+# Few checkpoints have a response template yet. For the others, these say how a call is spelt.
+_HERMES_CALL = {  # the commonest
+    "open_pattern": r"\s*<tool_call>",
+    "close": "</tool_call>",
+    "content": "json",
+    "transform": {"type": "function", "function": "{content}"},
 }
+_XML_CALL = {  # Qwen 3.5's
+    "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+    "close_pattern": r"</function>\s*</tool_call>",
+    "content": "xml-inline",
+    "content_args": {
+        "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\s*(?P<value>.*?)\s*</parameter>"
+    },
+    "transform": _NAMED,
+}
+_GEMMA_CALL = {
+    "open_pattern": r"<\|tool_call>call:(?P<name>\w+)",
+    "close": "<tool_call|>",
+    "content": "json",
+    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+    "transform": _NAMED,
+}
+
+
+def _response_template(tokenizer: Any, request: Chat) -> dict[str, Any]:
+    """The checkpoint's own, or else one for the format that its chat template writes."""
+    if request.forces_call:
+        return _template(_HERMES_CALL)
+    if own := tokenizer.response_template:
+        return dict(own)
+    chat_template = tokenizer.get_chat_template(tools=request.tools)
+    if "<|tool_call>" in chat_template:
+        turn = ["<|turn>model\n", "<tool_response|>"]
+        return _template(_GEMMA_CALL, turn, ("<|channel>thought\n", "<channel|>"))
+    call = _XML_CALL if "<function=" in chat_template else _HERMES_CALL
+    if "<|im_start|>" in chat_template:
+        return _template(call, ["<|im_start|>assistant\n"], ("<think>", "</think>"))
+    return _template(call)
+
+
+def _template(
+    call: dict[str, Any], turn: list[str] | None = None, thought: tuple[str, str] | None = None
+) -> dict[str, Any]:
+    """A prompt may open a thought, so the parser reads it from the last mark of a `turn`."""
+    fields = {"tool_calls": call | {"repeats": True}, "content": {"content": "text"}}
+    if thought:
+        fields["reasoning"] = {"open": thought[0], "close": thought[1], "content": "text"}
+    return {"fields": fields} | (
+        {"start_anchor": turn} if turn else {"start_anchor_pattern": r"\Z"}
+    )
 
 
 class ToolParser:
     """A model in training writes malformed calls. From such a call on, its text is content."""
 
-    def __init__(self, tokenizer: Any, config: Any, request: Chat, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, request: Chat, prompt: list[int]) -> None:
         if not hasattr(tokenizer, "get_response_parser"):
             raise BadInput("`tools` needs a newer transformers on the server, such as 5.27")
-        from transformers.cli.serving.utils import get_response_template  # slow to import
-
-        template = get_response_template(tokenizer, config) or _HERMES
+        template = _response_template(tokenizer, request)
         self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=request.tools)
         self._request, self._has_called = request, False
         self._held = ""  # text that the parser has taken and not given back

@@ -38,7 +38,10 @@ log = logging.getLogger(__name__)
 LOAD_TIMEOUT_S = 1800.0  # a large model from a slow disk
 PROBE_TIMEOUT_S = 60.0  # an engine answers between steps, and a long prefill is one step
 # We only have an engine continue token ids, so it cannot score them or count them for a penalty.
-_ALL_LACK = frozenset({"prompt_scores", "resumed_penalty"})
+# Its grammars differ from the checker's, and we do not ask it for masks or experts.
+_ALL_LACK = frozenset(
+    {"prompt_scores", "resumed_penalty", "grammar", "sampling_mask", "routed_experts"}
+)
 _LABEL = re.compile(r"v(\d{1,20})-[0-9a-f]{64}")
 
 

@@ -151,7 +151,8 @@ class Job:
         least = min(max(request.min_tokens - count, 0), most)
         place = f"{self._seed} {choice.choice.number} {count}".encode()
         seed = int.from_bytes(digest_of(place)[:7])
-        return Ask(request, ids, seed, least, most, self._ends, stint.salt)
+        salt = digest_of(f"{stint.salt} {request.cache_salt}".encode()).hex()
+        return Ask(request, ids, seed, least, most, self._ends, salt)
 
     async def _keep_reading(self, stream: _Stream, ask: Ask) -> None:
         try:

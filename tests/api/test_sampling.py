@@ -3,12 +3,12 @@ import torch
 from transformers import TopPLogitsWarper
 
 from pulse_p2p.api.requests import Completion
-from pulse_p2p.api.sampling import process
+from pulse_p2p.api.sampling import shift, truncate
 
 
 def kept_by(top_p, logits):
     request = Completion(prompt="", top_p=top_p)
-    return process(logits, request, [], [[]] * len(logits), ()).isfinite()
+    return truncate(shift(logits, request, [], [[]] * len(logits), ()), request).isfinite()
 
 
 @pytest.mark.parametrize("spread", [0.1, 3, 10])

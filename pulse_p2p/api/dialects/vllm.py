@@ -19,12 +19,12 @@ class _Envelope(Struct):
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
-def read(body: bytes) -> Asked:
+def read(body: bytes, **defaults: Any) -> Asked:
     envelope = taken(fields := fields_of(body), _Envelope)
     fields |= {k: v for k, v in envelope.sampling_params.items() if k not in _INNER_WORKINGS}
     has_text = envelope.output_mode == "text"
     fields |= {"prompt": [envelope.token_ids], "return_tokens_as_token_ids": not has_text}
-    request = convert(fields, Completion, max_tokens=None)
+    request = convert(fields, Completion, max_tokens=None, **defaults)
     return Asked(request, partial(_TokensReply, has_text=has_text))
 
 

@@ -2,58 +2,20 @@
 
 A row that is generating reads its newest token in every step. Prompts are read beside those, a
 slice at a time, and each prompt once for all the rows that begin with it. When the cache is full,
-the row that joined last leaves, and is read again when there is room for it.
-
-The weights may change between any two steps. The cache is kept, so each row notes which version
-read which of its tokens. A checker needs that to compute the same logits.
+the prefixes of finished rows go first. Then the row that joined last leaves, and is read again when
+there is room for it.
 """
 
 from collections.abc import Generator
-from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 
+from pulse_p2p.engines.builtin.prefixes import Prefixes
+from pulse_p2p.engines.builtin.rows import Row, extended
 from pulse_p2p.engines.builtin.runner import Read, Runner
 
 _HEADROOM_TOKENS = 256  # a row joins only if all can then grow this much, or it would soon leave
-
-# Each version that has read some of a row, with the position at which its reading ends.
-History = tuple[tuple[int, int], ...]
-
-
-def _extended(history: History, version: int, end: int) -> History:
-    earlier = history[:-1] if history and history[-1][0] == version else history
-    return (*earlier, (version, end))
-
-
-@dataclass(eq=False)
-class Row:
-    """One sequence of tokens. Rows with the same `prompt` object can share its keys and values."""
-
-    prompt: list[int]
-    made: list[int]
-    limit: int  # the most tokens that `made` may have
-    is_exact: bool = False  # when it runs alone, it must round as transformers' `generate` does
-    is_done: bool = False
-    is_generating: bool = False  # it has been given logits since it last joined the batch
-    history: History = ()
-    told: History | None = ()  # what the reply implies of `history`
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.made)
-
-    def tokens(self, start: int, end: int) -> list[int]:
-        offset = len(self.prompt)
-        return self.prompt[start:end] + self.made[max(start - offset, 0) : max(end - offset, 0)]
-
-    def tell(self) -> list[tuple[int, int]] | None:
-        """The `read_by` of the piece that is drawn from this step's logits."""
-        told, self.told = self.told, self.history
-        if told is not None and _extended(told, *self.history[-1]) == self.history:
-            return None
-        runs = pairwise([(0, 0), *self.history[:-1]])
-        return [(version, end - start) for (_, start), (version, end) in runs]
+_PREFIXES_PER_ROW = 8  # for the episodes that wait for a tool while others run
 
 
 class Batch:
@@ -62,6 +24,7 @@ class Batch:
     def __init__(self, runner: Runner, max_rows: int) -> None:
         self.runner, self._max_rows = runner, max_rows
         self.rows: dict[Row, None] = {}  # in the order in which they joined
+        self.prefixes = Prefixes(runner, _PREFIXES_PER_ROW * max_rows)
         self._version = 0
         self._spare = 0  # free cells that no row here has a claim to
 
@@ -70,14 +33,23 @@ class Batch:
         self._version = version
         self.drop_done()
         while (spare := self.runner.free - sum(map(self._need, self.rows))) < 0:
-            self.evict(next(reversed(self.rows)))
+            if not self.prefixes.shed():
+                self.evict(next(reversed(self.rows)))
         self._spare = spare - sum(map(_headroom, self.rows))
 
     def admit(self, row: Row) -> bool:
         """The row must be no longer than the runner's room."""
         if len(self.rows) >= self._max_rows:
             return False
-        if (claim := self._need(row) + _headroom(row)) > self._spare and self.rows:
+        if not self._loan(row):
+            self.prefixes.lend(row, self._version)
+        claim, free = self._need(row) + _headroom(row), self.runner.free
+        while claim > self._spare + self.runner.free - free and self.prefixes.shed():
+            pass
+        self._spare += self.runner.free - free
+        if claim > self._spare and self.rows:
+            self.prefixes.keep(row)  # which holds only the prefix that it was lent
+            self.runner.drop(row)
             return False
         self.rows[row], self._spare = None, self._spare - claim
         return True
@@ -95,6 +67,8 @@ class Batch:
 
     def drop_done(self) -> None:
         for row in [row for row in self.rows if row.is_done]:
+            if row.has_finished:
+                self.prefixes.keep(row)
             self.evict(row)
 
     def schedule(self) -> dict[Row, Read]:
@@ -114,7 +88,7 @@ class Batch:
                 budget -= end - start
                 begun.add(id(row.prompt))
             reads[row] = Read(row, row.tokens(start, end), int(end == len(row)))
-            row.history = _extended(row.history, self._version, end)
+            row.history = extended(row.history, self._version, end)
         return reads
 
     def run(self, reads: dict[Row, Read]) -> dict[Row, torch.Tensor]:
@@ -123,6 +97,7 @@ class Batch:
         ready = dict(zip((row for row in reads if reads[row].logit_count), logits, strict=True))
         for row in [row for row in ready if not row.is_generating]:
             for twin in [other for other in self.rows if _are_twins(row, other)]:
+                self.runner.drop(twin)
                 self.runner.fork(row, twin, len(row))
                 twin.history, twin.is_generating, ready[twin] = row.history, True, ready[row]
             row.is_generating = True

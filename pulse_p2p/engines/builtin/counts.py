@@ -18,6 +18,8 @@ class Counts:
     batch_size: int = 0
     waiting: int = 0
     tokens: int = 0
+    read_tokens: int = 0
+    reused_tokens: int = 0
     requests: int = 0
     waited_s: float = 0.0
     paused_s: float = 0.0
@@ -41,6 +43,8 @@ class Counts:
             Figure("max_batch_size", self.max_batch, "The value of --max-batch."),
             Figure("waiting_requests", self.waiting, "Requests that have not started."),
             Figure("tokens_total", tokens, "Tokens generated."),
+            Figure("read_tokens_total", self.read_tokens, "Tokens that the model has read."),
+            Figure("reused_tokens_total", self.reused_tokens, "Tokens found in the prefix cache."),
             Figure("requests_total", self.requests, "Requests started."),
             Figure("queue_wait_seconds_total", self.waited_s, "Time that they waited to start."),
             Figure("paused_seconds_total", self.paused_s, "Time spent writing new weights."),

@@ -5,7 +5,7 @@ once and then only read, so a fork copies nothing.
 """
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from pulse_p2p.engines.builtin import attention
 from pulse_p2p.engines.builtin.attention import Cells, Part, Pass, Table
+from pulse_p2p.engines.builtin.experts import Recorder
 from pulse_p2p.engines.builtin.plain import Plain
 from pulse_p2p.engines.builtin.runner import Read, Runner
 from pulse_p2p.engines.builtin.widening import widened
@@ -82,6 +84,13 @@ class Packed:
         self._users = np.zeros(room, np.int32)  # how many rows have each cell
         # The free cells are a stack, so that memory is touched only as the load requires.
         self._unused, self._used_count = np.arange(room), 0
+        # A mixture's experts are always noted, since a later request may build on these cells.
+        self._recorder = Recorder.of(model)
+        self._experts = self._recorder.empty(room) if self._recorder else np.empty(0)
+        self.experts: Callable[[Hashable, int], NDArray[Any]] | None = None
+        if self._recorder:
+            cells, experts = self._cells, self._experts  # not `self`, which would outlive its batch
+            self.experts = lambda row, count: experts[cells[row][-count:]]
 
     @property
     def free(self) -> int:
@@ -102,8 +111,11 @@ class Packed:
         lengths = accumulate(len(read.tokens) for read in ordered)
         ends = {read.row: end for read, end in zip(ordered, lengths, strict=True)}
         wanted = [at for r in reads for at in range(ends[r.row] - r.logit_count, ends[r.row])]
-        model = self._model
-        with nullcontext() if is_exact else widened(model, len(ids)):
+        model, new_cells = self._model, np.concatenate([cells[-new:] for cells, new in parts])
+        with (
+            self._recorder.recording(self._experts, new_cells) if self._recorder else nullcontext(),
+            nullcontext() if is_exact else widened(model, len(ids)),
+        ):
             logits: torch.Tensor = model(
                 input_ids=torch.tensor([ids], device=model.device),
                 position_ids=torch.tensor([positions], device=model.device),

@@ -7,13 +7,16 @@ Other rows take turns.
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from pulse_p2p.engines.builtin.experts import Recorder
 from pulse_p2p.engines.builtin.runner import Read
 from pulse_p2p.engines.builtin.widening import widened
 
@@ -36,6 +39,12 @@ class Plain:
         names = (name for name in ("cache", "cache_params") if name in self._takes)
         self._cache_name = next(names, "past_key_values")  # older transformers has the last two
         self._places: dict[Hashable, tuple[_Group, int]] = {}
+        self._recorder = Recorder.of(model)
+        last_read: dict[Hashable, NDArray[Any]] = {}  # a prompt is read whole, so these are enough
+        self._experts = last_read
+        self.experts: Callable[[Hashable, int], NDArray[Any]] | None = None
+        if self._recorder:
+            self.experts = lambda row, count: last_read[row][-count:]
 
     def held(self, row: Hashable) -> int:
         return self._places[row][0].length if row in self._places else 0
@@ -54,9 +63,12 @@ class Plain:
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
         if length == self.held(source) > 0:  # a recurrent state cannot be cut back
             self._places[row] = self._places[source]
+        if source in self._experts:
+            self._experts[row] = self._experts[source]
 
     def drop(self, row: Hashable) -> None:
         self._places.pop(row, None)
+        self._experts.pop(row, None)
 
     def _pass(self, group: _Group | None, reads: list[Read], is_exact: bool) -> Any:
         ids = torch.tensor([read.tokens for read in reads], device=self._model.device)
@@ -70,8 +82,16 @@ class Plain:
             if (kept := [self._places[read.row][1] for read in reads]) != list(range(group.width)):
                 group.cache.reorder_cache(ids.new_tensor(kept))
             options[self._cache_name] = group.cache
-        with nullcontext() if is_exact else widened(self._model, ids.numel()):
+        recorder = self._recorder
+        experts = recorder.empty(ids.numel()) if recorder else np.empty(0)
+        with (
+            recorder.recording(experts, slice(None)) if recorder else nullcontext(),
+            nullcontext() if is_exact else widened(self._model, ids.numel()),
+        ):
             output = self._model(input_ids=ids, use_cache=True, return_dict=True, **options)
+        self._experts.update(
+            zip((r.row for r in reads), np.split(experts, len(reads)), strict=True)
+        )
         if hasattr(cache := output.get(self._cache_name), "reorder_cache"):
             grown = _Group(cache, len(reads), start + ids.shape[1])
             self._places |= {read.row: (grown, at) for at, read in enumerate(reads)}

@@ -4,10 +4,11 @@ A back end knows nothing of requests, sampling or versions. Its weights may chan
 calls, and its cache then stays as it is. Only the model's thread calls it.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 
 
 class Read(NamedTuple):
@@ -19,6 +20,9 @@ class Read(NamedTuple):
 class Runner(Protocol):
     room: int  # how many tokens the cache can hold
     slice_tokens: int | None  # how much of a prompt to read in one step; None for all of it
+    # Of a mixture: the experts that read this many of a row's last tokens, in the shape of
+    # `Experts.rows`. It is asked right after the row's logits. None if it cannot tell.
+    experts: Callable[[Hashable, int], NDArray[Any]] | None
 
     @property
     def free(self) -> int:
@@ -35,7 +39,10 @@ class Runner(Protocol):
         """
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
-        """Let a new row share the first tokens of another. `held` tells whether that worked."""
+        """Let a new row share the first tokens of another. `held` tells whether that worked.
+
+        With `slice_tokens`, it must work for any length, and the new row may then lie unread.
+        """
 
     def drop(self, row: Hashable) -> None:
         """Forget a row, if anything is held for it."""

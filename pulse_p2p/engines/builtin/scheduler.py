@@ -21,8 +21,9 @@ import torch
 
 from pulse_p2p.api.backend import NO_MODEL
 from pulse_p2p.common.units import show_duration
-from pulse_p2p.engines.builtin.batch import Batch, Row
+from pulse_p2p.engines.builtin.batch import Batch
 from pulse_p2p.engines.builtin.counts import Counts
+from pulse_p2p.engines.builtin.rows import Row
 from pulse_p2p.engines.builtin.task import Loaded, Task
 from pulse_p2p.errors import Unavailable
 
@@ -119,10 +120,11 @@ class Scheduler:
             for task in readers:
                 task.announce(loaded)
             logits = batch.run(reads)
+            self.counts.read_tokens += sum(len(read.tokens) for read in reads.values())
             for task in readers:
                 with _failing([task]):
                     rows = list(task.rows)
-                    self.counts.tokens += task.advance(logits)
+                    self.counts.tokens += task.advance(logits, batch.runner)
                     self._sizes += (_size(task, row) for row in rows if row.is_done)
 
     def _admit(self, loaded: Loaded, batch: Batch) -> None:
@@ -139,6 +141,7 @@ class Scheduler:
                     # Scoring a prompt takes a step's time, so the other rows get a step in between.
                     if (has_scored and task.must_show(row.prompt)) or not batch.admit(row):
                         return
+                    self.counts.reused_tokens += batch.runner.held(row)
                     has_scored |= task.must_show(row.prompt)
                     self._begin(task, row, loaded, batch)
                 if not task.rows:

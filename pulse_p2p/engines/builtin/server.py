@@ -57,7 +57,7 @@ class ServedModel:
         if not (loaded := self._scheduler.loaded):
             return Capacity(0)
         is_short = loaded.context < loaded.texts.context
-        return Capacity(self._scheduler.slots, loaded.context if is_short else None)
+        return Capacity(self._scheduler.slots, loaded.context if is_short else None, loaded.lacks)
 
     async def ask(self, question: Question) -> Json:
         loaded = self._require()
@@ -107,7 +107,8 @@ class ServedModel:
                 return self._keeps_requests and move.is_in_place and is_same_text
 
             gives_up = partial(self._is_disowned, manifest, *([old.manifest] if old else []))
-            change = partial(self._commit, move, texts)
+            standing = {v for v in self._home.ledger.line if v <= manifest.version}
+            change = partial(self._commit, move, texts, standing)
             self._scheduler.switch(change, spares=spares, gives_up=gives_up)
         self._live.settle()
 
@@ -127,9 +128,11 @@ class ServedModel:
             raise Unavailable(self._scheduler.absence)
         return loaded
 
-    def _commit(self, move: Move, texts: Texts) -> None:
+    def _commit(self, move: Move, texts: Texts, standing: set[int]) -> None:
         """This runs on the model's thread. Even if it fails, it serves what the model holds."""
         scheduler, old = self._scheduler, self._scheduler.loaded
+        if scheduler.batch:
+            scheduler.batch.prefixes.keep_only(standing)  # not what a revoked version read
         if scheduler.batch and not move.is_in_place:
             scheduler.batch.close()
             scheduler.batch = None  # the new model may need its memory
@@ -148,4 +151,6 @@ class ServedModel:
         if not scheduler.batch:
             runner = open_runner(self._live.model, max_batch, texts.context)
             scheduler.batch = Batch(runner, max_batch)
-        scheduler.loaded = Loaded(manifest, texts, min(texts.context, scheduler.batch.runner.room))
+        runner = scheduler.batch.runner
+        lacks = frozenset(["routed_experts"] if texts.mixture and not runner.experts else [])
+        scheduler.loaded = Loaded(manifest, texts, min(texts.context, runner.room), lacks)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 
 from pulse_p2p.api.backend import Event, Piece, Start
+from pulse_p2p.api.replay import Experts
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.api.sampling import Sampler
 from pulse_p2p.api.text import Choice
 from pulse_p2p.api.tokenizer import Texts
-from pulse_p2p.engines.builtin.batch import Row
+from pulse_p2p.engines.builtin.rows import Reuse, Row
+from pulse_p2p.engines.builtin.runner import Runner
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
 
@@ -23,6 +25,7 @@ class Loaded(NamedTuple):
     manifest: Manifest
     texts: Texts
     context: int  # the model's, or less if the cache is smaller
+    lacks: frozenset[str]  # names from `Generation.needs`
 
 
 def check_version(request: Generation | Question, served: Manifest) -> None:
@@ -32,6 +35,20 @@ def check_version(request: Generation | Question, served: Manifest) -> None:
         raise kind(f"version {request.version} was asked for, but {served.version} is served")
     if isinstance(request, Generation) and served.version < (request.min_version or 0):
         raise Unavailable(f"min_version is {request.min_version}, but {served.version} is served")
+
+
+def _reuse(request: Generation) -> Reuse | None:
+    """A gateway and direct clients share nothing, or one could time the other's prompts.
+
+    A prefix rounds differently from a fresh reading, so a direct request that must be repeatable
+    takes none. Nor does one that scores its prompt, since that is read whole in any case.
+    """
+    is_repeatable = not request.for_gateway and (request.is_greedy or request.seed is not None)
+    if is_repeatable or request.prompt_top_count is not None:
+        return None
+    allows_lag = request.for_gateway and request.version is None
+    scope = request.for_gateway, request.cache_salt
+    return Reuse(scope, request.min_version if allows_lag else None)
 
 
 class Task:
@@ -54,12 +71,14 @@ class Task:
         context = texts.context if request.for_gateway else loaded.context
         is_exact = request.is_greedy and not request.for_gateway
         self.rows: dict[Row, list[Choice]] = {}  # those that have not ended
-        row = None
+        row, reuse = None, _reuse(request)
         for choice, prompt, made, _ in texts.open_choices(request, self._prompts):
             is_same = row is not None and row.prompt is prompt and row.made == made
             if row is None or not (is_same and request.is_greedy):  # greedy choices share a row
-                row = Row(prompt, made, request.limit(len(prompt), context), is_exact)
+                row = Row(prompt, made, request.limit(len(prompt), context), is_exact, reuse)
             self.rows.setdefault(row, []).append(choice)
+        if loaded.lacks and (lacking := request.needs & loaded.lacks):
+            raise BadInput(f"this server cannot give {min(lacking)} of this model")
         shows_prompts = request.echoes or request.prompt_logprobs is not None
         is_new = not any(request.resume or [])
         self._unshown = set(map(id, self._prompts)) if shows_prompts and is_new else set()
@@ -108,7 +127,7 @@ class Task:
         row.is_done = True
         self._give([Piece(choice.number, "", [], "length") for choice in self.rows[row]])
 
-    def advance(self, logits: dict[Row, torch.Tensor]) -> int:
+    def advance(self, logits: dict[Row, torch.Tensor], runner: Runner) -> int:
         """Add a token to each of this task's rows that has logits. Returns how many were made."""
         by_prompt: dict[int, list[Row]] = defaultdict(list)
         for row in filter(logits.__contains__, self.rows):
@@ -119,11 +138,14 @@ class Task:
             stacked = torch.stack([logits[row] for row in rows])
             tokens = self._sampler.pick(stacked, rows[0].prompt, made)
             for row, token in zip(rows, tokens, strict=True):
+                if self.request.return_routed_experts:
+                    token.experts = self._experts(row, runner)
                 row.made.append(token.id)
                 read_by = row.tell()
                 for choice in self.rows[row]:
                     pieces.append(piece := choice.add(token, is_last=len(row.made) == row.limit))
                     piece.read_by, row.is_done = read_by, piece.finish is not None
+                row.has_finished = row.is_done
         if pieces:
             self._give(pieces)
         return len(pieces)
@@ -134,6 +156,11 @@ class Task:
                 row.is_done = True
             self.is_over, self.rows = True, {}
             self._send(error)
+
+    def _experts(self, row: Row, runner: Runner) -> Experts:
+        assert runner.experts and self._texts.mixture
+        count = self.request.expert_rows(len(row.prompt), len(row.made))
+        return Experts(self._texts.mixture, runner.experts(row, count).tobytes())
 
     def _give(self, pieces: list[Piece]) -> None:
         self._send(pieces)

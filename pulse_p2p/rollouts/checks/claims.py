@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from pulse_p2p.api.backend import Event, Piece, Start, Token
+from pulse_p2p.api.grammars.masks import BrokenGrammar, Grammar
 from pulse_p2p.api.requests import Generation
 from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.errors import Unavailable
@@ -17,7 +18,9 @@ class Untrue(Exception):
     """A reply is not what we make of its request and its tokens."""
 
 
-def check_claims(request: Generation, events: Sequence[Event], texts: Texts) -> list[Track]:
+def check_claims(
+    request: Generation, events: Sequence[Event], texts: Texts, grammar: Grammar | None
+) -> list[Track]:
     """Returns what is left for the model to check. The gateway has validated the reply's shape."""
     start, boundary = events[0], rope_boundary(texts.config)
     assert isinstance(start, Start)
@@ -41,6 +44,8 @@ def check_claims(request: Generation, events: Sequence[Event], texts: Texts) -> 
         tokens = [token for _, piece in said for token in piece.tokens]
         _check_possible(tokens, texts, has_logprobs=request.top_count is not None)
         _check_text(request, number, prompt, given, [piece for _, piece in said], texts)
+        if grammar:
+            _check_grammar(grammar, number, given, [token.id for token in tokens])
         tracks += tracks_of(prompt, given, said, boundary)
     return tracks
 
@@ -65,6 +70,16 @@ def _check_possible(tokens: list[Token], texts: Texts, *, has_logprobs: bool) ->
         is_number = each.logprob is not None and math.isfinite(each.logprob)
         if not 0 <= each.id < texts.vocab_size or (has_logprobs and not is_number):
             raise Untrue("its reply has a token or a logprob that is impossible")
+        if each.experts and each.experts.mixture != texts.mixture:
+            raise Untrue("its reply has experts that the model lacks")
+
+
+def _check_grammar(grammar: Grammar, number: int, given: list[int], made: list[int]) -> None:
+    grammar.allowed({number: given})  # if these break it, that is no fault of this volunteer
+    try:
+        grammar.allowed({number: given + made})
+    except BrokenGrammar:
+        raise Untrue("its reply does not keep to the grammar") from None
 
 
 def _check_text(

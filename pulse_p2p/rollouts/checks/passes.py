@@ -16,6 +16,7 @@ from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.checks.devices import free_bytes
 from pulse_p2p.rollouts.checks.forward import SLICE_TOKENS, Cursor, Forward
 from pulse_p2p.rollouts.checks.noise import dithered
+from pulse_p2p.rollouts.checks.routing import replayed
 from pulse_p2p.rollouts.checks.tracks import Track
 from pulse_p2p.store.home import Home
 
@@ -135,7 +136,10 @@ def _families(tracks: Sequence[Track]) -> list[_Family]:
         history = tuple(
             (v, at) for v, at in zip(track.versions, starts, strict=False) if at < length
         )
-        alike.setdefault((tuple(track.ids[:length]), history, track.is_long), []).append(track)
+        routes = track.routes
+        experts = routes and routes.ids[: max(length - routes.first, 0)].tobytes()
+        key = tuple(track.ids[:length]), history, track.is_long, experts
+        alike.setdefault(key, []).append(track)
     return [_Family(each) for each in alike.values()]
 
 
@@ -144,7 +148,8 @@ def _read(forward: Forward, cursor: Cursor, tracks: list[Track], end: int, see: 
     rows, earliest = [track.ids for track in tracks], min(track.first for track in tracks)
     for start, stop in forward.slices(cursor.read, end):
         count = stop - max(start, earliest - 1)
-        found = forward.read(cursor, rows, stop, count, is_long=tracks[0].is_long)
+        with replayed(forward.model, tracks, 0 if cursor.cache is None else start, stop):
+            found = forward.read(cursor, rows, stop, count, is_long=tracks[0].is_long)
         for track, logits in zip(tracks, found, strict=True):
             first, last = max(start + 1, track.first), min(stop, len(track.ids) - 1)
             if first <= last:

@@ -8,16 +8,19 @@ import dataclasses
 import math
 from collections.abc import Collection
 from functools import cached_property
-from itertools import accumulate, repeat
+from itertools import accumulate, count, repeat
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
-from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from pulse_p2p.api import seeded
 from pulse_p2p.api.backend import Token
-from pulse_p2p.api.requests import Generation
-from pulse_p2p.api.sampling import check_finite, process
+from pulse_p2p.api.grammars.masks import Grammar
+from pulse_p2p.api.replay import unpack_mask
+from pulse_p2p.api.requests import MAX_CHOICES, Generation
+from pulse_p2p.api.sampling import check_finite, shift
 from pulse_p2p.rollouts.checks.noise import noise_between, peaks_of
 from pulse_p2p.rollouts.checks.tracks import Track
 from pulse_p2p.rollouts.checks.truncation import Cutoffs, cutoffs
@@ -30,6 +33,10 @@ _CUT_CHANCE = 0.01  # and that an end token is forced this often
 _VALUES_AT_ONCE = {"cpu": 1 << 21}  # these stay in its cache
 _VALUES_AT_ONCE_ELSEWHERE = 1 << 24
 _LOG2_E = math.log2(math.e)
+# Rounding moves a router's scores by about the same share of their spread as it moves the logits.
+# We allow for this many times as much.
+_ROUTER_NOISE = 2.0
+_walks = count(MAX_CHOICES)  # each reading of a track follows its grammar under a new number
 
 
 class _Scores:
@@ -84,12 +91,21 @@ class Findings:
     """What our logits have shown of one track."""
 
     def __init__(
-        self, track: Track, request: Generation, ends: Collection[int], *, is_seeded: bool
+        self,
+        track: Track,
+        request: Generation,
+        ends: Collection[int],
+        grammar: Grammar | None,
+        *,
+        is_seeded: bool,
     ) -> None:
         self.track = track
         self.noise = 0.0  # the run's, which the verifier keeps current
         self._request, self._ends, self._is_seeded = request, ends, is_seeded
+        self._grammar, self._walk = grammar, 0
         self._ids = torch.tensor(track.ids)
+        self._spreads = torch.zeros(len(track.tokens))  # of the logits, if experts are reported
+        self._misfits = torch.zeros(len(track.tokens))  # of the sampling masks
         self._peaks: dict[int, torch.Tensor] = {}  # by the position that a slice starts at
         self._columns: dict[int, torch.Tensor] = {}
         self._noises: torch.Tensor | None = None  # of each token, once it has been measured
@@ -101,12 +117,12 @@ class Findings:
 
     def with_other_rope(self) -> "Findings":
         track = dataclasses.replace(self.track, is_long=not self.track.is_long)
-        return Findings(track, self._request, self._ends, is_seeded=self._is_seeded)
+        return Findings(track, self._request, self._ends, self._grammar, is_seeded=self._is_seeded)
 
     def read(self, position: int, logits: torch.Tensor) -> None:
         """Take the logits of the tokens from `position` on. The track's first starts afresh."""
         if position == self.track.first:
-            self._peaks, self._columns = {}, {}
+            self._peaks, self._columns, self._walk = {}, {}, next(_walks)
         most = _VALUES_AT_ONCE.get(logits.device.type, _VALUES_AT_ONCE_ELSEWHERE)
         for rows in torch.split(logits, max(most // logits.shape[1], 1)):
             self._peaks[position] = peaks_of(rows).cpu()
@@ -132,8 +148,21 @@ class Findings:
         readings = list(
             map(Reading, contexts[track.first - 1 :], gaps, levers, noises, *of_sampler)
         )
+        if track.routes or self._request.return_sampling_mask:
+            readings = [
+                r._replace(detour=d) for r, d in zip(readings, self._detours(), strict=True)
+            ]
         seed = None if track.choice is None else hash((self._request.seed, track.choice))
         return Sample(seed, readings, is_routed)
+
+    def _detours(self) -> list[float]:
+        """A prompt's experts have no tokens of their own, so they are shared out among the rest."""
+        if not (routes := self.track.routes):
+            return self._misfits.tolist()
+        found, count = np.nan_to_num(routes.shortfalls, posinf=math.inf), len(self.track.tokens)
+        of_prompt = [part.max(initial=0) for part in np.array_split(found[:-count], count)]
+        shortfalls = torch.from_numpy(np.maximum(found[-count:], of_prompt))
+        return self._misfits.maximum(shortfalls * self._spreads / _ROUTER_NOISE).tolist()
 
     def _rows(self, position: int, count: int) -> slice:
         return slice(position - self.track.first, position - self.track.first + count)
@@ -147,6 +176,11 @@ class Findings:
             return _gaps(model, tokens)
         drawn = self._drawn_from(position, logits, raw)
         ids = self._ids[position : position + len(logits)].to(logits.device)
+        rows = self._rows(position, len(logits))
+        if self.track.routes:
+            self._spreads[rows] = _spreads(logits).cpu()
+        if request.return_sampling_mask and drawn.cutoffs:
+            self._misfits[rows] = _misfits(drawn.scores, drawn.cutoffs, tokens).cpu() / drawn.unit
         if request.top_count is None:
             of_logprobs = [raw.values.new_zeros(len(ids)), raw.values.new_ones(len(ids))]
         else:
@@ -157,11 +191,11 @@ class Findings:
         request, scores = self._request, raw
         temperature = 1.0 if request.is_greedy else request.temperature
         unit = max(request.repetition_penalty, 1 / request.repetition_penalty) / temperature
-        if request.shifts_logits:
+        if request.shifts_logits or self._grammar:
             ids, length = self._ids.to(logits.device), self.track.prompt_length
             made = [ids[length : position + row] for row in range(len(logits))]
-            only_shifts = replace(request, temperature=0.0)
-            shifted = process(logits.float(), only_shifts, ids[:length], made, self._ends)
+            allowed = self._allowed(position, len(logits))
+            shifted = shift(logits.float(), request, ids[:length], made, self._ends, allowed)
             scores = _Scores.of(shifted, temperature)
         elif temperature != 1:
             scores = _Scores(raw.values / temperature)
@@ -174,6 +208,13 @@ class Findings:
         edges = (_EDGE * unit * noises[:, None]).to(logits.device)
         found = cutoffs(scores.values, scores.weights, request, edges)
         return _Drawn(scores, scores.at_least(found.surely), found, unit)
+
+    def _allowed(self, position: int, count: int) -> NDArray[np.bool_] | None:
+        if not self._grammar:
+            return None
+        made = self._ids.numpy()[self.track.prompt_length :]
+        counts = range(first := position - self.track.prompt_length, first + count)
+        return np.concatenate([self._grammar.allowed({self._walk: made[:n]}) for n in counts])
 
     def _of_sampler(self, drawn: _Drawn, ids: torch.Tensor, position: int) -> list[torch.Tensor]:
         """The fields of a `Reading` from `margin` on."""
@@ -223,6 +264,22 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     gap, lever = gaps[:, 1:].mean(1), levers[:, 1:].mean(1)
     is_worse = gap * levers[:, 0] > gaps[:, 0] * lever
     return [gap.where(is_worse, gaps[:, 0]), lever.where(is_worse, levers[:, 0])]
+
+
+def _misfits(scores: _Scores, edge: Cutoffs, tokens: list[Token]) -> torch.Tensor:
+    """How far the worst of the ids that each mask wrongly has or lacks is from the edge."""
+    has = torch.zeros_like(scores.values, dtype=torch.bool)
+    for row, token in zip(has, tokens, strict=True):
+        row[unpack_mask(token.mask)] = True
+    lacking = scores.values.masked_fill(has, -math.inf).amax(1) - edge.surely[:, 0]
+    least = scores.values.masked_fill(~has, math.inf).amin(1)
+    extra = (edge.maybe[:, 0] - least).where(least.isfinite(), math.inf)
+    return lacking.nan_to_num(0.0).maximum(extra).clamp(min=0)
+
+
+def _spreads(logits: torch.Tensor) -> torch.Tensor:
+    values = logits.float().where(logits.isfinite(), math.nan)
+    return (values - values.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
 
 
 def _likelihood_ratios(kept: _Scores, ids: torch.Tensor, ends: set[int]) -> list[torch.Tensor]:

@@ -8,7 +8,11 @@ has another track for each time that its volunteer read it again.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pulse_p2p.api.backend import Piece, Token
 
@@ -29,6 +33,15 @@ class Stretch(NamedTuple):
     end: int
 
 
+class Routes(NamedTuple):
+    """The experts that a volunteer reports for the positions of a track from `first` on."""
+
+    first: int
+    ids: NDArray[Any]
+    expert_count: int
+    shortfalls: NDArray[np.float32]  # for every position, once it has been read
+
+
 @dataclass(eq=False)
 class Track:
     choice: int | None  # None for a prompt that was only scored
@@ -46,6 +59,14 @@ class Track:
     @property
     def versions(self) -> list[int]:
         return [stretch.version for stretch in self.stretches]
+
+    @cached_property
+    def routes(self) -> Routes | None:
+        if not (reported := [token.experts for token in self.tokens if token.experts]):
+            return None
+        ids, read = np.concatenate([each.rows for each in reported]), len(self.ids) - 1
+        unread = np.full(read, np.nan, np.float32)
+        return Routes(read - len(ids), ids, reported[0].mixture.count, unread)
 
     def read_after(self, version: int) -> int:
         """How many tokens had been read when this version was replaced."""

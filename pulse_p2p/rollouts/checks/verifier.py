@@ -106,11 +106,13 @@ class Verifier:
             self._readers_for(first)
             with explained():
                 texts = self._small_files.texts(first)
-            tracks = check_claims(request, reply.events, texts)
+            grammar = texts.grammar(request)
+            tracks = check_claims(request, reply.events, texts, grammar)
             case.has_long_rope = bool(long_ropes(texts.config))
             case.manifests = {v: self._manifest(v) for track in tracks for v in track.versions}
             case.findings = [
-                Findings(track, request, texts.ends, is_seeded=reply.is_seeded) for track in tracks
+                Findings(track, request, texts.ends, grammar, is_seeded=reply.is_seeded)
+                for track in tracks
             ]
         except (Untrue, TooCostly) as error:
             # Another release of transformers may parse tool calls differently.

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Piece
 from pulse_p2p.api.requests import Chat, Generation
+from pulse_p2p.common.formats import digest_of
 from pulse_p2p.rollouts.core.policy import Policy, Run
 from pulse_p2p.rollouts.core.roster import Volunteer
 from pulse_p2p.rollouts.core.transcript import prompt_ids, scores_prompts
@@ -116,6 +117,7 @@ def _for_volunteers(asked: Generation, seed: int, *, needs_logprobs: bool) -> Ge
         user="",
         model="",
         session_id="",
+        cache_salt=asked.cache_salt and digest_of(asked.cache_salt.encode()).hex(),  # a secret
         check=False,
     )
     if isinstance(asked, Chat):

@@ -16,6 +16,7 @@ from blake3 import blake3
 from nacl.signing import SigningKey
 
 from pulse_p2p.api.backend import Event, Piece, Start, Token
+from pulse_p2p.api.replay import MAX_MASK_IDS, Mixture, unpack_mask
 from pulse_p2p.api.requests import BadField, Chat, Completion, Generation
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput
@@ -27,6 +28,9 @@ ENGINE_FIELDS = {"seeded": False}  # in the `Start` of a volunteer that has a sa
 _SLACK_BYTES = 128 << 10  # for a chat template's tokens, and a tool call that comes all at once
 _TOKEN_BYTES = 512  # on average, for each token and for each of its alternatives
 _ID_BYTES = 5  # the most that msgpack takes for a token id
+_MASK_BYTES = 1 << 20  # a mask takes at most a byte for each token in the vocabulary
+_EXPERT_BYTES = 4096  # for each token that is read, while the model's layers are not known
+_UNKNOWN_SIZE = 2**31
 _LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
 _MAX_LOGPROB = 1e-3  # zero, rounded
 _LENGTH = struct.Struct("!I")
@@ -39,8 +43,9 @@ _decode_job = msgspec.json.Decoder(Completion | Chat).decode
 class Limits(NamedTuple):
     """A model's, as far as its config is known."""
 
-    vocab_size: int = 2**31
+    vocab_size: int = _UNKNOWN_SIZE
     context: int | None = None
+    mixture: Mixture | None = None
 
     def check(self, request: Generation) -> None:
         """Raises if the model cannot do a request."""
@@ -50,6 +55,8 @@ class Limits(NamedTuple):
                 raise BadField("prompt", "the prompt is empty")
             if self.context:
                 request.limit(len(ids), self.context)
+            is_dense = self.vocab_size != _UNKNOWN_SIZE and not self.mixture
+            request.check_experts(len(ids), is_mixture=not is_dense)
         if not all(map(self.has, (*prompts, list(request.logit_bias), request.stop_token_ids))):
             raise BadInput(f"token ids must be from 0 to {self.vocab_size - 1}")
 
@@ -116,6 +123,12 @@ class Transcript:
         self._top_count = asked.top_count
         self._prompt_top_count = max(asked.prompt_top_count or 0, asked.top_count or 0)
         self._token_bytes = _TOKEN_BYTES * (1 + self._prompt_top_count)
+        self._mixture, self._mask_ids = limits.mixture, 0
+        self._expert_bytes = limits.mixture.row_bytes if limits.mixture else _EXPERT_BYTES
+        if asked.return_routed_experts:
+            self._token_bytes += self._expert_bytes
+        if asked.return_sampling_mask:
+            self._token_bytes += min(limits.vocab_size, _MASK_BYTES)
         self._room_bytes = _SLACK_BYTES + 8 * len(data) + len(given) * self._token_bytes
         self._size_bytes = self._read_bytes = 0
         self._hash = blake3()
@@ -192,6 +205,8 @@ class Transcript:
         length = sum(map(len, start.prompts))
         if not self.start:
             self._check_prompts(start.prompts)
+            if self.asked.return_routed_experts:
+                self._room_bytes += self.asked.n * length * self._expert_bytes
             if scores_prompts(self.asked):
                 scored = min(length, len(self.data) + _SLACK_BYTES // 8)
                 self._room_bytes += self.asked.n * scored * self._token_bytes
@@ -230,8 +245,12 @@ class Transcript:
             self._check_scored_prompt(piece, prompt)
             self._unscored.remove(piece.choice)
             return
-        for token in piece.tokens:
-            self._check_token(token, self._top_count)
+        for at, token in enumerate(piece.tokens, count):
+            self._check_token(token, self._top_count, is_drawn=True)
+            if token.mask or self.asked.return_sampling_mask:
+                self._check_mask(token)
+            if token.experts or self.asked.return_routed_experts:
+                self._check_experts(token, self.asked.expert_rows(len(prompt), at))
             self._ids[piece.choice].append(token.id)
         self.token_count += len(piece.tokens)
         self.open[piece.choice] = count = count + len(piece.tokens)
@@ -239,8 +258,10 @@ class Transcript:
         if piece.finish:
             del self.open[piece.choice]
 
-    def _check_token(self, token: Token, top_count: int | None) -> None:
+    def _check_token(self, token: Token, top_count: int | None, *, is_drawn: bool = False) -> None:
         """`top_count` is None if no logprob was asked for."""
+        if not is_drawn and (token.mask or token.experts):
+            raise BadInput("its reply has a sampling mask or experts out of place")
         if not 0 <= token.id < self.limits.vocab_size:
             raise BadInput("its reply has a token that the model lacks")
         if (logprob := token.logprob) is None:
@@ -256,6 +277,28 @@ class Transcript:
                 raise BadInput("its reply has more alternatives than were asked for")
             for alternative in token.top:
                 self._check_token(alternative, 0)
+
+    def _check_mask(self, token: Token) -> None:
+        ids = unpack_mask(token.mask)
+        if not self.asked.return_sampling_mask or token.id not in ids:
+            raise BadInput("its reply has a sampling mask that is not its token's")
+        if ids[-1] >= self.limits.vocab_size or (self.asked.is_greedy and ids[1:]):
+            raise BadInput("its reply has a sampling mask that is impossible")
+        self._mask_ids += len(ids)
+        if self._mask_ids > MAX_MASK_IDS:
+            raise BadInput("its reply has larger sampling masks than are allowed")
+
+    def _check_experts(self, token: Token, row_count: int) -> None:
+        if not (self.asked.return_routed_experts and (experts := token.experts)):
+            raise BadInput("its reply has experts that are missing or were not asked for")
+        mixture = self._mixture = self._mixture or experts.mixture
+        is_shaped = experts.mixture == mixture and len(experts.ids) == row_count * mixture.row_bytes
+        if not (
+            is_shaped
+            and row_count
+            and 0 <= experts.rows.min() <= experts.rows.max() < mixture.count
+        ):
+            raise BadInput("its reply has experts that the model lacks")
 
     def _check_scored_prompt(self, piece: Piece, prompt: list[int]) -> None:
         is_scored = self.asked.prompt_top_count is not None

@@ -76,6 +76,7 @@ class Reading(NamedTuple):
     colder: float = 0.0  # ...lowers the temperature
     hotter: float = 0.0  # ...raises it
     cut: float = 0.0  # ...now and then forces an end token
+    detour: float = 0.0  # how far our logits must move to give the mask and experts that it reports
 
 
 class Sample(NamedTuple):
@@ -122,6 +123,7 @@ TESTS = (
     _likelihood_test("it samples at a lower temperature than was asked", lambda r: r.colder),
     _likelihood_test("it samples at a higher temperature than was asked", lambda r: r.hotter),
     _likelihood_test("it ends replies early", lambda r: r.cut),
+    _distance_test("its sampling masks or its experts are not this version's", lambda r: r.detour),
 )
 
 

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Json, version_fields
 from pulse_p2p.api.files import SmallFiles
+from pulse_p2p.api.grammars.masks import BYTES, Grammars
+from pulse_p2p.api.replay import Mixture
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe
 from pulse_p2p.protocols.records.signed import Manifest
@@ -28,6 +30,7 @@ class Versions:
         self._limits = LRUCache[bytes, Limits](_MAX_CONFIGS)  # by the id of a version's small files
         self._reading = trio.Lock()
         self._small_files, self._can_tokenize = SmallFiles(path), bool(find_spec("transformers"))
+        self._grammars = Grammars(lambda: BYTES)
 
     def news(self) -> Run | None:
         """How the run stands, if that has changed since the last call."""
@@ -63,14 +66,18 @@ class Versions:
     async def tokenized(self, request: Generation) -> Generation:
         """The request with its prompts' ids, so that no volunteer can answer another prompt.
 
-        Without transformers or a version, the volunteers tokenize it.
+        Without transformers or a version, the volunteers tokenize it. A grammar is tried here too,
+        since a volunteer's refusal never blames the client.
         """
         manifest = self.home.ledger.line.get(-1 if request.version is None else request.version)
         if not (manifest and self.home.holds(manifest)):
             manifest = self.home.newest_held()
-        if None not in prompt_ids(request) or not (manifest and self._can_tokenize):
-            return request
-        return await trio.to_thread.run_sync(self._tokenized, request, manifest)
+        grammar = request.grammar
+        if (grammar or None in prompt_ids(request)) and manifest and self._can_tokenize:
+            return await trio.to_thread.run_sync(self._tokenized, request, manifest)
+        if grammar:
+            await trio.to_thread.run_sync(self._grammars.open, grammar)
+        return request
 
     async def answer(self, question: Question) -> Json:
         """The tokenizer's routes are answered here, since a volunteer's word could be false."""
@@ -88,7 +95,8 @@ class Versions:
         for number, prompt in enumerate(prompts := texts.prompts(request)):
             texts.limit(request, prompt)  # these two raise if the model cannot do the request
             texts.choice(request, number * request.n, prompt)
-        return replace(request, prompt_ids=prompts)
+        texts.grammar(request)
+        return replace(request, prompt_ids=prompts) if None in prompt_ids(request) else request
 
 
 def _limits_in(data: bytes) -> Limits:
@@ -99,4 +107,5 @@ def _limits_in(data: bytes) -> Limits:
         config = config["text_config"]
     context = config.get("max_position_embeddings", config.get("n_positions"))
     stated = {"vocab_size": config.get("vocab_size"), "context": context}
-    return Limits(**{name: n for name, n in stated.items() if isinstance(n, int) and n > 0})
+    sizes = {name: n for name, n in stated.items() if isinstance(n, int) and n > 0}
+    return Limits(**sizes, mixture=Mixture.of(config))

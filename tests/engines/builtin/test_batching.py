@@ -115,7 +115,10 @@ def cramped(start, monkeypatch):
 def test_rows_wait_for_a_full_cache_and_leave_it_empty(cramped):
     longest = request(prompt=[1] * 108, max_tokens=20)
     assert_true_to_the_model(cramped, [*crowd(8, 60, 40, seed=1), longest])
-    eventually(lambda: cramped.scheduler.batch.runner.free == 128)
+    batch = cramped.scheduler.batch
+    eventually(lambda: not batch.rows)
+    cramped.scheduler._soon(lambda: batch.prefixes.keep_only([])).result()
+    assert batch.runner.free == 128
 
 
 def test_one_request_for_long_choices_stays_within_the_reserved_cache(cramped):

@@ -60,7 +60,7 @@ def test_values_that_ask_for_nothing_change_nothing(server):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "structural_tag"}},
         {"use_beam_search": True},
         {"tool_choice": "required"},
         {"tools": TOOLS},  # this template has no place for them

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pulse_p2p.api.sampling import process
+from pulse_p2p.api.sampling import truncate
 from pulse_p2p.rollouts.checks.truncation import cutoffs
 from tests.rollouts.checks.replies import request_of
 
@@ -25,7 +25,7 @@ def test_what_the_sampler_keeps_of_noisy_logits_lies_between_the_cutoffs(spread,
     ours = (torch.randn(200, 500, generator=random) * spread).bfloat16().float()  # with ties
     ours -= ours.amax(1, keepdim=True)
     theirs = ours + (torch.rand(ours.shape, generator=random) - 0.5) * EDGE
-    kept = process(theirs, request, [], [[]] * len(ours), []).isfinite()
+    kept = truncate(theirs.clone(), request).isfinite()
     surely, maybe = cutoffs(ours, ours.exp(), request, torch.full((len(ours), 1), EDGE))
     assert kept[ours >= surely].all() and not kept[ours < maybe].any()
 

@@ -6,6 +6,7 @@ from functools import cache
 from nacl.signing import SigningKey
 
 from pulse_p2p.api.backend import Capacity, Piece, Start, Token
+from pulse_p2p.api.replay import Mixture
 from pulse_p2p.api.requests import Completion
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
@@ -19,7 +20,7 @@ from pulse_p2p.rollouts.core.verdicts import Verdict
 
 RUN = bytes(32)
 EPOCH = Epoch(run=RUN, epoch=0, time_ms=0, publishing_key=RUN)
-LIMITS = Limits(vocab_size=1000, context=4096)
+LIMITS = Limits(vocab_size=1000, context=4096, mixture=Mixture(layers=2, per_token=2, count=8))
 NAMES = {}
 
 
