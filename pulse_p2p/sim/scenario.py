@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta
@@ -212,5 +212,7 @@ def _explain(error: str) -> str:
         if close == [unknown[1]]:
             hint = "; it belongs elsewhere (top-level keys go above the first [table])"
         error = f"unknown key {unknown[1]!r}{unknown[2]}{hint}"
+    if error.endswith("`$.tcp`"):
+        return f"`tcp` must be one of {', '.join(get_args(Algorithm))}"
     error = error.replace("Object missing required field", "missing key")
     return error.replace(" - at `$.", ", at `")

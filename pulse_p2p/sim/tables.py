@@ -38,12 +38,13 @@ def conditions(study: Study) -> str:
     s, seeds = point.scenario, len(point.outcomes)
     rtt = " to ".join(map(show_duration, dict.fromkeys((s.rtt.low_s, s.rtt.high_s))))
     patch_bytes = point.results[0].deliveries[-1].size_bytes
+    has_own = any(e.latency or e.loss or e.loss_bursts.share for e in (s.publisher, *s.lines))
     facts = [
         _count(s.nodes, "node"),
         f"{_count(s.versions, 'version')} of {show_bytes(patch_bytes)}",
         f"one every {show_duration(s.interval)}",
         f"RTT {rtt}",
-        f"{100 * s.loss:g}% loss",
+        f"{100 * s.loss:g}% loss" + " besides each line's own latency and loss" * has_own,
         "Reno" if s.tcp == "reno" else s.tcp.upper(),
         _count(seeds, "seed") if seeds > 1 else f"seed {point.outcomes[0].seed}",
     ]

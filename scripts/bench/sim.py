@@ -19,10 +19,10 @@ SMALL_LAUNCH |= {"weights": "875 MB", "patch": "1.9 MB"}
 # With an origin, a node's time hardly depends on the others, so a tenth of the swarm will do.
 ORIGIN_LAUNCH = {"nodes": 20, "publisher.up": "100 Mb/s", "versions": 4, "origin_cached": "50%"}
 CASES = {
-    "lab": [(name, {"tcp": tcp}) for name in LAB for tcp in ("bbr", "reno")],
+    "lab": [(name, {"tcp": tcp}) for name in LAB for tcp in ("cubic", "bbr")],
     "flash": [("flash-crowd-1000", {})],
     "small": [("flash-crowd-1000", {"patch": "584 kB"})],
-    "churn": [("churn-200", {"tcp": tcp}) for tcp in ("bbr", "reno")],
+    "churn": [("churn-200", {"tcp": tcp}) for tcp in ("cubic", "bbr")],
     "launch": [("launch-day", {"versions": 5})],  # as many as come out until all have joined
     "launch-small": [("launch-day", SMALL_LAUNCH)],
     "launch-origin": [("launch-day", ORIGIN_LAUNCH | {"origin_patch": "345 MB"})],

@@ -35,6 +35,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (TEXT.replace("[{", '[{ share = "60%",'), "add up to 100%"),
         (TEXT + 'newcomers = "10%"', "need `weights` or `base`"),
         (TEXT + 'lying = "100%"', "no honest node"),
+        (TEXT + 'tcp = "vegas"', "one of cubic, bbr, reno"),
         ("nodes = ", "as TOML"),
         pytest.param("a = " + "[" * 100_000, "as TOML", id="deep"),
         pytest.param("#" * 2_000_000, "too large", id="huge"),
