@@ -25,5 +25,6 @@ rewards     when the trainer's rewards show a volunteer that selects its replies
 accusing    whether the checks can be believed at the moment
 board       the open jobs, and the slots that they take up
 events      what goes into the dispatcher, and what comes out
+intake      the open requests: letting them in, giving them jobs, and ending them
 dispatcher  takes each request from its arrival to its end
 """

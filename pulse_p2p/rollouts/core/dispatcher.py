@@ -11,33 +11,27 @@ A volunteer's unchecked reply waits for the checks of those that it finished ear
 the checks are, a cheat therefore gets through only the replies before its first sampled one.
 """
 
-import heapq
 import math
 import random
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import assert_never
 
-from pulse_p2p.api.backend import CheckFailed, LogitsNotFinite, Overloaded, RunEnded
-from pulse_p2p.api.requests import BadField
-from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
+from pulse_p2p.api.backend import CheckFailed, LogitsNotFinite, RunEnded
+from pulse_p2p.errors import PulseError, describe, printable
 from pulse_p2p.rollouts.core import events, messages
 from pulse_p2p.rollouts.core.accusing import Accusing
 from pulse_p2p.rollouts.core.board import Board
 from pulse_p2p.rollouts.core.events import Action, Event
+from pulse_p2p.rollouts.core.intake import Intake
 from pulse_p2p.rollouts.core.job import Job
 from pulse_p2p.rollouts.core.messages import Declined, Done, Made, Ready
 from pulse_p2p.rollouts.core.policy import Policy, Run
-from pulse_p2p.rollouts.core.request import Backlog, Request
-from pulse_p2p.rollouts.core.rewards import Rewards
 from pulse_p2p.rollouts.core.roster import NO_CAPACITY, Roster, Volunteer
-from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S, Router
+from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S
 from pulse_p2p.rollouts.core.transcript import run_label
 from pulse_p2p.rollouts.core.verdicts import Verdict
 
 TICK_S = 0.25  # how often the driver sends a `Tick`
-MAX_FAILURES = 10  # of one request's jobs, so that a request that kills volunteers ends
-MAX_QUEUED_S = 3600.0  # behind other requests, each of which may take ten minutes
 CHECK_TRIES, _CHECK_AGAIN_S = 3, 2.0  # for a check that fails to run
 NAMING_S = 10.0  # for the publisher to accept a newcomer's named invite
 _SELECTS = "its rewards are too far above the other volunteers' to be chance"
@@ -56,11 +50,9 @@ class Dispatcher:
         self.roster, self.accusing = Roster(dropped or {}, proven), Accusing()
         self._out: list[Action] = []
         self.board = Board(self.roster, self._out.append)
-        self.counts = Counter[str]()
-        self._policy, self._rng = policy, rng
-        self._requests: dict[str, Request] = {}
-        self._backlog, self._rewards = Backlog(), Rewards()
-        self._router = Router(policy, self.roster, self._backlog)
+        self._intake = Intake(policy, rng, self.roster, self.board, self.accusing, self._out.append)
+        self._router, self._rewards = self._intake.router, self._intake.rewards
+        self.counts, self._policy = self._intake.counts, policy
         self._ticked_at = -math.inf
 
     @property
@@ -69,7 +61,7 @@ class Dispatcher:
 
     @property
     def waiting_count(self) -> int:
-        return len(self._requests) - self.board.running_count
+        return self._intake.waiting_count
 
     def handle(self, event: Event, now: float) -> list[Action]:
         may_start = True
@@ -77,10 +69,10 @@ class Dispatcher:
             case events.Heard():
                 may_start = self._hear(event.volunteer, event.message, now)
             case events.Submitted():
-                self._submit(event, now)
+                self._intake.submit(event, now)
             case events.Withdrawn():
-                if request := self._requests.get(event.request):
-                    self._forget(request, now)
+                if request := self._intake.requests.get(event.request):
+                    self._intake.forget(request, now)
             case events.Left():
                 if volunteer := self.roster.present.get(event.volunteer):
                     self.roster.leave(volunteer)
@@ -100,7 +92,7 @@ class Dispatcher:
             case _:
                 assert_never(event)
         if may_start:
-            self._dispatch(now)
+            self._intake.dispatch(now)
         actions = self._out[:]
         self._out.clear()
         return actions
@@ -109,18 +101,18 @@ class Dispatcher:
         """A new key may revoke versions. Nothing more that they made is returned."""
         has_new_guests = run.guests is not self.run.guests
         self._router.follow(run, now)
-        for request in list(self._requests.values()) if run.ending else ():
-            self._end(request, RunEnded(run.ending), now)
+        for request in list(self._intake.requests.values()) if run.ending else ():
+            self._intake.end(request, RunEnded(run.ending), now)
         for job in list(self.board.jobs.values()):
             if reason := job.follow(run):
-                self._abandon(job, reason, now)
+                self._intake.abandon(job, reason, now)
         for volunteer in self.roster.present.values():
             self._router.locate(volunteer, now)
             if has_new_guests:
                 self._review_bar(volunteer, now)
 
     def _tick(self, now: float) -> None:
-        self._expire(now)
+        self._intake.expire(now)
         # After a long gap between ticks the gateway itself was stalled, so blame no volunteer.
         if now - self._ticked_at < SILENT_S / 2:
             self._review_jobs(now)
@@ -135,89 +127,6 @@ class Dispatcher:
         for id_, since in self._rewards.selectors(now):
             self._drop(events.Drop(id_, _SELECTS, suspect_since=since), now)
 
-    # A request arrives, and waits
-
-    def _submit(self, event: events.Submitted, now: float) -> None:
-        try:
-            if self.run.ending:
-                raise RunEnded(self.run.ending)
-            if event.asked.check and not self._policy.check_share:
-                raise BadField("check", "this gateway checks nothing, since it has --check 0")
-            self.run.limits(event.asked.version).check(event.asked)
-            if (count := self.waiting_count) >= self._policy.max_waiting:
-                raise Overloaded(f"{count} requests are waiting for volunteers; try again soon")
-        except PulseError as error:
-            self.counts["refused"] += 1
-            self._out.append(events.End(event.request, error))
-            return
-        seed = self._rng.getrandbits(63)
-        request = Request(event.request, event.asked, self._policy, self.run, seed, now)
-        self._router.arrived(request, now, was_idle=not self._requests)
-        self._requests[request.id] = request
-        self._backlog.add(request)
-
-    def _expire(self, now: float) -> None:
-        """A request waits long for its turn, but only briefly for a suitable volunteer to exist."""
-        for queue in self._backlog.queues:
-            head = next(iter(queue.values()))
-            is_hopeful = not self.accusing.is_stuck and (
-                bool(head.last_turn) or any(self._router.willing(head))
-            )
-            for request in list(queue.values()):
-                if is_hopeful:
-                    request.hopeful_at = now
-                elif now - request.hopeful_at >= self._policy.wait_s:
-                    trouble = self.accusing.is_stuck and self.accusing.trouble
-                    self._end(request, Unavailable(trouble or self._router.why_nobody(head)), now)
-                    continue
-                if now - request.queued_at >= MAX_QUEUED_S:
-                    error = Unavailable(f"no volunteer had room within {MAX_QUEUED_S:g} s")
-                    self._end(request, error, now)
-                elif request.last_turn and not self._router.waits_for_last_turn(request, now):
-                    self._backlog.remove(request)
-                    request.last_turn = None
-                    self._backlog.add(request)
-
-    def _end(self, request: Request, error: PulseError | None, now: float) -> None:
-        self._forget(request, now)
-        self.counts["refused" if error else "replies"] += 1
-        self._out.append(events.End(request.id, error))
-
-    def _forget(self, request: Request, now: float) -> None:
-        del self._requests[request.id]
-        self._rewards.ended(request.id, now)
-        if request.job is not None:
-            self.board.close(self.board.jobs[request.job])
-        elif request in self._backlog:
-            self._backlog.remove(request)
-
-    # It becomes a job
-
-    def _dispatch(self, now: float) -> None:
-        heads = list(map(_place, self._backlog.heads())) if self.roster.with_room else []
-        heapq.heapify(heads)
-        while heads and self.roster.with_room and self.accusing.may_start(now):
-            request = self._requests[heapq.heappop(heads)[-1]]
-            if volunteer := self._router.choose(request, now):
-                if behind := self._backlog.behind(request):
-                    heapq.heappush(heads, _place(behind))
-                self._start(request, volunteer, now)
-
-    def _start(self, request: Request, volunteer: Volunteer, now: float) -> None:
-        job = Job(next(self.board.ids), request, volunteer, self.run, now)
-        if len(job.data) > messages.MAX_JOB_BYTES:
-            return self._end(request, BadInput("the request is too large for a volunteer"), now)
-        if share := self._policy.check_share:
-            is_trusted = volunteer.is_proven and not (volunteer.owes_check or request.wants_check)
-            is_sampled = self._rng.random() < share or self.accusing.is_stuck
-            job.is_due_check = is_sampled or not is_trusted
-        if not (request.failures or request.refusals or request.is_later_turn):
-            self._rewards.dealt(request.id, volunteer.id, *request.likeness, now)
-        self._backlog.remove(request)
-        self.accusing.started(now)
-        self.counts["jobs"] += 1
-        return self.board.start(job, now)
-
     # Its volunteer answers
 
     def _hear(self, id_: str, message: messages.Message | PulseError, now: float) -> bool:
@@ -230,7 +139,7 @@ class Dispatcher:
                 return False
             volunteer.serves, volunteer.capacity = message.served, message.capacity
             self._router.locate(volunteer, now)
-            self._backlog.divide_at(message.capacity.context)
+            self._intake.backlog.divide_at(message.capacity.context)
             self.roster.update(volunteer)
         elif isinstance(message, PulseError):
             self._drop(events.Drop(id_, describe(message)), now)
@@ -260,7 +169,7 @@ class Dispatcher:
                 self._review_bar(volunteer, now, at_once=True)
             if job.is_running and (reason := job.follow(self.run)):
                 volunteer.failed(now)
-                self._abandon(job, reason, now)
+                self._intake.abandon(job, reason, now)
             if not job.is_running:
                 return True
         if job.flows and job.is_confirmed and (delivery := job.deliver()):
@@ -284,12 +193,14 @@ class Dispatcher:
             request.refused(volunteer, reason, declined.cause == "logits", now)
         witnesses = sum(refusal.blames_logits for refusal in request.refusals.values())
         if declined.cause == "logits" and (witnesses > 1 or not self._router.willing(request)):
-            return self._end(request, LogitsNotFinite(), now)
+            return self._intake.end(request, LogitsNotFinite(), now)
         self._rewards.given_up(request.id)
         if declined.cause == "volunteer" or job.token_count:
             return self._break_off(job, f"{volunteer.id} gave up: {reason}", now)
         self.board.close(job)
-        return self._backlog.add(request)  # saying no is free, so it is not one of its ten tries
+        return self._intake.backlog.add(
+            request
+        )  # saying no is free, so it is not one of its ten tries
 
     # It is checked
 
@@ -300,7 +211,7 @@ class Dispatcher:
             job.needs_check |= job.is_due_check or volunteer.owes_check
             if not job.is_confirmed:
                 if now - job.heard_at >= LONE_STALL_S:
-                    self._abandon(job, f"{volunteer.id} answered from another version", now)
+                    self._intake.abandon(job, f"{volunteer.id} answered from another version", now)
             elif not (job.needs_check or is_blocked):
                 self._release(job, now, is_checked=False)
             elif job.needs_check and not job.is_being_checked and now >= job.retry_check_at:
@@ -315,7 +226,7 @@ class Dispatcher:
             job.failed_checks += 1
             job.retry_check_at = now + _CHECK_AGAIN_S * job.failed_checks
             if job.failed_checks == CHECK_TRIES:
-                self._end(request, CheckFailed(self.accusing.trouble), now)
+                self._intake.end(request, CheckFailed(self.accusing.trouble), now)
             return
         self.accusing.ran(now, has_passed=not (result.fault or result.doubt))
         if result.fault:
@@ -327,7 +238,7 @@ class Dispatcher:
         elif reason := result.fault or result.doubt:
             self._demote(volunteer, now, is_doubt=True)
             self._rewards.given_up(request.id)
-            self._abandon(job, f"its check did not pass: {reason}", now)
+            self._intake.abandon(job, f"its check did not pass: {reason}", now)
         else:
             if result.has_record and not volunteer.is_proven:
                 volunteer.is_proven = True
@@ -345,7 +256,7 @@ class Dispatcher:
         )
         self.board.close(job, is_whole=is_whole, is_checked=is_checked)
         if job.failure:
-            return self._retry(request, job.failure, now)
+            return self._intake.retry(request, job.failure, now)
         self.counts["checked"] += is_checked
         volunteer.is_proven |= not self._policy.check_share
         volunteer.succeeded()
@@ -356,7 +267,7 @@ class Dispatcher:
                 refusal.version in job.named or not refusal.blames_logits
             ):
                 self._demote(other, now)
-        return self._end(request, None, now)
+        return self._intake.end(request, None, now)
 
     def _review_jobs(self, now: float) -> None:
         """Move the jobs that have stalled, or that an idle volunteer would finish far sooner."""
@@ -375,7 +286,7 @@ class Dispatcher:
             elif rival and router.is_outpaced(job, rival, now):
                 volunteer.tokens_per_s = min(job.pace(now), job.recent_pace or math.inf)
                 self._break_off(job, f"{volunteer.id} was too slow", now)
-                self._dispatch(now)
+                self._intake.dispatch(now)
                 rival = router.quickest_idle(now)
 
     def _break_off(self, job: Job, reason: str, now: float) -> None:
@@ -385,18 +296,7 @@ class Dispatcher:
             job.failure = reason
             self._settle(job.volunteer, now)
         else:
-            self._abandon(job, reason, now)
-
-    def _abandon(self, job: Job, reason: str, now: float) -> None:
-        self.board.close(job)
-        self._retry(job.request, reason, now)
-
-    def _retry(self, request: Request, reason: str, now: float) -> None:
-        request.retry(now)
-        self._backlog.add(request)
-        if request.failures >= MAX_FAILURES:
-            error = Unavailable(f"it was tried {MAX_FAILURES} times; at last, {reason}")
-            self._end(request, error, now)
+            self._intake.abandon(job, reason, now)
 
     # A volunteer's standing
 
@@ -415,7 +315,7 @@ class Dispatcher:
             volunteer.demote()
             for job in [self.board.jobs[number] for number in volunteer.jobs]:
                 self._rewards.given_up(job.request.id)
-                self._abandon(job, f"{volunteer.id} was dropped: {drop.reason}", now)
+                self._intake.abandon(job, f"{volunteer.id} was dropped: {drop.reason}", now)
             self._review_bar(volunteer, now)
         self._out.append(drop)
 
@@ -448,9 +348,3 @@ class Dispatcher:
             self._rewards.given_up(job.request.id)
             end = self._abandon if volunteer.bar else self._break_off
             end(job, f"{volunteer.id} {why}", now)
-
-
-def _place(request: Request) -> tuple[bool, int, str]:
-    """Requests that were let down, and an episode's later turns, go before the oldest others."""
-    is_urgent = request.failures or request.refusals or request.last_turn
-    return not is_urgent, request.number, request.id

@@ -9,7 +9,8 @@ from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import GuestList, Invitee
 from pulse_p2p.rollouts.core import events as e
 from pulse_p2p.rollouts.core import messages as m
-from pulse_p2p.rollouts.core.dispatcher import MAX_FAILURES, TICK_S
+from pulse_p2p.rollouts.core.dispatcher import TICK_S
+from pulse_p2p.rollouts.core.intake import MAX_FAILURES
 from pulse_p2p.rollouts.core.policy import Run, Version
 from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S, STALL_S
 from tests.rollouts.core.desk import RUN, Desk, Given, key_of, only, peer, run_of, served
