@@ -7,7 +7,15 @@ from pulse_p2p.common.disk import locked, size_of
 from pulse_p2p.protocols.policy.retention import to_keep
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store import state
-from pulse_p2p.store.home import PUBLISH_LOCK, Home
+from pulse_p2p.store.home import PUBLISH_LOCK, Home, now_ms
+
+HOLD_S = 300
+_HELD = state.Key("held_from", tuple[int, int], (0, 0))  # a version, and until when in Unix ms
+
+
+def hold(home: Home, version: int) -> None:
+    """Keep this version and all after it for `HOLD_S`. It lapses, since its holder may crash."""
+    home.index.set(_HELD((version, now_ms() + 1000 * HOLD_S)))
 
 
 def prune(home: Home, *, wait: bool = True) -> int:
@@ -21,7 +29,9 @@ def prune(home: Home, *, wait: bool = True) -> int:
         files = {path.name: path for path in home.items.iterdir()}
         home.refresh()
         max_disk, in_demand = home.index.get(state.MAX_DISK), home.index.get(state.IN_DEMAND)
-        if not (keep := to_keep(home, max_disk, in_demand)):
+        held_from, until_ms = home.index.get(_HELD)
+        needed = held_from if now_ms() < until_ms else None
+        if not (keep := to_keep(home, max_disk, in_demand, needed)):
             return 0
         digests, items = keep
         manifests = {d for d, record in home.ledger.records.items() if isinstance(record, Manifest)}

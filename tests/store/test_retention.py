@@ -5,7 +5,7 @@ import pytest
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_version
-from pulse_p2p.store.retention import prune
+from pulse_p2p.store.retention import hold, prune
 from pulse_p2p.weights.snapshot import hash_blocks
 from tests.runs import Run
 
@@ -42,6 +42,22 @@ def test_a_tight_disk_keeps_one_base_and_the_last_patches_before_it(tmp_path):
     assert home.has_patch(home.ledger.line[5])
     assert home.disk_bytes() < 1.1 * head.base_bytes
     run.assert_exact(run.path)
+
+
+@pytest.mark.parametrize("max_disk", [None, 1])
+def test_a_hold_keeps_versions_with_one_more_base_until_it_lapses(tmp_path, monkeypatch, max_disk):
+    run = Run(tmp_path, lr=1e-7, weights=400_000)
+    (home := Home(run.path)).index.set(state.MAX_DISK(max_disk))
+    hold(home, 3)
+    run.publish(11, base_every=2)
+    prune(home)
+    assert list(home.held()) == list(range(2, 11))
+    assert [m.version for m in home.bases() if home.has_base(m) and m.version < 8] == [2]
+    run.assert_exact(run.path, 5)
+    monkeypatch.setattr("pulse_p2p.store.retention.HOLD_S", 0)
+    hold(home, 3)
+    prune(home)
+    assert min(home.held()) >= 8
 
 
 def test_a_checkout_in_progress_survives_pruning(tmp_path):

@@ -6,6 +6,9 @@ the newest base is kept.
 
 One more base is kept for as long as a peer is downloading it. Otherwise a joiner whose link is
 slower than the run would see every base pruned before it had all of it.
+
+The versions that a gateway's checks still need are kept too, even beyond the budget. They take one
+more base at most, and only until those replies have been checked.
 """
 
 from typing import NamedTuple
@@ -21,10 +24,13 @@ class Keep(NamedTuple):
     items: set[bytes]
 
 
-def to_keep(inventory: Inventory, max_disk: int | None, in_demand: int | None) -> Keep | None:
+def to_keep(
+    inventory: Inventory, max_disk: int | None, in_demand: int | None, needed: int | None = None
+) -> Keep | None:
     """None while no base is held, as nothing can then be spared.
 
-    `in_demand` is the version of a base that a peer is downloading.
+    `in_demand` is the version of a base that a peer is downloading. `needed` is the oldest version
+    that a gateway may have to check.
     """
     ledger = inventory.ledger
     bases = [manifest for manifest in inventory.bases() if inventory.has_base(manifest)]
@@ -46,11 +52,20 @@ def to_keep(inventory: Inventory, max_disk: int | None, in_demand: int | None) -
         kept[:0] = wanted if _size_bytes(inventory, kept + wanted) <= room_bytes else []
     items = inventory.items_of(kept)
     items.update(item for manifest in stragglers for item in manifest.patch_items)
+    chain = [] if needed is None else _chain_from(inventory, bases, needed)
+    for at, manifest in enumerate(chain):
+        is_patched = at and inventory.has_patch(manifest)
+        items.update(manifest.patch_items if is_patched else manifest.items)
     # A span that ends after the head has only come before its manifest.
     spans = [span for span in inventory.spans.values() if span.version > kept[-1].version]
     spans += (span for manifest in kept for span in inventory.spans_to(manifest))
-    records = *kept, *stragglers, *spans, *(ledger.fork or ())
+    records = *kept, *stragglers, *chain, *spans, *(ledger.fork or ())
     return Keep({record.digest for record in records}, items)
+
+
+def _chain_from(inventory: Inventory, bases: list[Manifest], version: int) -> list[Manifest]:
+    """From the last base that `version` can be built on."""
+    return _from(inventory, next((m for m in bases[::-1] if m.version <= version), bases[0]))
 
 
 def _from(inventory: Inventory, base: Manifest) -> list[Manifest]:
