@@ -4,22 +4,29 @@ import base64
 import json
 import subprocess
 import sys
+from contextlib import suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 import trio
 from blake3 import blake3
+from libp2p.crypto import secp256k1
+from libp2p.peer.id import ID
 from msgspec.structs import replace
 
-from pulse_p2p.api.backend import Start
+from pulse_p2p.api.backend import Capacity, Start
 from pulse_p2p.api.files import SmallFiles
+from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.protocols.records.invite import Invite
 from pulse_p2p.protocols.records.signed import check_signature, parse
+from pulse_p2p.rollouts.core.messages import Ready, encode_message
 from pulse_p2p.rollouts.core.transcript import Transcript
 from pulse_p2p.rollouts.core.verdicts import Verdict
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.retention import prune
 from pulse_p2p.store.work import CONTRIBUTED
 from tests.commands import cli, refusal
 from tests.node.swarms import publish, start_member, until
@@ -64,6 +71,51 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_volunteer(swarm):
     await ann.stop()
     assert Home(ann.path).index.get(CONTRIBUTED).tokens == 12
     assert "1 replies and 12 tokens contributed" in cli("status", "--home", ann.path)
+
+
+async def test_a_volunteer_is_told_its_total_while_it_works_and_when_it_stops(
+    swarm, caplog, monkeypatch
+):
+    monkeypatch.setattr("pulse_p2p.rollouts.volunteer._SAVE_S", 0.05)
+    caplog.set_level("INFO", "pulse_p2p")
+    await swarm.open_gateway()
+    ann = await swarm.add("ann")
+    await swarm.ask()
+    await until(lambda: "1 replies and 6 tokens contributed so far" in caplog.text)
+    await swarm.ask()
+    await ann.stop()
+    assert "2 replies and 12 tokens contributed in all" in caplog.text
+
+
+async def test_the_home_keeps_the_versions_that_a_running_job_needs_for_its_check(swarm):
+    await swarm.open_gateway(verifier=verify, check=1, max_lag=0)
+    ann = await swarm.add("ann")
+    ann.backend.stops_at = 3
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(swarm.post)
+        await until(lambda: ann.backend.running)
+        await publish(swarm.run, 4, base_every=1)
+        assert 0 in Home(swarm.run.path).held()
+        nursery.cancel_scope.cancel()
+
+    def is_pruned():
+        with suppress(Unavailable):
+            prune(Home(swarm.run.path), wait=False)
+        return 0 not in Home(swarm.run.path).held()
+
+    await until(is_pruned)
+
+
+async def test_a_peer_whose_key_cannot_sign_a_receipt_gets_no_session(swarm):
+    await swarm.open_gateway()
+    peer = ID.from_pubkey(secp256k1.create_new_key_pair().public_key).to_base58()
+    frames = [encode_message(Ready(None, Capacity(1)))]
+
+    async def receive():
+        return frames.pop()
+
+    await swarm.gateway.backend.sessions.attend(SimpleNamespace(peer=peer, receive=receive))
+    assert frames and await swarm.volunteers() == {}
 
 
 async def test_a_stream_carries_on_elsewhere_and_a_whole_reply_starts_again(swarm):

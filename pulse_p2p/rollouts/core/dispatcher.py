@@ -26,6 +26,7 @@ from pulse_p2p.rollouts.core.intake import Intake
 from pulse_p2p.rollouts.core.job import Job
 from pulse_p2p.rollouts.core.messages import Declined, Done, Made, Ready
 from pulse_p2p.rollouts.core.policy import Policy, Run
+from pulse_p2p.rollouts.core.request import Request
 from pulse_p2p.rollouts.core.roster import NO_CAPACITY, Roster, Volunteer
 from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S
 from pulse_p2p.rollouts.core.transcript import run_label
@@ -34,6 +35,7 @@ from pulse_p2p.rollouts.core.verdicts import Verdict
 TICK_S = 0.25  # how often the driver sends a `Tick`
 CHECK_TRIES, _CHECK_AGAIN_S = 3, 2.0  # for a check that fails to run
 NAMING_S = 10.0  # for the publisher to accept a newcomer's named invite
+_MOST_NEEDED = 256  # versions, so that a job that never ends cannot fill the disk
 _SELECTS = "its rewards are too far above the other volunteers' to be chance"
 
 
@@ -47,7 +49,8 @@ class Dispatcher:
         dropped: Mapping[str, str] | None = None,
         proven: Iterable[str] = (),
     ) -> None:
-        self.roster, self.accusing = Roster(dropped or {}, proven), Accusing()
+        self.roster = Roster(dropped or {}, proven)
+        self.accusing = Accusing(self.roster)
         self._out: list[Action] = []
         self.board = Board(self.roster, self._out.append)
         self._intake = Intake(policy, rng, self.roster, self.board, self.accusing, self._out.append)
@@ -63,6 +66,13 @@ class Dispatcher:
     def waiting_count(self) -> int:
         return self._intake.waiting_count
 
+    @property
+    def oldest_needed(self) -> int:
+        """The oldest version that the check of an open job, or of the next one, may read."""
+        starts = [job.versions.start for job in self.board.jobs.values()]
+        head = self.run.head
+        return max(min([head - self._policy.max_lag, *starts]), head - _MOST_NEEDED, 0)
+
     def handle(self, event: Event, now: float) -> list[Action]:
         may_start = True
         match event:
@@ -77,6 +87,7 @@ class Dispatcher:
                 if volunteer := self.roster.present.get(event.volunteer):
                     self.roster.leave(volunteer)
                     self._take_jobs_back(volunteer, "left", now)
+                    self._settle(volunteer, now)
             case events.Checked():
                 if job := self.board.jobs.get(event.job):
                     self._checked(job, event.result, now)
@@ -105,7 +116,7 @@ class Dispatcher:
             self._intake.end(request, RunEnded(run.ending), now)
         for job in list(self.board.jobs.values()):
             if reason := job.follow(run):
-                self._intake.abandon(job, reason, now)
+                self._break_off(job, reason, now)
         for volunteer in self.roster.present.values():
             self._router.locate(volunteer, now)
             if has_new_guests:
@@ -143,9 +154,9 @@ class Dispatcher:
             self.roster.update(volunteer)
         elif isinstance(message, PulseError):
             self._drop(events.Drop(id_, describe(message)), now)
-        elif isinstance(message, Made | Done | Declined) and message.job in volunteer.jobs:
-            if not (job := self.board.jobs[message.job]).is_running:
-                return False
+        elif not (isinstance(message, Made | Done | Declined) and message.job in volunteer.jobs):
+            return False
+        elif (job := self.board.jobs[message.job]).is_running:
             try:
                 if isinstance(message, Made):
                     return self._made(job, message.data, now)
@@ -169,7 +180,7 @@ class Dispatcher:
                 self._review_bar(volunteer, now, at_once=True)
             if job.is_running and (reason := job.follow(self.run)):
                 volunteer.failed(now)
-                self._intake.abandon(job, reason, now)
+                self._break_off(job, reason, now)
             if not job.is_running:
                 return True
         if job.flows and job.is_confirmed and (delivery := job.deliver()):
@@ -179,28 +190,32 @@ class Dispatcher:
     def _done(self, job: Job, receipt: bytes, now: float) -> None:
         volunteer, job.receipt = job.volunteer, receipt
         job.check_receipt(receipt, run_label(self.run.id), volunteer.id)
-        volunteer.measure_pace(job.pace(now))
         self.board.stop(job, recalls=False)
         job.heard_at = now
         self._settle(volunteer, now)
 
     def _declined(self, job: Job, declined: Declined, now: float) -> None:
-        request, volunteer, reason = job.request, job.volunteer, printable(declined.reason)
+        request, volunteer = job.request, job.volunteer
+        cause, reason = declined.cause, printable(declined.reason)
         self.board.stop(job, recalls=False)
-        if declined.cause != "logits":
+        if cause == "volunteer" or (cause == "request" and volunteer not in request.refusals):
             volunteer.failed(now)
-        if declined.cause != "volunteer":
-            request.refused(volunteer, reason, declined.cause == "logits", now)
-        witnesses = sum(refusal.blames_logits for refusal in request.refusals.values())
-        if declined.cause == "logits" and (witnesses > 1 or not self._router.willing(request)):
+        if cause != "volunteer":
+            request.refused(volunteer, reason, cause == "logits", now)
+        if cause == "logits" and self._are_logits_to_blame(request):
             return self._intake.end(request, LogitsNotFinite(), now)
         self._rewards.given_up(request.id)
-        if declined.cause == "volunteer" or job.token_count:
+        if cause == "volunteer" or job.token_count:
             return self._break_off(job, f"{volunteer.id} gave up: {reason}", now)
         self.board.close(job)
-        return self._intake.backlog.add(
-            request
-        )  # saying no is free, so it is not one of its ten tries
+        return self._intake.backlog.add(request)  # this is not one of its ten tries
+
+    def _are_logits_to_blame(self, request: Request) -> bool:
+        """It takes the word of most volunteers, or of all who could ever do the request."""
+        witnesses = {
+            v.id: v.is_proven for v, each in request.refusals.items() if each.blames_logits
+        }
+        return self.roster.are_most(witnesses) or not self._router.candidates(request)
 
     # It is checked
 
@@ -208,10 +223,10 @@ class Dispatcher:
         """Ask for the checks of its finished jobs, and release those that wait for none."""
         is_blocked = False
         for job in self.board.of(volunteer, are_running=False):
-            job.needs_check |= job.is_due_check or volunteer.owes_check
+            job.needs_check |= job.is_due_check or volunteer.owes_check or self.accusing.is_stuck
             if not job.is_confirmed:
                 if now - job.heard_at >= LONE_STALL_S:
-                    self._intake.abandon(job, f"{volunteer.id} answered from another version", now)
+                    self._break_off(job, f"{volunteer.id} answered from another version", now)
             elif not (job.needs_check or is_blocked):
                 self._release(job, now, is_checked=False)
             elif job.needs_check and not job.is_being_checked and now >= job.retry_check_at:
@@ -222,16 +237,11 @@ class Dispatcher:
     def _checked(self, job: Job, result: Verdict | PulseError, now: float) -> None:
         request, volunteer, job.is_being_checked = job.request, job.volunteer, False
         if isinstance(result, PulseError):
-            self.accusing.did_not_run(job.id, describe(result))
-            job.failed_checks += 1
-            job.retry_check_at = now + _CHECK_AGAIN_S * job.failed_checks
-            if job.failed_checks == CHECK_TRIES:
-                self._intake.end(request, CheckFailed(self.accusing.trouble), now)
+            self._not_checked(job, result, now)
             return
         self.accusing.ran(now, has_passed=not (result.fault or result.doubt))
         if result.fault:
-            present = self.roster.present.values()
-            for id_ in self.accusing.accuse(volunteer, result.fault, present, now):
+            for id_ in self.accusing.accuse(volunteer, result.fault, now):
                 self._pardon(id_, now)
         if result.fault and not self.accusing.doubt:
             self._drop(events.Drop(volunteer.id, result.fault, job), now)
@@ -247,6 +257,21 @@ class Dispatcher:
             self._release(job, now, is_checked=True)
         self._settle(volunteer, now)
 
+    def _not_checked(self, job: Job, error: PulseError, now: float) -> None:
+        """The reply may have been built to break its check, so one other volunteer gets a try."""
+        request, volunteer = job.request, job.volunteer
+        self.accusing.did_not_run(job.id, volunteer, describe(error))
+        job.failed_checks += 1
+        job.retry_check_at = now + _CHECK_AGAIN_S * job.failed_checks
+        if job.failed_checks < CHECK_TRIES:
+            return None
+        has_others = any(v is not volunteer for v in self._router.candidates(request))
+        if self.accusing.is_stuck or request.failures or not has_others:
+            return self._intake.end(request, CheckFailed(self.accusing.trouble), now)
+        volunteer.failed(now)
+        self._rewards.given_up(request.id)
+        return self._intake.abandon(job, f"its check did not run: {describe(error)}", now)
+
     # The client gets it, or it goes elsewhere
 
     def _release(self, job: Job, now: float, *, is_checked: bool) -> None:
@@ -261,7 +286,7 @@ class Dispatcher:
         volunteer.is_proven |= not self._policy.check_share
         volunteer.succeeded()
         self.roster.update(volunteer)
-        self._router.answered(job)
+        self._router.answered(job, is_checked=is_checked)
         for other, refusal in request.refusals.items():  # the request could be done after all
             if other is not volunteer and (
                 refusal.version in job.named or not refusal.blames_logits
@@ -271,7 +296,7 @@ class Dispatcher:
 
     def _review_jobs(self, now: float) -> None:
         """Move the jobs that have stalled, or that an idle volunteer would finish far sooner."""
-        router, rival = self._router, self._router.quickest_idle(now)
+        router, idle = self._router, self._router.idle()
         for job in [job for job in self.board.jobs.values() if job.is_running]:
             volunteer = job.volunteer
             job.measure(now)
@@ -283,18 +308,20 @@ class Dispatcher:
                         volunteer.capacity = NO_CAPACITY
                     self._rewards.given_up(job.request.id)
                     self._break_off(job, f"{volunteer.id} stalled", now)
-            elif rival and router.is_outpaced(job, rival, now):
-                volunteer.tokens_per_s = min(job.pace(now), job.recent_pace or math.inf)
+            elif idle and router.is_outpaced(job, idle, now):
+                router.outpaced(job, now)
                 self._break_off(job, f"{volunteer.id} was too slow", now)
                 self._intake.dispatch(now)
-                rival = router.quickest_idle(now)
+                idle = router.idle()
 
     def _break_off(self, job: Job, reason: str, now: float) -> None:
-        """A stream's held tokens are checked even now, or hanging up would dodge every check."""
-        if job.is_due_check and job.token_count and job.request.is_streamed:
+        """A stream's held tokens are checked even now.
+
+        Otherwise a cheat could send junk on all its streams, and then break them all off.
+        """
+        is_held = job.request.is_streamed and job.is_due_check
+        if is_held and not (job.is_engine and job.volunteer.bar) and job.break_off(reason):
             self.board.stop(job)
-            job.failure = reason
-            self._settle(job.volunteer, now)
         else:
             self._intake.abandon(job, reason, now)
 
@@ -346,5 +373,4 @@ class Dispatcher:
         for job in self.board.of(volunteer, are_running=True):
             volunteer.failed(now)
             self._rewards.given_up(job.request.id)
-            end = self._abandon if volunteer.bar else self._break_off
-            end(job, f"{volunteer.id} {why}", now)
+            self._break_off(job, f"{volunteer.id} {why}", now)

@@ -105,9 +105,10 @@ class Intake:
     def dispatch(self, now: float) -> None:
         heads = list(map(_place, self.backlog.heads())) if self._roster.with_room else []
         heapq.heapify(heads)
+        choose = self.router.choose_for_probe if self._accusing.is_stuck else self.router.choose
         while heads and self._roster.with_room and self._accusing.may_start(now):
             request = self.requests[heapq.heappop(heads)[-1]]
-            if volunteer := self.router.choose(request, now):
+            if volunteer := choose(request, now):
                 if behind := self.backlog.behind(request):
                     heapq.heappush(heads, _place(behind))
                 self._start(request, volunteer, now)

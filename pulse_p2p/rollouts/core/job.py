@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 
@@ -14,6 +15,8 @@ from pulse_p2p.rollouts.core.transcript import Limits, Transcript, split_events
 
 _LEAST_PERIOD_S = 2.0  # a volunteer sends its tokens at least once a second
 _PERIOD_SHARE = 0.25  # of the job's time so far
+_OLDEST_CACHE = 32  # versions before a volunteer's, since a check must go back to them
+_MOST_AHEAD = 16  # versions that a volunteer may have before the gateway has heard of them
 
 
 class Job(Transcript):
@@ -21,14 +24,18 @@ class Job(Transcript):
         self, id_: int, request: Request, volunteer: Volunteer, run: Run, now: float
     ) -> None:
         self.id, self.request, self.volunteer = id_, request, volunteer
-        self.versions = request.versions(run)
-        asked = request.rest(self.versions.start)
+        self._first_version = run.head if volunteer.version is None else volunteer.version
+        allowed = request.versions(run)
+        oldest = max(allowed.start, run.oldest, self._first_version - _OLDEST_CACHE)
+        self.versions, asked = range(oldest, allowed.stop), request.rest(oldest)
         super().__init__(asked, msgspec.json.encode(asked), run.limits(volunteer.version))
+        self._first_limits = self.limits
         self.slots = len(self.open)  # that it still uses
         self.unread_tokens = request.prompt_tokens
         self.is_running = True
         self.receipt: bytes | None = None
         self.failure: str | None = None  # why a stream broke off, while its tokens await a check
+        self._kept_count: int | None = None  # of that stream's events
 
         self.is_due_check = False  # decided at the start, so that a stream can be held back
         self.needs_check = False  # decided once it has stopped
@@ -57,7 +64,7 @@ class Job(Transcript):
     @property
     def is_confirmed(self) -> bool:
         """A gateway on another machine may hear of a version after a volunteer has loaded it."""
-        return len(self._known) == len(self.named)
+        return bool(self.failure) or len(self._known) == len(self.named)
 
     def hear(self, data: bytes, now: float) -> bool:
         """Read more of the reply. Returns whether it has a `Start`."""
@@ -79,18 +86,47 @@ class Job(Transcript):
 
     def follow(self, run: Run) -> str | None:
         """Look up the versions that the reply names. Returns why it cannot count, if so."""
-        if self.asked.version is None and self.limits != run.limits():
-            self.limits = Limits()  # the volunteer may go on with a model of another size
-        for version, weights_id in self.named.items():
-            if version not in self.versions or version > run.head + 1:
-                return f"{self.volunteer.id} answered from another version"
-            if run.has((version, weights_id)):
-                self._known[version] = run.line[version]
-            elif version in self._known and version >= run.oldest:
+        if self.asked.version is None:
+            self.limits = self._limits_in(run)
+        for version, known in list(self._known.items()):
+            if version >= run.oldest and not run.has((version, known.weights_id)):
+                self._known = {v: each for v, each in self._known.items() if v < version}
                 return f"version {version} was revoked"
-            elif version not in self._known and version <= run.head:
+        for version, weights_id in self.named.items():
+            if version in self.versions and run.has((version, weights_id)):
+                self._known[version] = run.line[version]
+            elif not self._may_be_true(version, run):
                 return f"{self.volunteer.id} answered from another version"
         return None
+
+    def _may_be_true(self, version: int, run: Run) -> bool:
+        """A version that is not on the line may have been pruned, or be news to us."""
+        if known := self._known.get(version):
+            return known.weights_id == self.named[version]
+        return version in self.versions and run.head < version <= run.head + _MOST_AHEAD
+
+    def _limits_in(self, run: Run) -> Limits:
+        """The volunteer may go on with any later version, which may be a model of another size."""
+        later = range(self._first_version + 1, run.head + 1)
+        sizes = {self._first_limits, *map(run.limits, later)}
+        return Limits(max(each.vocab_size for each in sizes)) if len(sizes) > 1 else sizes.pop()
+
+    def break_off(self, reason: str) -> bool:
+        """Keep the reply up to the first version that the run lacks. Returns if any token is left.
+
+        That is as much as the client would have had by now, if the stream had flowed.
+        """
+        count, has_tokens, named = 0, False, {}
+        for event in self.events():
+            if isinstance(event, list):
+                has_tokens |= any(piece.tokens for piece in event)
+            elif (known := self._known.get(event.version)) and known.weights_id == event.weights_id:
+                named[event.version], self.version = event.weights_id, event.version
+            else:
+                break
+            count += 1
+        self.failure, self._kept_count, self.named = reason, count, named
+        return has_tokens
 
     def pace(self, now: float) -> float:
         """The tokens a second of each running choice so far, counting at least one."""
@@ -106,7 +142,7 @@ class Job(Transcript):
 
     def events(self) -> list[Event]:
         """All that the transcript has accepted. Another thread may call this once the job stops."""
-        return [event for event, _ in split_events(self.received)]
+        return [event for event, _ in islice(split_events(self.received), self._kept_count)]
 
     def deliver(self, *, is_checked: bool = False, is_whole: bool = False) -> list[Event]:
         """What the client does not have yet. The reply's end is kept back until it `is_whole`."""

@@ -6,7 +6,7 @@ but that probation.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cachetools import FIFOCache
@@ -18,6 +18,8 @@ FIRST_JOBS = 4  # a newcomer's jobs at once; the limit grows with each success
 MAX_REMEMBERED = 10_000  # volunteers that have left, and volunteers that were dropped
 NO_CAPACITY = Capacity(0)
 _FIRST_REST_S, _MAX_REST_S = 0.5, 60.0
+_ENOUGH = 5  # even of hundreds, so many volunteers are unlikely to lie at the same moment
+_UNCHECKED_GAIN = 2.0  # over its best checked pace, since junk takes no time to make
 _WEIGHT = 0.3  # of the newest measurement in an average
 
 
@@ -44,6 +46,7 @@ class Volunteer:
     owes_check: bool = False  # one of its replies was due a check, and did not get it
     replies: int = 0
     tokens_per_s: float = 0.0  # of one choice, with every delay counted in; 0 until measured
+    best_checked_per_s: float = 0.0
     load_s: float = 0.0  # from a version's publication until it serves that version
     rest_s: float = 0.0
     rests_until: float = -math.inf
@@ -62,8 +65,11 @@ class Volunteer:
             return "not ready"
         return "proven" if self.is_proven else "on probation"
 
-    def measure_pace(self, tokens_per_s: float) -> None:
-        self.tokens_per_s = averaged(self.tokens_per_s, tokens_per_s)
+    def measure_pace(self, tokens_per_s: float, *, is_checked: bool) -> None:
+        if is_checked:
+            self.best_checked_per_s = max(self.best_checked_per_s, tokens_per_s)
+        believed = min(tokens_per_s, _UNCHECKED_GAIN * self.best_checked_per_s or math.inf)
+        self.tokens_per_s = averaged(self.tokens_per_s, believed)
 
     def succeeded(self) -> None:
         grown = self.max_jobs + (self.max_jobs if self.is_proven else FIRST_JOBS)
@@ -79,12 +85,16 @@ class Volunteer:
         if now >= self.rests_until:
             self.rest_s = min(2 * self.rest_s or _FIRST_REST_S, _MAX_REST_S)
             self.rests_until = now + self.rest_s
-            self.max_jobs = max(min(self.max_jobs, self.slots) // 2, FIRST_JOBS)
+            self.max_jobs = max(min(self.max_jobs, self.slots or MAX_SLOTS) // 2, FIRST_JOBS)
 
 
 def averaged(average: float, newest: float) -> float:
     """An average of 0 means that there has been no measurement."""
     return average + _WEIGHT * (newest - average) if average else newest
+
+
+def _outweigh(count: int, others: int) -> bool:
+    return count >= _ENOUGH or (count >= 2 and count > others)
 
 
 class Roster:
@@ -113,6 +123,21 @@ class Roster:
         self.update(volunteer)
         if volunteer.replies or volunteer.jobs or volunteer.is_proven:
             self._absent[volunteer.id] = volunteer
+
+    def others(self, some: Container[str]) -> list[Volunteer]:
+        """The rest of those who may work."""
+        return [v for v in self.present.values() if v.id not in some and not v.bar]
+
+    def are_most(self, some: Mapping[str, bool], *, counts_newcomers: bool = True) -> bool:
+        """Whether these volunteers, each given with whether it is proven, speak for the swarm.
+
+        One stranger can be any number of newcomers, so they count only if nobody else is proven.
+        """
+        others = self.others(some)
+        proven_others = sum(v.is_proven for v in others)
+        if counts_newcomers and not proven_others and _outweigh(len(some), len(others)):
+            return True
+        return _outweigh(sum(some.values()), proven_others)
 
     def update(self, volunteer: Volunteer) -> None:
         """Call this whenever its room may have changed."""

@@ -11,7 +11,7 @@ of an episode go to one volunteer, which still has the earlier turns in its cach
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from cachetools import LRUCache
 
@@ -29,6 +29,7 @@ STALL_S = 10.0  # without a token; three times this for the first
 LONE_STALL_S = 120.0  # when there is no other volunteer to turn to
 _EARNED_SHARE = 0.1
 _SLOWEST_READ_PER_S = 20  # prompt tokens, for a large model on a CPU; reading holds up other jobs
+_MOST_UNREAD = 12_000  # tokens of a volunteer's prompts that excuse it, unless one job has more
 SLOW_FACTOR = 3.0  # a job moves if an idle volunteer would finish it this many times sooner
 _BUSY_SLOW_FACTOR = 30.0  # the same while requests keep coming, as that volunteer has other work
 _LEAST_GAIN_S = 1.0
@@ -70,11 +71,16 @@ class Router:
         request.last_turn = next((self._episodes[k] for k in keys if k in self._episodes), None)
         request.is_later_turn = request.last_turn is not None
 
-    def answered(self, job: Job) -> None:
+    def answered(self, job: Job, *, is_checked: bool) -> None:
         request = job.request
+        job.volunteer.measure_pace(job.pace(job.heard_at), is_checked=is_checked)
         self._choice_tokens = averaged(self._choice_tokens, job.token_count / request.choice_count)
         for key in [request.session] if request.session else _prefixes(request)[-1:]:
             self._episodes[key] = job.volunteer
+
+    def outpaced(self, job: Job, now: float) -> None:
+        pace = job.pace(now) * (1 if job.token_count else self._tokens(job.request))
+        job.volunteer.tokens_per_s = min(pace, job.recent_pace or math.inf)
 
     # Who can take a request
 
@@ -91,6 +97,11 @@ class Router:
     def willing(self, request: Request) -> list[Volunteer]:
         """Those who could take it, and have not refused it."""
         return [v for v in self.able(request) if v not in request.refusals]
+
+    def candidates(self, request: Request) -> list[Volunteer]:
+        """The same, with those who are still loading a version."""
+        refusers = {v.id for v in request.refusals}
+        return [v for v in self._roster.others(refusers) if not request.why_not(v)]
 
     def why_nobody(self, request: Request) -> str:
         present, versions = self._roster.present.values(), request.versions(self.run)
@@ -124,7 +135,7 @@ class Router:
             return None
         proven = [v for v in free if v.is_proven]
         if request.failures or len(request.refusals) > 1:  # it must not be let down again
-            if not proven and any(v.is_proven and not v.rest_s for v in self.willing(request)):
+            if not proven and self._expects_proven(request, now):
                 return None
         elif proven and self._trials >= 1 and (untried := list(self._untried(free, now))):
             self._trials += TRIAL_SHARE - 1
@@ -136,12 +147,28 @@ class Router:
                 return best
         return None
 
+    def choose_for_probe(self, request: Request, now: float) -> Volunteer | None:
+        """While no reply can pass, volunteers take turns, so that no cheat gets every chance."""
+        free = self._free(request, now)
+        return min(free, key=lambda v: (not v.is_proven, v.owes_check, v.assigned_at), default=None)
+
     def waits_for_last_turn(self, request: Request, now: float) -> bool:
         """Whether it still waits for the volunteer that has its episode's earlier turns."""
-        if not (last := request.last_turn) or now < last.rests_until:
+        if not (last := request.last_turn) or now < last.rests_until or last in request.refusals:
             return False
         wait_s = _TURN_WAIT_S + request.prompt_tokens / _USUAL_READ_PER_S
         return now - request.queued_at < wait_s and any(self.able(request, [last]))
+
+    def _expects_proven(self, request: Request, now: float) -> bool:
+        """Whether a reliable volunteer could take it once it has room, or the version."""
+        reliable = [v for v in self.candidates(request) if v.is_proven and not v.rest_s]
+        is_early = now - request.queued_at < self._policy.wait_s
+        is_coming = is_early and any(self._is_loading(request, v) for v in reliable)
+        return is_coming or any(self.able(request, reliable))
+
+    def _is_loading(self, request: Request, volunteer: Volunteer) -> bool:
+        wanted, version = request.versions(self.run).start, volunteer.version
+        return version is not None and wanted - 1 - self._policy.max_lag <= version < wanted
 
     def _free(self, request: Request, now: float) -> list[Volunteer]:
         """One that has refused a request is asked again later, but only if nobody else can be."""
@@ -161,9 +188,13 @@ class Router:
             if now - v.assigned_at > _STALE_S or not (v.is_proven or is_slow):
                 yield v
 
+    def _tokens(self, request: Request) -> float:
+        """That each of its choices is likely to have."""
+        return min(self._choice_tokens or _USUAL_TOKENS, request.asked.max_tokens or NEWEST)
+
     def _takes_s(self, request: Request, volunteer: Volunteer, slots: int) -> float:
-        tokens = min(self._choice_tokens or _USUAL_TOKENS, request.asked.max_tokens or NEWEST)
-        return tokens * max(request.choice_count / slots, 1) / (volunteer.tokens_per_s or 1.0)
+        waves = max(request.choice_count / slots, 1)
+        return self._tokens(request) * waves / (volunteer.tokens_per_s or 1.0)
 
     def _expected_s(self, request: Request, volunteer: Volunteer) -> float:
         """A larger batch slows each of its choices, and choices without a slot must wait."""
@@ -184,7 +215,7 @@ class Router:
                 continue
             if rival.version in versions:
                 loading_s = 0.0
-            elif versions.start - 1 - self._policy.max_lag <= rival.version < versions.start:
+            elif self._is_loading(request, rival):
                 loading_s = abs(rival.load_s - since_s)  # the later it is, the later we expect it
             else:
                 continue
@@ -204,31 +235,61 @@ class Router:
         """A job may be waiting for memory while others go on, or for an engine's update."""
         volunteer = job.volunteer
         allowed_s = _patience(job) * STALL_S * (1 if job.token_count else 3)
-        allowed_s += volunteer.unread_tokens / _SLOWEST_READ_PER_S + _earned_s(job)
+        allowed_s += _reading_s(job) + _earned_s(job)
         if now - volunteer.made_at < allowed_s or (volunteer.replies and not volunteer.serves):
             allowed_s += LONE_STALL_S
         return now - job.heard_at >= allowed_s
 
-    def is_outpaced(self, job: Job, rival: Volunteer, now: float) -> bool:
-        """A stream would carry on at the rival. Any other request would start again."""
-        request, volunteer, pace = job.request, job.volunteer, job.recent_pace
-        if not (pace and job.open) or volunteer.unread_tokens or rival is volunteer:
+    def is_outpaced(self, job: Job, idle: list[Volunteer], now: float) -> bool:
+        """Whether one of `idle`, which are in order of pace, would finish it far sooner."""
+        request, volunteer = job.request, job.volunteer
+        if not (pace := _judged_pace(job, now)):
             return False
-        made = sum(job.open.values()) / len(job.open)
-        left = min(request.asked.max_tokens or NEWEST, 2 * made + 1) - made  # it may be half done
-        left_s = left / pace * max(len(job.open) / max(volunteer.slots, 1), 1)
-        waves = max(request.choice_count / max(rival.slots - rival.used_slots, 1), 1)
-        rivals_s = (left if request.is_streamed else made + left) * waves / rival.tokens_per_s
-        limit_s = min(max(self._busy_s, SLOW_FACTOR * rivals_s), _BUSY_SLOW_FACTOR * rivals_s)
-        if left_s <= _patience(job) * max(limit_s, rivals_s + _LEAST_GAIN_S):
-            return False
-        return rival.has_room and rival not in request.refusals and any(self.able(request, [rival]))
+        pace /= max(len(job.open) / max(volunteer.slots, 1), 1)
+        return any(
+            self._would_overtake(rival, job, pace, now) and self.able(request, [rival])
+            for rival in takewhile(lambda v: v.tokens_per_s > SLOW_FACTOR * pace, idle)
+            if rival is not volunteer and rival.has_room and rival not in request.refusals
+        )
 
-    def quickest_idle(self, now: float) -> Volunteer | None:
-        recent = self.run.head - self._policy.max_lag
-        idle = (v for v in self._roster.with_room.values() if v.replies and now >= v.rests_until)
-        current = (v for v in idle if v.version is not None and v.version >= recent)
-        return max(current, key=lambda v: v.tokens_per_s, default=None)
+    def _would_overtake(self, rival: Volunteer, job: Job, pace: float, now: float) -> bool:
+        """A stream would carry on at the rival. Any other request would start again."""
+        request, slots = job.request, rival.slots - rival.used_slots
+        if job.token_count:
+            made = sum(job.open.values()) / len(job.open)
+            left = (
+                min(request.asked.max_tokens or NEWEST, 2 * made + 1) - made
+            )  # it may be half done
+            left_s, waves = left / pace, max(request.choice_count / slots, 1)
+            rivals_s = (left if request.is_streamed else made + left) * waves / rival.tokens_per_s
+        else:  # its first token may be as far off as it has been awaited
+            left_s, rivals_s = now - job.began_at, self._takes_s(request, rival, slots)
+        limit_s = min(max(self._busy_s, SLOW_FACTOR * rivals_s), _BUSY_SLOW_FACTOR * rivals_s)
+        return left_s > _patience(job) * max(limit_s, rivals_s + _LEAST_GAIN_S)
+
+    def idle(self) -> list[Volunteer]:
+        """Those with room whose last job went well, the quickest first."""
+        idle = (v for v in self._roster.with_room.values() if v.replies and not v.rest_s)
+        return sorted(idle, key=lambda v: -v.tokens_per_s)
+
+
+def _judged_pace(job: Job, now: float) -> float | None:
+    """None if it is too soon to tell. A request moves only once for want of a first token."""
+    request, age_s = job.request, now - job.began_at
+    if not job.open:
+        return None
+    if not job.token_count:
+        is_late = age_s >= STALL_S + request.prompt_tokens / _USUAL_READ_PER_S
+        return job.pace(now) if is_late and not request.failures else None
+    if job.volunteer.unread_tokens:  # which holds this job up, but does not excuse it for ever
+        return job.pace(now) if age_s >= _reading_s(job) else None
+    return job.recent_pace
+
+
+def _reading_s(job: Job) -> float:
+    """How long its volunteer may need for the prompts that it has yet to read."""
+    most = max(job.unread_tokens, _MOST_UNREAD)
+    return min(job.volunteer.unread_tokens, most) / _SLOWEST_READ_PER_S
 
 
 def _patience(job: Job) -> int:

@@ -80,11 +80,16 @@ class Session:
         return len(self._running)
 
     @property
+    def _has_jobs(self) -> bool:
+        """A large job may take many seconds to arrive, and the gateway counts them."""
+        return bool(self._running or self._arriving)
+
+    @property
     def deadline(self) -> float:
         """When the next `Tick` is due."""
         if self._is_sending:
             return math.inf
-        return min(self._replies_at(), self._speak_at if self._running else math.inf)
+        return min(self._replies_at(), self._speak_at if self._has_jobs else math.inf)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         """Raises `BadInput` if the gateway breaks the protocol."""
@@ -107,7 +112,7 @@ class Session:
                     if event.job in self._unsent:
                         self._due[event.job] = None
             case Assign():
-                if not self._running:
+                if not self._has_jobs:
                     self._speak_at = now + SPEAK_EVERY_S
                 self._down.spend(len(event.data), now)
                 actions += self._assigned(event)
@@ -175,7 +180,7 @@ class Session:
         capacity = self._conditions.capacity
         slots = min(capacity.slots, messages.MAX_SLOTS) if has_room else 0
         ready = Ready(self._conditions.served, replace(capacity, slots=slots))
-        if ready != self._said or (self._running and now >= self._speak_at):
+        if ready != self._said or (self._has_jobs and now >= self._speak_at):
             self._said = ready
             outgoing.insert(0, ready)
         return outgoing

@@ -24,7 +24,7 @@ from pulse_p2p.rollouts.gateway.checking import Checker
 from pulse_p2p.rollouts.gateway.routes import add_routes
 from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 from pulse_p2p.rollouts.gateway.tally import Tally
-from pulse_p2p.store import work
+from pulse_p2p.store import retention, work
 from pulse_p2p.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -103,6 +103,7 @@ class Gateway:
             nursery.start_soon(self._keep_current, node)
             if backend.checking:
                 nursery.start_soon(backend.checking.run)
+                nursery.start_soon(self._keep_holding, node)
             while True:
                 backend.look_at_run()
                 backend.handle(events.Tick())
@@ -128,6 +129,17 @@ class Gateway:
             if (trouble := self._trouble) and trouble != logged:
                 log.warning("%s", trouble)
             logged = trouble
+            await trio.sleep(TICK_S)
+
+    async def _keep_holding(self, node: NodeContext) -> None:
+        """Keeps the home from pruning the versions that checks still need."""
+        held, renew_at = None, 0.0
+        while True:
+            needed, now = self.backend.dispatcher.oldest_needed, trio.current_time()
+            if needed != held or now >= renew_at:
+                with suppress(PulseError):  # a full disk
+                    await trio.to_thread.run_sync(retention.hold, node.home, needed)
+                    held, renew_at = needed, now + retention.HOLD_S / 2
             await trio.sleep(TICK_S)
 
     @property

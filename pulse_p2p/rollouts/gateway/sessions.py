@@ -11,6 +11,7 @@ from pulse_p2p.net.link import Channel
 from pulse_p2p.net.rate import Throttle
 from pulse_p2p.net.tasks import background_tasks
 from pulse_p2p.node.roles import NodeContext
+from pulse_p2p.protocols.records.addresses import key_of_peer
 from pulse_p2p.rollouts.core import events, messages
 from pulse_p2p.rollouts.core.dispatcher import Dispatcher
 
@@ -18,6 +19,13 @@ _SEND_S = 60.0  # a volunteer that reads nothing for this long has gone
 _IDLE_BYTES_PER_S, _IDLE_BURST_BYTES = 32_000, 4 << 20  # of frames that do nothing for a reply
 _FRAME_BYTES = 256  # what a frame costs, beside its size
 _LONG_FRAME_BYTES = 1024
+
+
+def _is_node(peer: str) -> bool:
+    """libp2p has other kinds of key too, which cannot sign a receipt."""
+    with suppress(BadInput):
+        return bool(key_of_peer(peer))
+    return False
 
 
 class _Session:
@@ -40,6 +48,8 @@ class Sessions:
 
     async def attend(self, channel: Channel) -> None:
         """One volunteer's session. It ends any that the same volunteer had before."""
+        if not _is_node(channel.peer):
+            return
         self._part(channel.peer)
         self._sessions[channel.peer] = session = _Session()
         try:

@@ -3,7 +3,15 @@ from collections import Counter
 
 import pytest
 
-from pulse_p2p.api.backend import Capacity, LogitsNotFinite, Overloaded, RunEnded, Start
+from pulse_p2p.api.backend import (
+    Capacity,
+    LogitsNotFinite,
+    Overloaded,
+    Piece,
+    RunEnded,
+    Start,
+    Token,
+)
 from pulse_p2p.api.requests import PromptTooLong
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import GuestList, Invitee
@@ -13,7 +21,7 @@ from pulse_p2p.rollouts.core.dispatcher import TICK_S
 from pulse_p2p.rollouts.core.intake import MAX_FAILURES
 from pulse_p2p.rollouts.core.policy import Run, Version
 from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S, STALL_S
-from tests.rollouts.core.desk import RUN, Desk, Given, key_of, only, peer, run_of, served
+from tests.rollouts.core.desk import LIMITS, RUN, Desk, Given, key_of, only, peer, run_of, served
 
 
 def starts_in(actions):
@@ -46,6 +54,59 @@ def test_a_reply_may_go_on_with_a_version_that_the_gateway_has_not_heard_of_yet(
     desk(e.RunChanged(run_of(range(7))))
     starts = starts_in(desk.wait(TICK_S))
     assert [(start.version, start.step) for start in starts] == [(5, 50), (6, 60)]
+
+
+def test_a_job_outlasts_a_gateway_that_is_several_versions_behind_its_volunteer():
+    desk = Desk()
+    desk.offer("ann")
+    (job,) = desk.submit()
+    assert desk.make(job) == desk.begin(job, 9) == desk.sign(job) == []
+    desk(e.RunChanged(run_of(range(10))))
+    assert only(e.End, desk.wait(TICK_S)) == [e.End("1")]
+
+
+def test_a_job_may_build_only_on_versions_that_its_check_can_still_read():
+    desk = Desk(max_lag=1)
+    desk(e.RunChanged(run_of(range(3, 6))))
+    desk.offer("ann")
+    (job,) = desk.submit(min_version=0)
+    desk(e.RunChanged(run_of(range(3, 20))))
+    assert job.asked.min_version == desk.dispatcher.oldest_needed == 3
+    desk.finish(job)
+    assert desk.dispatcher.oldest_needed == 18
+
+
+def test_token_ids_are_still_validated_after_a_version_changes_the_context():
+    desk = Desk()
+    desk.offer("eve")
+    (job,) = desk.submit()
+    line = run_of(range(6)).line | {6: Version(served(6)[1], 60, LIMITS._replace(context=8192))}
+    desk(e.RunChanged(Run(RUN, line)))
+    desk.begin(job)
+    unknown = job.transcript.write([Piece(0, "", [Token(LIMITS.vocab_size)])])
+    assert only(e.Drop, desk.say("eve", m.Made(job.id, unknown)))
+
+
+def test_a_job_that_crosses_an_engines_update_costs_its_volunteer_little():
+    desk = Desk(proven=["ann"])
+    desk.offer("ann", slots=64)
+    (job,) = desk.submit()
+    desk.offer("ann", slots=0)
+    desk.decline(job, "volunteer")
+    desk.offer("ann", slots=64)
+    desk.wait(1)
+    assert all(desk.submit() for _ in range(31))
+
+
+def test_a_request_that_a_volunteer_keeps_declining_costs_it_no_other_work():
+    desk = Desk(proven=["ann"])
+    desk.offer("ann", slots=64)
+    desk.submit()
+    for pause_s in (1, 2, 4, 8):
+        desk.decline(only(Given, desk.actions)[-1])
+        desk.wait(pause_s)
+    desk.decline(only(Given, desk.actions)[-1])
+    assert all(desk.submit() for _ in range(32))
 
 
 def test_a_job_names_neither_the_client_nor_its_wish_for_a_check():

@@ -86,6 +86,15 @@ def test_one_jobs_end_does_not_hurry_the_others():
     assert session.take()[1:] == [m.Made(1, b"a"), m.Made(2, b"c"), m.Done(2, b"")]
 
 
+def test_it_speaks_while_a_large_job_is_still_arriving():
+    session = Link()
+    session.take()
+    for _ in range(10):
+        session(m.Assign(1, b"part", last=False))
+        session.wait(0.5)
+    assert session.take() == [m.Ready(SERVED, TWO)] * 5
+
+
 def test_work_obeys_the_slots_and_the_data_budget():
     session = Link()
     assert [session(m.Assign(job, b"")) for job in (1, 2, 3)] == [[Run(1, b"")], [Run(2, b"")], []]
