@@ -43,6 +43,7 @@ from pulse_p2p.api.requests import (
     Generation,
     PromptTooLong,
     Question,
+    SaidTooLong,
     Tokenize,
     TokenizerInfo,
     parse,
@@ -58,6 +59,7 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no
 _SESSION_HEADERS = "x-session-id", "x-smg-routing-key"  # as the engines' routers name them
 _CODES: dict[type, str] = {
     PromptTooLong: "context_length_exceeded",
+    SaidTooLong: "said_too_long",
     LogitsNotFinite: "logits_not_finite",
     CheckFailed: "check_failed",
     RunEnded: "run_ended",

@@ -15,7 +15,7 @@ from pulse_p2p.api.structured import (
     StructuredOutputs,
     forced_calls,
 )
-from pulse_p2p.errors import BadInput
+from pulse_p2p.errors import BadInput, Unavailable
 
 MAX_CHOICES = 128  # prompts times n
 MAX_TOP_LOGPROBS = 20
@@ -69,6 +69,10 @@ class PromptTooLong(BadField):
             f"contains at least {token_count} input tokens, which leaves no room for a reply. "
             "Please reduce the length of the input prompt.",
         )
+
+
+class SaidTooLong(Unavailable):
+    """Volunteers say that a prompt is too long, and their gateway cannot count. It is no 400."""
 
 
 class _Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

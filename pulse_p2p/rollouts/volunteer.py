@@ -22,6 +22,7 @@ from pulse_p2p.api.backend import (
     Start,
     VolunteerBackend,
 )
+from pulse_p2p.api.requests import PromptTooLong
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe, printable
 from pulse_p2p.net.link import Channel
 from pulse_p2p.net.meter import HEADER_BYTES, PAYLOAD_BYTES, Meter
@@ -270,4 +271,6 @@ class _Connection:
 def _cause_of(error: Exception) -> messages.Cause:
     if isinstance(error, LogitsNotFinite):
         return "logits"
+    if isinstance(error, PromptTooLong):
+        return "length"
     return "request" if isinstance(error, BadInput) else "volunteer"

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Capacity, Start
 from pulse_p2p.api.files import SmallFiles
+from pulse_p2p.api.requests import PromptTooLong
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.addresses import key_of_peer
@@ -65,7 +66,7 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_volunteer(swarm):
     assert ann.backend.jobs[0].user == ""
 
     assert swarm.invite.run not in base64.b64decode(reply["receipt"])
-    assert (await swarm.post("/../pause")).status_code == 404
+    assert (await swarm.post("/../collective_rpc")).status_code == 404
     assert "1 replies and 12 tokens contributed" in ann.role._section().text
     assert "work" in status.sections(ann.path)
     await ann.stop()
@@ -104,6 +105,19 @@ async def test_the_home_keeps_the_versions_that_a_running_job_needs_for_its_chec
         return 0 not in Home(swarm.run.path).held()
 
     await until(is_pruned)
+
+
+async def test_a_gateway_that_cannot_tokenize_passes_on_that_a_prompt_is_too_long(swarm):
+    def refuse(_):
+        raise PromptTooLong(5000, 4096)
+
+    await swarm.open_gateway(max_wait_s=0.3)
+    swarm.gateway.backend.versions._can_tokenize = False
+    ann = await swarm.add("ann")
+    await swarm.ask()
+    ann.backend.edit = refuse
+    reply = await swarm.post(prompt="a long text")
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "said_too_long")
 
 
 async def test_a_peer_whose_key_cannot_sign_a_receipt_gets_no_session(swarm):

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, Self
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.rollouts.client.connection import Overlong
+from pulse_p2p.rollouts.client.connection import Overlong, SaidOverlong
 from pulse_p2p.rollouts.client.groups import Group
 from pulse_p2p.rollouts.client.pace import Pace
 from pulse_p2p.rollouts.client.tally import Loss, Provenance, Tally
@@ -156,8 +156,9 @@ class Batches:
 
     def _skip(self, error: Overlong) -> None:
         self._source.tally.lost("overlong_prompts")
-        self._overlong_count += 1
-        if self._overlong_count == 1:
+        is_certain = not isinstance(error, SaidOverlong)  # a volunteer's word must not end training
+        self._overlong_count += is_certain
+        if self._overlong_count == 1 or not is_certain:
             log.warning("a prompt was skipped: %s", error)
         elif are_all_overlong(self._overlong_count, len(self._running)):
             raise BadInput(f"{self._overlong_count} prompts in a row were too long: {error}")

@@ -47,6 +47,10 @@ class Overlong(BadInput):
     """A prompt leaves no room for a reply in the model's context. Other prompts are unaffected."""
 
 
+class SaidOverlong(Overlong):
+    """The same, but only on the volunteers' word, since the gateway cannot count the tokens."""
+
+
 class _Trouble(Exception):
     """An attempt failed for a reason that may pass."""
 
@@ -217,6 +221,8 @@ class Connection:
         reason = printable(error.message[:1000])
         if status == 413 or (status == 400 and error.code == "context_length_exceeded"):
             return Overlong(reason)
+        if error.code == "said_too_long":
+            return SaidOverlong(reason)
         if status in (400, 401):
             return BadInput(f"the gateway refused a request: {reason}")
         if error.code in ("check_failed", "logits_not_finite"):

@@ -197,11 +197,13 @@ class Dispatcher:
     def _declined(self, job: Job, declined: Declined, now: float) -> None:
         request, volunteer = job.request, job.volunteer
         cause, reason = declined.cause, printable(declined.reason)
+        if cause == "length" and request.is_known_to_fit:
+            cause = "request"
         self.board.stop(job, recalls=False)
         if cause == "volunteer" or (cause == "request" and volunteer not in request.refusals):
             volunteer.failed(now)
         if cause != "volunteer":
-            request.refused(volunteer, reason, cause == "logits", now)
+            request.refused(volunteer, reason, cause, now)
         if cause == "logits" and self._are_logits_to_blame(request):
             return self._intake.end(request, LogitsNotFinite(), now)
         self._rewards.given_up(request.id)
@@ -213,7 +215,7 @@ class Dispatcher:
     def _are_logits_to_blame(self, request: Request) -> bool:
         """It takes the word of most volunteers, or of all who could ever do the request."""
         witnesses = {
-            v.id: v.is_proven for v, each in request.refusals.items() if each.blames_logits
+            v.id: v.is_proven for v, each in request.refusals.items() if each.cause == "logits"
         }
         return self.roster.are_most(witnesses) or not self._router.candidates(request)
 
@@ -289,7 +291,7 @@ class Dispatcher:
         self._router.answered(job, is_checked=is_checked)
         for other, refusal in request.refusals.items():  # the request could be done after all
             if other is not volunteer and (
-                refusal.version in job.named or not refusal.blames_logits
+                refusal.version in job.named or refusal.cause != "logits"
             ):
                 self._demote(other, now)
         return self._intake.end(request, None, now)

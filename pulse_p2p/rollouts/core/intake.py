@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from pulse_p2p.api.backend import Overloaded, RunEnded
-from pulse_p2p.api.requests import BadField
+from pulse_p2p.api.requests import BadField, SaidTooLong
 from pulse_p2p.errors import BadInput, PulseError, Unavailable
 from pulse_p2p.rollouts.core import events, messages
 from pulse_p2p.rollouts.core.accusing import Accusing
@@ -76,8 +76,7 @@ class Intake:
                 if is_hopeful:
                     request.hopeful_at = now
                 elif now - request.hopeful_at >= self._policy.wait_s:
-                    trouble = self._accusing.is_stuck and self._accusing.trouble
-                    self.end(request, Unavailable(trouble or self.router.why_nobody(head)), now)
+                    self.end(request, self._why_hopeless(head), now)
                     continue
                 if now - request.queued_at >= MAX_QUEUED_S:
                     error = Unavailable(f"no volunteer had room within {MAX_QUEUED_S:g} s")
@@ -86,6 +85,12 @@ class Intake:
                     self.backlog.remove(request)
                     request.last_turn = None
                     self.backlog.add(request)
+
+    def _why_hopeless(self, request: Request) -> Unavailable:
+        if self._accusing.is_stuck:
+            return Unavailable(self._accusing.trouble)
+        is_long = any(v.is_proven and r.cause == "length" for v, r in request.refusals.items())
+        return (SaidTooLong if is_long else Unavailable)(self.router.why_nobody(request))
 
     def end(self, request: Request, error: PulseError | None, now: float) -> None:
         self.forget(request, now)

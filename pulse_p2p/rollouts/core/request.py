@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pulse_p2p.api.backend import Piece
 from pulse_p2p.api.requests import Chat, Generation
 from pulse_p2p.common.formats import digest_of
+from pulse_p2p.rollouts.core.messages import Cause
 from pulse_p2p.rollouts.core.policy import Policy, Run
 from pulse_p2p.rollouts.core.roster import Volunteer
 from pulse_p2p.rollouts.core.transcript import prompt_ids, scores_prompts
@@ -24,7 +25,7 @@ _numbers = itertools.count()
 class Refusal(NamedTuple):
     reason: str
     version: int | None  # that the volunteer served
-    blames_logits: bool
+    cause: Cause
     lasts_s: float
     until: float  # when it may be asked again
 
@@ -47,8 +48,9 @@ class Request:
         lengths = [len(ids or ()) for ids in self.prompts]
         self.prompt_tokens = sum(lengths)
         longest = max(lengths) + (NEWEST if asked.max_tokens is None else asked.max_tokens)
-        # The most tokens that a prompt and its choice can come to.
-        self.context = min(longest, run.limits(asked.version).context or NEWEST)
+        context = run.limits(asked.version).context
+        self.is_known_to_fit = bool(context) and None not in self.prompts
+        self.context = min(longest, context or NEWEST)  # the most that a prompt and choice come to
         # The ids of each choice that a stream's client has, or None once the choice has ended.
         self._sent: list[list[int] | None] = [[] for _ in range(asked.n * len(lengths))]
         self.choice_count = len(self._sent)
@@ -81,12 +83,10 @@ class Request:
             return f"holds only {context:,} tokens, so lower max_tokens"
         return None
 
-    def refused(self, volunteer: Volunteer, reason: str, blames_logits: bool, now: float) -> None:
+    def refused(self, volunteer: Volunteer, reason: str, cause: Cause, now: float) -> None:
         earlier = self.refusals.get(volunteer)
         lasts_s = 2 * earlier.lasts_s if earlier else _FIRST_REFUSAL_S
-        self.refusals[volunteer] = Refusal(
-            reason, volunteer.version, blames_logits, lasts_s, now + lasts_s
-        )
+        self.refusals[volunteer] = Refusal(reason, volunteer.version, cause, lasts_s, now + lasts_s)
 
     def rest(self, min_version: int) -> Generation:
         """Asks for what the client does not have yet."""

@@ -124,6 +124,15 @@ def test_an_endless_supply_of_long_prompts_is_an_error(rollouts, monkeypatch):
         next(rollouts.batches(repeat(TOO_LONG), 1))
 
 
+def test_prompts_that_only_volunteers_call_too_long_are_skipped_and_never_end_training(
+    gateway, rollouts, monkeypatch
+):
+    monkeypatch.setattr("pulse_p2p.rollouts.client.batches.are_all_overlong", lambda *_: True)
+    gateway.faults = [refusal(503, "a volunteer declined it", "said_too_long")] * 3
+    assert len(list(rollouts.groups([[n] for n in range(5)]))) == 2
+    assert len(gateway.requests) == 5 and rollouts.stats()["pulse/overlong_prompts"] == 3
+
+
 def test_long_prompts_that_are_refused_before_any_reply_comes_are_no_error(
     gateway, rollouts, monkeypatch
 ):

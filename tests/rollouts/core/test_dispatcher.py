@@ -12,7 +12,7 @@ from pulse_p2p.api.backend import (
     Start,
     Token,
 )
-from pulse_p2p.api.requests import PromptTooLong
+from pulse_p2p.api.requests import PromptTooLong, SaidTooLong
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import GuestList, Invitee
 from pulse_p2p.rollouts.core import events as e
@@ -282,6 +282,20 @@ def test_a_request_that_all_decline_blames_neither_the_client_nor_them():
     assert type(ends[0].error) is Unavailable and "no, thanks" in str(ends[0].error)
     assert desk.now < 10 and len(only(Given, desk.actions)) < 10
     assert desk.volunteer("ann").is_proven and desk.volunteer("bob").is_proven
+
+
+@pytest.mark.parametrize(
+    ("prompt", "proven", "kind"),
+    [("text", ["ann"], SaidTooLong), ("text", [], Unavailable), ([1], ["ann"], Unavailable)],
+)
+def test_only_a_proven_volunteer_may_call_a_prompt_too_long_and_only_if_we_cannot_count(
+    prompt, proven, kind
+):
+    desk = Desk(proven=proven, wait_s=0.5)
+    desk.offer("ann")
+    desk.decline(*desk.submit(prompt=prompt), "length")
+    assert type(desk.wait(0.75)[-1].error) is kind
+    assert bool(desk.volunteer("ann").rest_s) == (prompt != "text")
 
 
 def test_logits_that_are_not_finite_fail_a_request_at_once_on_a_second_opinion():

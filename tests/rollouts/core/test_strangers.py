@@ -125,6 +125,7 @@ def test_instant_junk_does_not_make_honest_volunteers_look_slow(verdict):
     desk.offer("ann")
     (job,) = desk.submit()
     desk.offer("eve")
+    assert job.name == "ann"
     assert not only(m.Recall, desk.wait(20, lambda: desk.make(job, 2)))
 
 
