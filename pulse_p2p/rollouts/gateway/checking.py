@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_JOBS, _BATCH_TOKENS = 32, 1 << 17  # every reply of a batch waits for its last
 _LOAD_AGAIN_S = 10.0
-_in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+_in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # type: ignore[call-arg]
 
 
 class Checker(Protocol):
