@@ -1,7 +1,8 @@
 """python -m sim.lab.household: what a node's uploads do to the others in its home.
 
-The publisher's host is the home, and its peers are on fast lines. It pings an idle server all the
-time. It uploads a base and then patches, and during the last one a plain TCP flow competes with it.
+The home has a 10 Mb/s uplink with a deep buffer, and pings an idle server all the time. Its node
+uploads a base and then patches, and during the last one a plain TCP flow competes with it. That
+node is the publisher, which never runs out of things to send, or one of the volunteers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
 
 from pulse_p2p.cli.output import print_table
 
@@ -21,6 +25,7 @@ from .stopwatch import Delivery
 
 _KEYS = {"tcp": "cubic", "nodes": 4, "rtt": "40 ms", "buffer": "500 ms", "publisher.up": "10 Mb/s"}
 _KEYS |= {"base": "8 MB", "patch": "8 MB", "versions": 3}
+_VOLUNTEER_KEYS = {"publisher.up": "15 Mb/s", "lines": [{"up": "10 Mb/s", "down": "100 Mb/s"}]}
 _FLOW_AFTER_S, _FLOW_S = 1.0, 10.0  # it comes second, which is the harder case for it
 _PAYLOAD_SHARE = 1448 / 1514  # of a line's rate, after headers
 
@@ -28,17 +33,22 @@ app = command.new_app()
 
 
 @app.command()
-def household(changes: command.Changes = None, libtorrent: command.Libtorrent = False) -> None:
+def household(
+    changes: command.Changes = None,
+    libtorrent: command.Libtorrent = False,
+    volunteer: Annotated[bool, typer.Option(help="The home's node is a volunteer.")] = False,
+) -> None:
     """Measure a ping's rise, and a competing flow's share of the line, while a node uploads."""
-    scenario = load_with("lab-wan", changes, _KEYS)
+    scenario = load_with("lab-wan", changes, _KEYS | (_VOLUNTEER_KEYS if volunteer else {}))
     check_scenario(scenario)
     check_machine(scenario, libtorrent=libtorrent)
     with TemporaryDirectory(prefix="pulse-lab-") as folder, ExitStack() as cleanup:
         setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=2)
         network = Network(setup, cleanup)
-        server = network.add_server(253, setup.publisher.member.region)
-        ping = network.start(setup.publisher, "probe", server.ip)
-        flow = PlainFlow(network, setup.publisher, server)
+        home = setup.nodes[0] if volunteer else setup.publisher
+        server = network.add_server(253, home.member.region)
+        ping = network.start(home, "probe", server.ip)
+        flow = PlainFlow(network, home, server)
 
         def on_start(version: int) -> None:
             if version == scenario.versions:
@@ -49,11 +59,11 @@ def household(changes: command.Changes = None, libtorrent: command.Libtorrent = 
             if alone:
                 yield f"{name}, patches", *_figures(ping, alone), ""
             rate = flow.bytes_per_s(flow.starts_at, min(flow.ends_at, shared.ended_at))
-            share = rate / _PAYLOAD_SHARE / setup.publisher.member.up_bytes_per_s
+            share = rate / _PAYLOAD_SHARE / home.member.up_bytes_per_s
             yield f"{name}, beside a flow", f"{max(shared.held_s):.2f} s", "", "", f"{share:.0%}"
 
         ours = pulse.deliver(setup, network, base_bytes=int(scenario.base or 0), on_start=on_start)
-        table = [("pulse-p2p, a base", *_figures(ping, [ours.join]), "")]
+        table: list[tuple[str, ...]] = [("pulse-p2p, a base", *_figures(ping, [ours.join]), "")]
         table += rows("pulse-p2p", ours.deliveries)
         if libtorrent:
             table += rows(
