@@ -80,6 +80,13 @@ class NodeOptions:
     upload: Annotated[
         bool | None, typer.Option("--upload/--no-upload", help="Give chunks to peers. Remembered.")
     ] = None
+    yields: Annotated[
+        bool | None,
+        typer.Option(
+            "--yield/--no-yield",
+            help="Slow uploads when they would delay other traffic. Remembered.",
+        ),
+    ] = None
     max_disk: MaxDiskOption = None
     keep_all: KeepAllOption = None
     name: Annotated[str | None, option("NAME", "What the publisher sees. Remembered.")] = None

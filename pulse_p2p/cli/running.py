@@ -107,7 +107,9 @@ def _settings(options: NodeOptions, bootstrap: bool) -> Settings:
         ]
         if text is not None
     }
-    choices = {name: getattr(options, name) for name in ("upload", "report", "name", "origin")}
+    choices = {
+        name: getattr(options, name) for name in ("upload", "yields", "report", "name", "origin")
+    }
     limits |= {field: value for field, value in choices.items() if value is not None}
     changes = [REMEMBERED[field](value) for field, value in limits.items()]
     return Settings(

@@ -62,7 +62,8 @@ class Bundle:
                 async for lane in self._to_serve:
                     nursery.start_soon(self._attend, lane, read)
         finally:
-            self._is_served = False
+            self._on_change, self._is_served = lambda _: None, False  # lets go of the link
+            self._clear.clear()
             while self.lanes:
                 self.lanes.pop().connection.close()
 

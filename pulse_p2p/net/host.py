@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 
+from pulse_p2p.common.sockets import allow_many_sockets
 from pulse_p2p.errors import BadInput, PulseError, Unavailable
 from pulse_p2p.net import tcp
 from pulse_p2p.net.admission import MAX_INBOUND, MAX_INBOUND_OF_RELAY
@@ -281,6 +282,7 @@ async def open_host(
     identity = Identity(identity_seed, secret)
     announced = [_parse_announced(text) for text in announce]
     tcp.check_congestion()
+    allow_many_sockets()  # macOS starts a process with 256, which links and lanes could use up
     if max_inbound is None:
         max_inbound = MAX_INBOUND_OF_RELAY if relay else MAX_INBOUND
     with ExitStack() as cleanup:

@@ -46,7 +46,7 @@ async def dial(address: Address, told_by_ip: str | None, meters: Meters) -> tcp.
 
     async def through_proxy() -> tcp.TcpPipe:
         pipe = await _tunnel(url, host, address.port, meters)
-        pipe.ip, pipe.port = ip, address.port
+        pipe.ip, pipe.port, pipe.is_proxied = ip, address.port, True
         return pipe
 
     ways = [

@@ -43,6 +43,7 @@ class TcpPipe:
     def __init__(self, sock: socket.socket, ip: str, port: int, meters: Meters) -> None:
         self.ip = ip
         self.port = port
+        self.is_proxied = False
         self._socket = sock
         self._unsent = bytearray()
         self._closed = False
@@ -73,7 +74,8 @@ class TcpPipe:
 
     @property
     def flow(self) -> FlowState | None:
-        return flow_state(self._socket)
+        """None through a proxy, since the kernel sees only the way to that."""
+        return None if self.is_proxied else flow_state(self._socket)
 
     @property
     def congestion(self) -> str | None:

@@ -131,6 +131,7 @@ class Node:
             port=self.port,
             bootstrap=settings.bootstrap,
             upload=settings.upload,
+            yields=settings.yields,
             max_up_bytes_per_s=settings.max_up_bytes_per_s,
             max_down_bytes_per_s=settings.max_down_bytes_per_s,
             every=settings.every,

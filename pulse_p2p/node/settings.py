@@ -19,6 +19,7 @@ REMEMBERED: dict[str, state.Key[Any]] = {
     "max_down_bytes_per_s": state.MAX_DOWN,
     "monthly_bytes": state.MONTHLY_DATA,
     "upload": state.UPLOAD,
+    "yields": state.YIELDS,
     "report": state.REPORT,
     "name": state.NAME,
     "origin": state.USE_ORIGIN,
@@ -40,6 +41,7 @@ class Settings:
     have: Path | None = None  # a checkpoint whose blocks need not be fetched
     every: int | None = None  # follow every Nth version; None lets the node choose
     upload: bool = True
+    yields: bool = True  # keep the router's queue short, and give way to other traffic
     max_up_bytes_per_s: float | None = None
     max_down_bytes_per_s: float | None = None
     monthly_bytes: int | None = None  # up and down together

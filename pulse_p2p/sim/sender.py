@@ -119,4 +119,4 @@ def _state(flow: Flow) -> FlowState:
     window = flow.window
     unsent_bytes = max(flow.unsent_bytes - max(flow.window_bytes - flow.flying_bytes, 0), 0)
     window_bytes = max(window.packets, window.threshold) * MSS_BYTES
-    return FlowState(flow.rtt_s, window_bytes, unsent_bytes, flow.lost_packets)
+    return FlowState(flow.rtt_s, window_bytes, unsent_bytes, flow.lost_packets, flow.min_rtt_s)

@@ -61,6 +61,7 @@ MAX_UP = Key[float | None]("max_up", float | None, None)  # bytes a second
 MAX_DOWN = Key[float | None]("max_down", float | None, None)
 MONTHLY_DATA = Key[int | None]("monthly_data", int | None, None)  # bytes, up and down together
 UPLOAD = Key("upload", bool, True)
+YIELDS = Key("yields", bool, True)
 REPORT = Key("report", bool, True)
 USE_ORIGIN = Key[bool | None]("use_origin", bool | None, None)
 NAME = Key("name", str, "")

@@ -120,7 +120,7 @@ async def test_the_kernel_tells_of_data_that_waits_in_a_socket():
             for _ in range(1000):
                 sock.send(bytes(1 << 20))
         assert (idle.unsent_bytes, idle.is_cut_by_loss) == (0, False)
-        assert 0 <= idle.rtt_s < 1 and tcp_info.flow_state(sock).unsent_bytes > 0
+        assert 0 <= idle.min_rtt_s <= idle.rtt_s < 1 and tcp_info.flow_state(sock).unsent_bytes > 0
     assert tcp_info.flow_state(sock) is None
 
 
@@ -131,4 +131,4 @@ def test_macos_tells_the_same_in_its_own_layout():
     info = struct.pack(
         "=4B13I3Q", 4, 6, 6, 0, *fields, last_rtt, rtt_ms, variance, fast_open, 9, 9, resent
     )
-    assert tcp_info.from_macos(info) == FlowState(0.105, 17_000, 3000, 2)
+    assert tcp_info.from_macos(info) == FlowState(0.105, 17_000, 3000, 2, 0.105)

@@ -75,6 +75,14 @@ def test_a_line_that_we_cannot_fill_is_never_limited_though_some_pings_are_late(
     assert line.governor.bytes_per_s == math.inf
 
 
+@pytest.mark.parametrize("mean_s", [0.01, 0.04])
+def test_jitter_does_not_starve_it(mean_s):
+    rng = random.Random(0)
+    line = Line(20 * MBPS, noise=lambda: rng.expovariate(1 / mean_s))
+    line.run(5)
+    assert line.run(30)[0] > 0.8
+
+
 def test_it_yields_to_other_traffic_but_keeps_a_share_and_then_comes_back():
     line = Line(10 * MBPS)
     line.run(6)

@@ -24,6 +24,7 @@ class Config:
     port: int | None = None  # where we listen
     bootstrap: bool = False  # introduce and relay for any run
     upload: bool = True
+    yields: bool = True  # or the governor is told of no queue, and sets no limit
     max_up_bytes_per_s: float | None = None
     max_down_bytes_per_s: float | None = None
     every: int | None = None  # follow every Nth version; None lets the node choose

@@ -12,7 +12,7 @@ from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.events import LanesChanged, PartSent, SetLanes
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.messages.link import WantLanes
-from pulse_p2p.protocols.policy.flows import MAX_LANES, lanes_for
+from pulse_p2p.protocols.policy.flows import MAX_LANES, FlowState, lanes_for
 from pulse_p2p.protocols.policy.governor import Governor
 from pulse_p2p.protocols.scheduler.limits import NEAR_S
 
@@ -28,9 +28,10 @@ _FIRST_RETRY_S, _MAX_RETRY_S = 2.0, 900.0
 @dataclass(slots=True)
 class _Link:
     peer: Peer
+    rtt_s: float
     count: int = 0
     resent_packets: int = 0  # on its own connection
-    is_lossy: bool = False  # the last of those was lost with no long queue on the path
+    lossy_from: float = math.inf
     asked: int = 0  # by us, as a sender
     asked_at: float = -math.inf
     # The rest is kept by the end that dialled.
@@ -39,6 +40,22 @@ class _Link:
     errand: SetLanes | None = None
     retry_at: float = -math.inf
     retry_s: float = _FIRST_RETRY_S
+
+    def note_losses(self, flow: FlowState, now: float) -> bool:
+        """Whether its last loss was a real one, with no long queue on the path.
+
+        TCP also resends packets that were only late, and learns that a round trip afterwards.
+        """
+        if flow.resent_packets != self.resent_packets:
+            has_risen, self.resent_packets = (
+                flow.resent_packets > self.resent_packets,
+                flow.resent_packets,
+            )
+            is_random = has_risen and flow.rtt_s < self.rtt_s + _FULL_QUEUE_S
+            self.lossy_from = (
+                min(self.lossy_from, now + 1.5 * flow.rtt_s) if is_random else math.inf
+            )
+        return now >= self.lossy_from
 
 
 class Lanes:
@@ -52,7 +69,7 @@ class Lanes:
 
     def joined(self, peer: Peer) -> None:
         if not peer.relayed:
-            self._links[peer.id] = _Link(peer)
+            self._links[peer.id] = _Link(peer, peer.rtt_s)
 
     def left(self, peer: Peer) -> None:
         if (link := self._links.pop(peer.id, None)) and link.wanted:
@@ -60,12 +77,11 @@ class Lanes:
 
     def part_sent(self, part: PartSent) -> None:
         flow, link, now = part.flow, self._links.get(part.peer), self._context.now
-        if not (flow and link and link.peer.rtt_s >= NEAR_S):
+        if not (flow and link):
             return
-        if not part.is_on_lane and flow.resent_packets > link.resent_packets:
-            link.resent_packets = flow.resent_packets
-            link.is_lossy = flow.rtt_s < link.peer.rtt_s + _FULL_QUEUE_S
-        if not (flow.is_cut_by_loss and (link.is_lossy or part.is_on_lane)):
+        link.rtt_s = min(link.rtt_s, flow.min_rtt_s)
+        is_lossy = part.is_on_lane or link.note_losses(flow, now)
+        if not (is_lossy and flow.is_cut_by_loss and link.rtt_s >= NEAR_S):
             return
         has_room = not (self._governor.has_queue or self._governor.is_limiting(now))
         count = max(lanes_for(flow), link.count) if flow.unsent_bytes and has_room else link.count

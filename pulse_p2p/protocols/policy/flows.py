@@ -20,7 +20,8 @@ class FlowState(NamedTuple):
     rtt_s: float  # smoothed; it counts the queues on the way there and back, but no resending
     window_bytes: float  # the larger of the congestion window and the slow-start threshold
     unsent_bytes: int  # that the kernel holds, and has not yet sent
-    resent_packets: int
+    resent_packets: int  # less those that the peer has since reported as duplicates
+    min_rtt_s: float
 
     @property
     def is_cut_by_loss(self) -> bool:

@@ -27,6 +27,9 @@ DEEPEST_TRIM, MAX_TRIM_PAUSE_S = 0.85, 0.04
 
 # A queue has lasted if every wait was this long, for so many samples and so much time.
 LONG_S, LASTING_SAMPLES, LASTING_S = 0.04, 5, 0.3
+# A small patch ends before we could measure the line well, and its queue does little harm. So the
+# first limit waits for a queue that is more than mild, or that lasts longer.
+MILD_S, FIRST_LASTING_S = 0.15, 0.8
 STALE_S = 1.5  # samples that are further apart belong to different uploads
 MAX_PAUSE_S = 0.6  # well within the silence after which a peer takes us for stalled
 # If we sent less than we might have, the queue may be another's, and tells little of the line.
@@ -40,10 +43,10 @@ MIN_BYTES_PER_S = 16 * KIB
 # By what share the rate grows in a round, which is the time that we take to see the effect. It has
 # come half way from slow to fast after so many rounds without a trim.
 SLOW_GROWTH, FAST_GROWTH, RAMP_ROUNDS = 0.015, 0.4, 8
-USED_SHARE = 0.65  # of the rate, lately; with less it does not grow
+USED_SHARE = 0.85  # of the rate, lately; with less it does not grow
 
-# We overlook so many of the usual drops between two waits, less what our own parts cause.
-NOISE_DROPS, OWN_NOISE_S, MAX_NOISE_S = 3, 0.008, 0.03
+# We overlook so many of the usual drops between two waits, less what our own bursts cause.
+NOISE_DROPS, OWN_NOISE_S, MAX_NOISE_S = 6, 0.045, 0.03
 NOISE_GAIN, MAX_DROP_S = 0.05, 0.06  # one lost packet counts for little
 
 CREDIT_S = 0.01  # a sender that wakes late may catch up by this much
@@ -125,7 +128,7 @@ class Governor:
             self._grow(queue_s, mark, now)
         elif not (drained := self._drained_bytes_per_s(least)):
             return
-        elif self._long_count >= LASTING_SAMPLES and mark.at >= self._long_since + LASTING_S:
+        elif self._has_lasted(least, mark):
             self._cut(least, drained, now)
         elif (
             least.mark.at >= self._trimmed_at
@@ -148,6 +151,11 @@ class Governor:
         if (least := min(self._recent)) not in self._believed:
             self._believed.append(least)
         return least
+
+    def _has_lasted(self, least: _Sample, mark: Mark) -> bool:
+        is_mild = self.bytes_per_s == math.inf and least.wait_s < MILD_S
+        lasting_s = FIRST_LASTING_S if is_mild else LASTING_S
+        return self._long_count >= LASTING_SAMPLES and mark.at >= self._long_since + lasting_s
 
     def _forget(self) -> None:
         self._recent.clear()
@@ -205,9 +213,13 @@ class Governor:
         )
 
     def _excess_s(self, sample: _Sample, now: float) -> float:
-        """How much too long the queue is by now, with all that we have sent since the sample."""
+        """How much too long the queue is by now, with all that we have sent since the sample.
+
+        A rate that is too low would overstate that, so it is at most the longest recent wait.
+        """
         added_s = (self._sent_bytes - sample.mark.sent_bytes) / self.bytes_per_s
-        return sample.left_at + added_s - now - TARGET_S / 2 - self._noise.margin_s
+        queue_s = min(sample.left_at + added_s - now, max(self._recent).wait_s)
+        return queue_s - TARGET_S / 2 - self._noise.margin_s
 
     def _pause(self, pause_s: float, now: float) -> float:
         ends_at, self._calm_rounds = now + max(pause_s, 0), 0.0

@@ -14,7 +14,6 @@ from cachetools import FIFOCache
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.messages.transfer import PAGE_CHUNKS, Cancel
-from pulse_p2p.protocols.policy.chunking import FIRST_FLIGHT_BYTES
 from pulse_p2p.protocols.scheduler import limits, masks
 from pulse_p2p.protocols.scheduler.events import Action, ItemId, PartArrived, PeerId, Send
 from pulse_p2p.protocols.scheduler.interest import Interest
@@ -88,9 +87,9 @@ class Downloads:
                 candidates &= ~order.chunk
         if candidates and page.missing.bit_count() * page.item.chunk_bytes < limits.LAST_BYTES:
             candidates &= ~self._on_offer_sooner(source, page, now)
-        if not page.item.bulk and now - source.delivered_at > limits.COLD_AFTER_S:
-            flights_bytes = source.lane_count * FIRST_FLIGHT_BYTES
-            count = min(count, max(int(flights_bytes / page.item.chunk_bytes), 1))
+        is_cold = now - source.delivered_at > limits.COLD_AFTER_S and not source.lane_count
+        if is_cold and not page.item.bulk:
+            count = 1
         count = min(count, self._room(source, page.item, now))
         taken = masks.rarest(candidates, count, wants, self._rng)
         self._expect(source, page, taken, now)

@@ -1,10 +1,11 @@
 """When a link gets lanes, and which waits the governor takes for a queue."""
 
 import math
+import random
 
 import pytest
 
-from pulse_p2p.protocols.core import events, lanes
+from pulse_p2p.protocols.core import events, lanes, uplink
 from pulse_p2p.protocols.messages.link import Ping, Pong, WantLanes
 from pulse_p2p.protocols.policy.flows import MAX_LANES, FlowState
 from pulse_p2p.protocols.policy.inventory import Inventory
@@ -12,8 +13,9 @@ from pulse_p2p.protocols.trust.ledger import Ledger
 from tests.protocols.core.harness import Harness, id_of
 
 RTT_S = 0.1
-CLEAR = FlowState(RTT_S, math.inf, 0, 0)
-LOSSY = FlowState(RTT_S, 17_000, 9000, 1)
+CLEAR = FlowState(RTT_S, math.inf, 0, 0, RTT_S)
+QUEUED = CLEAR._replace(rtt_s=0.3)
+LOSSY = FlowState(RTT_S, 17_000, 9000, 1, RTT_S)
 
 
 @pytest.fixture
@@ -28,6 +30,12 @@ def link(node, number, *, dialled=True, rtt_s=RTT_S, ip=None, relayed=False):
 
 def send(node, number, flow):
     node.tell(events.PartSent(id_of(number), 16_000, False, flow))
+
+
+def send_twice(node, number, flow, then=None):
+    send(node, number, flow)
+    node.wait(0.5)
+    send(node, number, then or flow)
 
 
 def open_lanes(node, *, works=True):
@@ -62,30 +70,70 @@ def queue(time_s):
 
 def test_a_queue_on_the_way_out_limits_the_rate(node):
     link(node, 1)
-    assert upload(node, CLEAR, queue) < math.inf
+    assert upload(node, QUEUED, queue) < math.inf
+
+
+def test_with_no_yield_there_is_no_limit():
+    node = Harness(Inventory(Ledger(bytes(32))), yields=False)
+    link(node, 1)
+    assert upload(node, QUEUED, queue) == math.inf
+
+
+def test_a_route_that_has_become_longer_is_not_taken_for_a_queue_for_ever(node):
+    link(node, 1)
+    upload(node, QUEUED, queue)
+    verdicts = []
+    for _ in range(3):
+        node.wait(uplink.RENEW_S)
+        upload(node, QUEUED, lambda _: 0.2)
+        verdicts.append(node.core.uplink.governor.has_queue)
+    assert verdicts == [True, False, False]
+
+
+def test_peers_that_are_slow_to_read_pings_are_no_queue(node):
+    link(node, 1)
+    rng = random.Random(0)
+    assert upload(node, CLEAR, lambda _: rng.expovariate(20), seconds=30) == math.inf
 
 
 def test_distance_and_a_queue_in_the_peers_home_do_not(node):
     link(node, 1)
-    assert upload(node, CLEAR, back_s=0.4) == math.inf
+    assert upload(node, QUEUED, back_s=0.4) == math.inf
 
 
 def test_a_lost_packet_that_holds_up_several_pings_is_no_queue(node):
     link(node, 1)
-    assert upload(node, CLEAR, lambda time_s: 0.3 * (1 < time_s < 1.04)) == math.inf
+    assert upload(node, QUEUED, lambda time_s: 0.3 * (1 < time_s < 1.04)) == math.inf
 
 
-@pytest.mark.parametrize(("tcp_rtt_s", "is_limited"), [(RTT_S, False), (0.3, True), (0.001, True)])
+@pytest.mark.parametrize(("tcp_rtt_s", "is_limited"), [(RTT_S, False), (0.3, True), (None, True)])
 def test_a_wait_in_the_socket_counts_only_if_tcp_sees_it_too_or_cannot_tell(
     node, tcp_rtt_s, is_limited
 ):
     link(node, 1)
-    assert (upload(node, LOSSY._replace(rtt_s=tcp_rtt_s), queue) < math.inf) == is_limited
+    flow = tcp_rtt_s and LOSSY._replace(rtt_s=tcp_rtt_s)
+    assert (upload(node, flow, queue) < math.inf) == is_limited
+
+
+def test_a_stalled_peer_does_not_wake_to_a_flood_of_pings(node):
+    link(node, 1)
+    for _ in range(1000):
+        send(node, 1, QUEUED)
+        node.wait(0.05)
+    assert len(node.sent(Ping)) < 50
+
+
+def test_a_line_on_which_tcp_sees_no_queue_costs_no_pings(node):
+    link(node, 1)
+    for _ in range(100):
+        send(node, 1, CLEAR)
+        node.wait(0.01)
+    assert node.sent(Ping) == []
 
 
 def test_an_idle_node_sends_no_pings_and_answers_each(node):
     link(node, 1)
-    upload(node, CLEAR, seconds=1)
+    upload(node, QUEUED, seconds=1)
     node.wait(1)
     node.sent(Ping)
     node.wait(60)
@@ -109,7 +157,7 @@ def test_only_what_crosses_the_router_is_governed(node, ip, rtt_s, is_governed):
 
 def test_loss_brings_lanes_which_outlast_a_pause_and_then_lapse(node):
     link(node, 1)
-    send(node, 1, LOSSY)
+    send_twice(node, 1, LOSSY)
     assert open_lanes(node) == [MAX_LANES]
     for _ in range(5):
         node.wait(60)
@@ -128,27 +176,43 @@ def test_loss_brings_lanes_which_outlast_a_pause_and_then_lapse(node):
         (LOSSY._replace(unsent_bytes=0), {}),
         (None, {}),
         (LOSSY, {"rtt_s": 0.005}),
+        (LOSSY._replace(rtt_s=0.02, min_rtt_s=0.001), {}),
         (LOSSY, {"relayed": True}),
     ],
-    ids=["slow start", "overflow", "rare loss", "nothing waits", "unknown", "near", "relayed"],
+    ids=[
+        "slow start",
+        "overflow",
+        "rare loss",
+        "nothing waits",
+        "unknown",
+        "near",
+        "near, though slow to greet",
+        "relayed",
+    ],
 )
 def test_nothing_else_does(node, flow, options):
     link(node, 1, **options)
-    send(node, 1, flow)
+    send_twice(node, 1, flow)
+    assert open_lanes(node) == []
+
+
+def test_nor_does_a_packet_that_was_resent_needlessly(node):
+    link(node, 1)
+    send_twice(node, 1, LOSSY, then=LOSSY._replace(resent_packets=0))
     assert open_lanes(node) == []
 
 
 def test_loss_from_a_full_queue_brings_none(node):
     link(node, 1)
-    upload(node, CLEAR, queue)
-    send(node, 1, LOSSY)
+    upload(node, QUEUED, queue)
+    send_twice(node, 1, LOSSY)
     assert open_lanes(node) == []
 
 
 def test_the_end_that_was_called_asks_and_never_dials(node):
     link(node, 1, dialled=False)
     for _ in range(3):
-        send(node, 1, LOSSY)
+        send_twice(node, 1, LOSSY)
     node.hear(1, WantLanes(4))
     assert (node.sent(WantLanes), open_lanes(node)) == ([(id_of(1), WantLanes(MAX_LANES))], [])
 
