@@ -87,6 +87,18 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
     assert ratio == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
+def test_it_replays_the_sampling_mask_of_a_truncation(tmp_path):
+    callback = PublishCallback(tmp_path / "run", listen=LOOPBACK, gateway=True)
+    settings = {"max_steps": 1, "temperature": 0.8, "top_k": 8, "top_p": 0.9}
+    with callback.publisher, volunteer(tmp_path / "ann", callback.publisher.invite) as ann:
+        trainer = new_trainer(tmp_path, callback, [f"{n} + 2 =" for n in range(20)], settings)
+        trainer.train()
+    assert all(job.return_sampling_mask for job in ann.jobs)
+    ratio = trainer.state.log_history[0]["sampling/importance_sampling_ratio/mean"]
+    assert ratio == pytest.approx(1, abs=0.05)
+
+
 class Counter:
     def reset(self, **_):
         self.total = 0

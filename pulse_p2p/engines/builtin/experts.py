@@ -1,6 +1,7 @@
 """Finds the experts of a mixture in a transformers model, and notes which of them a pass uses."""
 
 import inspect
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from pulse_p2p.api.replay import Mixture
+from pulse_p2p.errors import describe
+
+log = logging.getLogger(__name__)
 
 
 class RoutedLayer(NamedTuple):
@@ -35,8 +39,18 @@ class Recorder:
 
     @classmethod
     def of(cls, model: Any) -> "Recorder | None":
+        """None unless a trial shows that the model uses its experts as its config says."""
         mixture = Mixture.of(model.config.get_text_config().to_dict())
-        return cls(mixture, layers) if mixture and (layers := routed_layers(model)) else None
+        if not (mixture and (layers := routed_layers(model))):
+            return None
+        recorder, ids = cls(mixture, layers), torch.tensor([[0, 1]], device=model.device)
+        try:
+            with torch.inference_mode(), recorder.recording(recorder.empty(2), slice(None)):
+                model(input_ids=ids)
+        except Exception as error:  # such a model can still be served
+            log.info("this model's routed experts cannot be reported: %s", describe(error))
+            return None
+        return recorder
 
     def empty(self, token_count: int) -> NDArray[Any]:
         mixture = self.mixture

@@ -35,18 +35,20 @@ _NO_CELLS: Cells = np.empty(0, np.int64)
 def open_runner(model: Any, max_rows: int, context: int) -> Runner:
     """`Packed` if a trial shows that it gives this model's own logits, and otherwise `Plain`."""
     usual = model.get_correct_attn_implementation(None)
+    if model.is_backend_compatible():
+        model.set_attn_implementation(usual)
+    recorder = Recorder.of(model)
     try:
         if not model.is_backend_compatible():
             raise ValueError("its attention cannot be replaced")
         with torch.inference_mode():
-            trial = Packed(model, 64, is_eager=usual == "eager")
-            model.set_attn_implementation(usual)
+            trial = Packed(model, 64, None, is_eager=usual == "eager")
             expected = _try(Plain(model))
             model.set_attn_implementation(attention.NAME)
             if not (error := (_try(trial) - expected).norm() / expected.norm()) < _TOLERANCE:
                 raise ValueError(f"its logits are {error:.0%} off in a batch")
             room = _room(model.device, max_rows, context, trial.token_bytes)
-            packed = Packed(model, room, is_eager=usual == "eager")
+            packed = Packed(model, room, recorder, is_eager=usual == "eager")
             packed.read([Read("first", [0], 1)])  # this allocates the cache
             packed.drop("first")
             return packed
@@ -55,7 +57,7 @@ def open_runner(model: Any, max_rows: int, context: int) -> Runner:
         log.debug("the trial of a batch failed", exc_info=True)
         if model.is_backend_compatible():
             model.set_attn_implementation(usual)
-        return Plain(model)
+        return Plain(model, recorder)
 
 
 def _try(runner: Runner) -> torch.Tensor:
@@ -76,7 +78,7 @@ def _room(device: torch.device, max_rows: int, context: int, token_bytes: int) -
 
 
 class Packed:
-    def __init__(self, model: Any, room: int, *, is_eager: bool) -> None:
+    def __init__(self, model: Any, room: int, recorder: Recorder | None, *, is_eager: bool) -> None:
         self.room, self._model, self._table = room, model, Table(model, room, is_eager)
         is_cpu = model.device.type == "cpu"
         self.slice_tokens: int | None = _CPU_SLICE_TOKENS if is_cpu else _SLICE_TOKENS
@@ -85,7 +87,7 @@ class Packed:
         # The free cells are a stack, so that memory is touched only as the load requires.
         self._unused, self._used_count = np.arange(room), 0
         # A mixture's experts are always noted, since a later request may build on these cells.
-        self._recorder = Recorder.of(model)
+        self._recorder = recorder
         self._experts = self._recorder.empty(room) if self._recorder else np.empty(0)
         self.experts: Callable[[Hashable, int], NDArray[Any]] | None = None
         if self._recorder:

@@ -34,12 +34,12 @@ class Plain:
     room = free = sys.maxsize  # each cache grows as it needs to
     slice_tokens: int | None = None  # not every kind of cache can take several tokens at once
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, recorder: Recorder | None = None) -> None:
         self._model, self._takes = model, inspect.signature(model.forward).parameters
         names = (name for name in ("cache", "cache_params") if name in self._takes)
         self._cache_name = next(names, "past_key_values")  # older transformers has the last two
         self._places: dict[Hashable, tuple[_Group, int]] = {}
-        self._recorder = Recorder.of(model)
+        self._recorder = recorder
         last_read: dict[Hashable, NDArray[Any]] = {}  # a prompt is read whole, so these are enough
         self._experts = last_read
         self.experts: Callable[[Hashable, int], NDArray[Any]] | None = None

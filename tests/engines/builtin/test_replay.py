@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from pulse_p2p.engines.builtin.packed import open_runner
+from pulse_p2p.engines.builtin.runner import Read
 from tests.engines.builtin.test_dialects import PROMPT, chunks, completion, sglang, vllm
 from tests.model.models import tiny
 
@@ -73,3 +75,11 @@ def test_the_experts_are_those_that_transformers_chooses(start, kind, settings):
     assert [part["start"] for part in parts] == [1, 3, 4, 5, 6, 7]
     assert b"".join(base64.b64decode(part["data"]) for part in parts) == rows[1:].tobytes()
     assert (parts[0]["shape"], parts[0]["dtype"]) == ([2, *rows.shape[1:]], "uint8")
+
+
+def test_a_mixture_that_routes_otherwise_than_its_config_says_is_still_served():
+    model = tiny("mixtral")
+    model.config.num_experts_per_tok = 3
+    runner = open_runner(model, 1, 64)
+    with torch.inference_mode():
+        assert runner.read([Read("a", PROMPT, 1)]).isfinite().all() and runner.experts is None
