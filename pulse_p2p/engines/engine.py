@@ -12,7 +12,7 @@ requests are salted and others' are not. Otherwise we hang up, and the jobs are 
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +83,7 @@ class Facts(NamedTuple):
     context: int
     slots: int
     to_keep_caches: str | None  # what to change so that requests can keep their keys and values
+    altered_by: Sequence[str] = ()  # options that change its logits by more than rounding does
 
 
 class Counters(NamedTuple):
@@ -163,7 +164,10 @@ class Engine(ABC):
                     f"restart {self.NAME} on {folder}"
                 )
             self._good = None  # it was restarted, and the old version no longer fits it
-        if not self.loaded and (what := misfit(self._facts.config, config_in(str(folder)))):
+        config = config_in(str(folder))
+        if config.get("quantization_config"):  # such a run is not checked, and needs those options
+            self._facts = self._facts._replace(altered_by=())
+        if not self.loaded and (what := misfit(self._facts.config, config)):
             raise BadInput(
                 f"{self.NAME} serves another model ({what}), so it was left alone; "
                 f"restart it on {folder}, or name another with --engine-url"
@@ -235,17 +239,32 @@ class Engine(ABC):
 
     def _offer(self, manifest: Manifest) -> None:
         """Let jobs run. The engine must be known to hold this version."""
-        if not self._settings.max_batch or self.stints.phase is Phase.OPEN:
+        if not self._settings.max_batch:
             return
-        if not self.limits:
-            self.stints.lose()  # until we know what it can do
-            slots = min(self._facts.slots, self._settings.max_batch)
-            self.limits = Capacity(slots, self._facts.context, _ALL_LACK | self._lacks())
-            if remedy := self._facts.to_keep_caches:
-                log.warning("%s will read every job again at each update; %s", self.NAME, remedy)
-        if not self.stints.current:
-            self._begin_stint(manifest)
-        self.stints.phase = Phase.OPEN
+        if not (self.limits and self.limits.slots):
+            self.stints.lose()  # until we know that it can work
+            self.limits = self.limits or self._capacity()
+        if self.limits.slots:
+            if not self.stints.current:
+                self._begin_stint(manifest)
+            self.stints.phase = Phase.OPEN
+
+    def _capacity(self) -> Capacity:
+        """An engine whose honest replies would fail the checks gets no jobs, but is updated."""
+        facts = self._facts
+        try:
+            if facts.altered_by:
+                raise BadInput(
+                    f"a gateway would take {self.NAME}'s replies for a cheat's; "
+                    f"restart it without {' and '.join(facts.altered_by)}"
+                )
+            lacks = _ALL_LACK | self._lacks()
+        except BadInput as error:
+            log.warning("this node takes no jobs: %s", describe(error))
+            return Capacity(0)
+        if remedy := facts.to_keep_caches:
+            log.warning("%s will read every job again at each update; %s", self.NAME, remedy)
+        return Capacity(min(facts.slots, self._settings.max_batch), facts.context, lacks)
 
     def _go_back(self, failed: Manifest) -> bool:
         self._home.refresh()
@@ -333,7 +352,10 @@ class Engine(ABC):
 
     @abstractmethod
     def _lacks(self) -> frozenset[str]:
-        """The names from `Generation.needs` that it cannot do. It is running when this is asked."""
+        """The names from `Generation.needs` that it cannot do. It is running when this is asked.
+
+        Raises `BadInput` if it can do no job at all.
+        """
 
     @abstractmethod
     def body(self, ask: Ask) -> Json:

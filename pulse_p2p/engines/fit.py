@@ -41,3 +41,8 @@ def _flat(config: Json) -> Json:
         if isinstance(nested := config.get(name), dict):
             config = config | nested | {"model_type": config.get("model_type")}
     return config
+
+
+def is_lossy_cache(dtype: object) -> bool:
+    """Whether keys and values of this type are rounded by more than the checks allow for."""
+    return dtype not in (None, "auto", "float16", "bfloat16", "bf16")

@@ -284,6 +284,7 @@ class FakeVllm(StandIn):
     def __init__(self, folder, sparse=False):
         self.sparse, self.plannable, self.cache_refusals = sparse, True, 0
         self.logprobs_mode, self.has_weight_versions = "processed_logprobs", True
+        self.options, self.cache_dtype = {"quantization": None, "hf_overrides": {}}, "auto"
         self.model_name = None  # what it was started on, if that is not an absolute path
         super().__init__(folder)
 
@@ -313,7 +314,8 @@ class FakeVllm(StandIn):
             "logprobs_mode": self.logprobs_mode,
         }
         scheduler = {"max_num_seqs": 128, "stream_interval": 1}
-        parts = {"model_config": model, "scheduler_config": scheduler}
+        parts = {"model_config": model | self.options, "scheduler_config": scheduler}
+        parts["cache_config"] = {"cache_dtype": self.cache_dtype}
         return {"vllm_config": parts | {"weight_transfer_config": transfer}}
 
     def get_metrics(self):

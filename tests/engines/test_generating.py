@@ -387,6 +387,41 @@ def test_an_engine_that_serves_another_model_is_left_alone(rig, name):
     assert rig.node.step(after_s=5) == 0
 
 
+@pytest.mark.parametrize(
+    ("rig", "options", "remedy"),
+    [
+        ("vllm", {"quantization": "fp8"}, "without --quantization"),
+        ("vllm", {"cache_dtype": "fp8_e4m3"}, "without --kv-cache-dtype"),
+        ("vllm", {"hf_overrides": {"rope_parameters": {"factor": 4}}}, "without --hf-overrides"),
+        ("vllm", {"logprobs_mode": "raw_logits"}, "with --logprobs-mode processed_logprobs"),
+        ("sglang", {"quantization": "fp8", "kv_cache_dtype": "int8"}, "ion and --kv-cache-dtype"),
+    ],
+    indirect=["rig"],
+)
+async def test_an_engine_that_would_fail_the_checks_is_told_and_updated_but_gets_no_job(
+    rig, options, remedy, caplog
+):
+    usual, rig.engine.options = rig.engine.options, rig.engine.options | options
+    rig.engine.cache_dtype = options.get("cache_dtype", "auto")
+    assert rig.start() == 0 and await rig.update() == 1
+    assert rig.backend.capacity().slots == 0 and caplog.text.count(remedy) == 1
+    with pytest.raises(Unavailable):
+        await rig.generate(Completion(prompt="a"))
+    rig.engine.options, rig.engine.cache_dtype = usual, "bfloat16"
+    rig.engine.restart()
+    assert await rig.step() == 1 and rig.backend.capacity().slots == 8
+
+
+@on("vllm")
+def test_an_engine_may_be_quantised_if_the_run_is(rig):
+    quantised = shutil.copytree(rig.folders[0], rig.root / "quantised")
+    config = json.loads((path := quantised / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    publish_folder(rig.home, quantised)
+    rig.engine.options["quantization"] = "fp8"
+    assert rig.start() == 1 and rig.backend.capacity().slots == 8
+
+
 THIRD = """
 from pulse_p2p.engines.drawing import Chunk, Drawn
 from pulse_p2p.engines.engine import Engine, Facts, label_of

@@ -14,7 +14,7 @@ from pulse_p2p.api.backend import Json
 from pulse_p2p.api.requests import Completion
 from pulse_p2p.engines.drawing import Ask, Chunk, Drawn, labels_of
 from pulse_p2p.engines.engine import Counters, Engine, Facts, label_of
-from pulse_p2p.engines.fit import config_in
+from pulse_p2p.engines.fit import config_in, is_lossy_cache
 from pulse_p2p.errors import BadInput, PulseError, Unavailable, describe
 from pulse_p2p.protocols.records.signed import Manifest
 
@@ -71,9 +71,14 @@ class Sglang(Engine):
             for name, value in _TO_KEEP_CACHES.items()
             if options.get(name) != value
         ]
-        return Facts(
-            config, context, slots, f"restart it with {' '.join(wrong)}" if wrong else None
-        )
+        remedy = f"restart it with {' '.join(wrong)}" if wrong else None
+        altering = {
+            "--quantization": options.get("quantization"),
+            "--modelopt-quant": options.get("modelopt_quant"),
+            "--kv-cache-dtype": is_lossy_cache(options.get("kv_cache_dtype")),
+            "--json-model-override-args": options.get("json_model_override_args", "{}") != "{}",
+        }
+        return Facts(config, context, slots, remedy, [*filter(altering.get, altering)])
 
     def _check_options(self, options: Json) -> None:
         """Refuse a server on which an update would spoil a draft model or leave old prefixes."""

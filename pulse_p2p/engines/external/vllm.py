@@ -18,7 +18,7 @@ from pulse_p2p.api.requests import MAX_TOP_LOGPROBS
 from pulse_p2p.engines import sparse_disk
 from pulse_p2p.engines.drawing import Ask, Chunk, Drawn, labels_of
 from pulse_p2p.engines.engine import Counters, Engine, EngineSettings, Facts, Overdue, label_of
-from pulse_p2p.engines.fit import config_in
+from pulse_p2p.engines.fit import config_in, is_lossy_cache
 from pulse_p2p.engines.folders import Folders
 from pulse_p2p.errors import BadInput, Unavailable, describe
 from pulse_p2p.model.differences import changed_file
@@ -86,7 +86,14 @@ class Vllm(Engine):
             remedy = "restart it without --stream-interval"
         elif not self._has_counters():
             remedy = "restart it without --disable-log-stats"
-        return Facts(config_in(self._model["model"]) or self._sizes(), context, slots, remedy)
+        model = self._model
+        altering = {
+            "--quantization": model.get("quantization") or model.get("quantization_config"),
+            "--kv-cache-dtype": is_lossy_cache(config.get("cache_config", {}).get("cache_dtype")),
+            "--hf-overrides": model.get("hf_overrides"),
+        }
+        sizes = config_in(model["model"]) or self._sizes()
+        return Facts(sizes, context, slots, remedy, [*filter(altering.get, altering)])
 
     def _has_counters(self) -> bool:
         with suppress(Unavailable):
