@@ -53,11 +53,9 @@ class VerifierProcess:
         self._call(_Call(self._settings, "follow"))
 
     def check(self, replies: Sequence[Reply]) -> list[Verdict | PulseError]:
+        """Raises if the whole batch fails, so that the caller can try each reply alone."""
         sent: Any = replies
-        try:
-            found = self._call(_Call(self._settings, "check", replies=sent))
-        except Unavailable as error:
-            return [error] * len(replies)
+        found = self._call(_Call(self._settings, "check", replies=sent))
         return [Unavailable(each) if isinstance(each, str) else each for each in found]
 
     def close(self) -> None:

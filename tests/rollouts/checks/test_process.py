@@ -19,14 +19,16 @@ def test_it_checks_without_touching_our_torch_and_outlives_its_process(tmp_path,
     monkeypatch.setattr(torch, "set_default_dtype", pytest.fail)
     with closing(VerifierProcess(run.training.home, [], max_lag=2)) as verifier:
         verifier._process.kill()
-        assert all("process has ended" in str(error) for error in verifier.check(replies))
+        with pytest.raises(PulseError, match="process has ended"):
+            verifier.check(replies)
         with pytest.raises(PulseError, match="--check 0"):
             verifier.fit(10**15)
         verifier.follow()
         ann, eve = verifier.check(replies)
     assert ann == Verdict() and "sampler" in eve.fault
     assert verifier._process.poll() is not None
-    assert all("closed" in str(error) for error in verifier.check(replies))
+    with pytest.raises(PulseError, match="closed"):
+        verifier.check(replies)
     assert verifier._process.poll() is not None
 
 
