@@ -40,6 +40,10 @@ class Reader:
         """Whether the model is a mixture of experts."""
         return bool(self._forward and self._forward.is_routed)
 
+    @property
+    def remembered(self) -> dict[int, Manifest]:
+        return self._live.remembered
+
     @torch.no_grad()
     def move_to(self, manifest: Manifest) -> Forward:
         with explained():

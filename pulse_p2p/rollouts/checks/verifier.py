@@ -125,8 +125,13 @@ class Verifier:
         return case
 
     def _manifest(self, version: int, weights_id: bytes | None = None) -> Manifest:
-        manifest = self._home.ledger.line.get(version)
-        if not manifest or weights_id not in (None, manifest.weights_id):
+        ledger, remembered = self._home.ledger, self._readers[0].remembered if self._readers else {}
+        manifest = ledger.line.get(version) or remembered.get(version)
+        if (
+            not manifest
+            or ledger.disowns(manifest)
+            or weights_id not in (None, manifest.weights_id)
+        ):
             raise Unavailable(f"version {version} of this reply has been pruned or revoked")
         return manifest
 

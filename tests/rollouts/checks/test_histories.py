@@ -19,6 +19,7 @@ from pulse_p2p.rollouts.checks import forward, passes
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.retention import prune
 from tests.model.following import revoke_after
 from tests.model.models import tiny
 from tests.processes import PATIENCE_S, eventually
@@ -212,4 +213,16 @@ def test_a_verifier_that_follows_the_run_needs_no_store_to_go_back(tmp_path):
     events = run.answer(LONG, {0: 0, 20: 3, 40: 7})
     assert run.check(LONG, run.answer(LONG, {0: 8})) == Verdict()
     (run.training.home / "items").rename(tmp_path / "away")
+    assert run.check(LONG, events) == Verdict()
+
+
+def test_a_reply_is_checked_after_the_home_has_pruned_its_versions(tmp_path):
+    run = Run(tmp_path, tiny(), versions=2, share=0.005)
+    events = run.answer(LONG, {0: 0, 20: 1})
+    assert run.check(LONG, events) == Verdict()
+    for _ in range(4):
+        run.training.publish(share=0.005, base_every=1)
+        run.verifier.follow()
+    prune(home := Home(run.training.home))
+    assert min(home.ledger.line) > 1
     assert run.check(LONG, events) == Verdict()
