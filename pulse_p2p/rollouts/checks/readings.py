@@ -24,10 +24,11 @@ from pulse_p2p.api.sampling import check_finite, shift
 from pulse_p2p.rollouts.checks.noise import noise_between, peaks_of
 from pulse_p2p.rollouts.checks.tracks import Track
 from pulse_p2p.rollouts.checks.truncation import Cutoffs, cutoffs
-from pulse_p2p.rollouts.core.verdicts import Reading, Sample
+from pulse_p2p.rollouts.core.verdicts import LEAST_LEVER, Reading, Sample
 
 _LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
 _EDGE = 7.0  # noise units around the edge of a truncation, in which a token may be in or out
+_SUREST = -1e-6  # FP32 cannot tell a logprob above this from 0
 _OTHER_TEMPERATURE = 1.2  # the likelihood tests suspect this factor, either way
 _CUT_CHANCE = 0.01  # and that an end token is forced this often
 _VALUES_AT_ONCE = {"cpu": 1 << 21}  # these stay in its cache
@@ -249,6 +250,11 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     least = (own - possible.total.log()).clamp(min=_LEAST_LOGPROB)
     most = (own - drawn.kept.total.log()).nan_to_num(_LEAST_LOGPROB).clamp(_LEAST_LOGPROB, 0)
     gaps = (least - claimed).maximum(claimed - most).clamp(min=0)
+    # The lever below holds only for small errors. At a low temperature, rounding can turn a token
+    # that we find certain into a close contest, but it still moves the log of its odds evenly.
+    odds = _log_odds(claimed)
+    apart = (_log_odds(least) - odds).maximum(odds - _log_odds(most)).clamp(min=0)
+    gaps = gaps.minimum(apart * (1 - least.exp() + LEAST_LEVER / math.sqrt(2)))
     if drawn.cutoffs:
         if_in = gaps.maximum((drawn.cutoffs.maybe - own).nan_to_num(0.0))
         if_out = gaps.minimum((own - drawn.cutoffs.surely).nan_to_num(0.0).clamp(min=0))
@@ -280,6 +286,11 @@ def _misfits(scores: _Scores, edge: Cutoffs, tokens: list[Token]) -> torch.Tenso
 def _spreads(logits: torch.Tensor) -> torch.Tensor:
     values = logits.float().where(logits.isfinite(), math.nan)
     return (values - values.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+
+
+def _log_odds(logprobs: torch.Tensor) -> torch.Tensor:
+    capped = logprobs.clamp(max=_SUREST)
+    return capped - (-capped.expm1()).log()
 
 
 def _likelihood_ratios(kept: _Scores, ids: torch.Tensor, ends: set[int]) -> list[torch.Tensor]:

@@ -25,7 +25,7 @@ RECORD_TOKENS = 1000  # a volunteer has a record after this many; a cheat is cau
 # at most a 16th of their mean square on average, so the leak forgives twice our own mean square.
 _ALLOWANCE, _LEAK = 4.0, 0.125
 _DISTANCE_LIMIT = 100.0
-_LEAST_LEVER = 0.05  # the logprob of a nearly certain token is still rounded
+LEAST_LEVER = 0.05  # the logprob of a nearly certain token is still rounded
 _LIKELIHOOD_LIMIT = 20.0  # a fair sampler gets there at most once in e^20 tokens
 _COLDEST = 4.0  # at a temperature of fewer noise units, noise passes for a higher one
 
@@ -98,7 +98,7 @@ class _Test(NamedTuple):
 def _distance_test(fault: str, distance: Callable[[Reading], float]) -> _Test:
     def score(reading: Reading, noise: float) -> float:
         # A token that was nearly certain shows little, so it also forgives little.
-        leak = _LEAK * reading.lever / (reading.lever + _LEAST_LEVER)
+        leak = _LEAK * reading.lever / (reading.lever + LEAST_LEVER)
         return max(distance(reading) / noise - _ALLOWANCE, 0) - leak
 
     return _Test(fault, _DISTANCE_LIMIT, score)
@@ -113,7 +113,7 @@ def _likelihood_test(fault: str, ratio: Callable[[Reading], float]) -> _Test:
 
 _LOGPROBS = _distance_test(
     "its logprobs are not this version's for this prompt",
-    lambda r: r.gap / (r.lever + _LEAST_LEVER),
+    lambda r: r.gap / (r.lever + LEAST_LEVER),
 )
 TESTS = (
     _LOGPROBS,
