@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pulse_p2p.api.backend import Event, Piece, Start, Token
 from pulse_p2p.api.grammars.masks import BrokenGrammar, Grammar
 from pulse_p2p.api.requests import Generation
-from pulse_p2p.api.tokenizer import Texts
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.api.tokenizer import OpenChoice, Texts
 from pulse_p2p.rollouts.checks.tracks import Track, rope_boundary, scored_prompt, tracks_of
 
 
@@ -28,10 +27,9 @@ def check_claims(
         raise Untrue("it answered another prompt")
     tracks: list[Track] = []
     scored: dict[int, tuple[int, list[Token]]] = {}  # for each prompt, its version and its scores
+    opened = {each.choice.number: each for each in texts.open_choices(request, start.prompts)}
     for number, pieces in _by_choice(events).items():
-        prompt_number = number // request.n
-        prompt = start.prompts[prompt_number]
-        given = (request.resume[number] if request.resume else None) or []
+        prompt_number, (_, prompt, given, _) = number // request.n, opened[number]
         for version, piece in (each for each in pieces if each[1].is_prompt):
             if ([t.id for t in piece.tokens], piece.text) != (prompt, texts.echo(request, prompt)):
                 raise Untrue("it echoed another prompt")
@@ -43,7 +41,7 @@ def check_claims(
         said = [(version, piece) for version, piece in pieces if not piece.is_prompt]
         tokens = [token for _, piece in said for token in piece.tokens]
         _check_possible(tokens, texts, has_logprobs=request.top_count is not None)
-        _check_text(request, number, prompt, given, [piece for _, piece in said], texts)
+        _check_text(opened[number], [piece for _, piece in said])
         if grammar:
             _check_grammar(grammar, number, given, [token.id for token in tokens])
         tracks += tracks_of(prompt, given, said, boundary)
@@ -82,20 +80,11 @@ def _check_grammar(grammar: Grammar, number: int, given: list[int], made: list[i
         raise Untrue("its reply does not keep to the grammar") from None
 
 
-def _check_text(
-    request: Generation,
-    number: int,
-    prompt: list[int],
-    given: list[int],
-    said: list[Piece],
-    texts: Texts,
-) -> None:
-    ids = given + [token.id for piece in said for token in piece.tokens]
-    choice, limit = texts.choice(request, number, prompt), texts.limit(request, prompt)
-    ours = [choice.add(Token(id_), is_last=at == limit) for at, id_ in enumerate(ids, 1)]
-    if any(piece.finish for piece in ours[: len(given)]):
-        raise Unavailable("the choice had ended before this volunteer was given it")
-    ours = ours[len(given) :] if limit else [Piece(number, "", [], "length")][: len(said)]
+def _check_text(opened: OpenChoice, said: list[Piece]) -> None:
+    choice, _, given, limit = opened
+    ids = enumerate((token.id for piece in said for token in piece.tokens), len(given) + 1)
+    ours = [choice.add(Token(id_), is_last=at == limit) for at, id_ in ids]
+    ours = ours if limit else [Piece(choice.number, "", [], "length")][: len(said)]
     if any(piece.finish for piece in ours[:-1]):
         raise Untrue("its reply goes on after its end")
     if _ending(said) != _ending(ours):
