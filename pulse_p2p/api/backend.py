@@ -13,6 +13,7 @@ from pulse_p2p.protocols.records.signed import Manifest
 Json = dict[str, Any]
 Finish = Literal["stop", "length", "tool_calls"]
 
+LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 NO_MODEL = "no version is loaded; `pulse-p2p status` says why"
 
 

@@ -20,12 +20,11 @@ from transformers import (
 )
 
 from pulse_p2p.api import seeded
-from pulse_p2p.api.backend import LogitsNotFinite, Token
+from pulse_p2p.api.backend import LEAST_LOGPROB, LogitsNotFinite, Token
 from pulse_p2p.api.replay import MAX_MASK_IDS, pack_mask
 from pulse_p2p.api.requests import BadField, Generation
 from pulse_p2p.api.tokenizer import Texts
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity
 _NO_IDS: Any = None  # transformers' warpers take the ids so far, and ignore them
 _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabulary
 
@@ -164,7 +163,7 @@ class Sampler:
         return tokens
 
     def _tokens(self, logits: torch.Tensor, ids: torch.Tensor, top_count: int) -> list[Token]:
-        logprobs = logits.log_softmax(-1).clamp_(min=_IMPOSSIBLE)
+        logprobs = logits.log_softmax(-1).clamp_(min=LEAST_LOGPROB)
         own = logprobs.gather(1, ids[:, None])[:, 0]
         top = logprobs.topk(min(top_count, logprobs.shape[1]))
         tokens = list(map(self._texts.token, ids.tolist(), own.tolist()))

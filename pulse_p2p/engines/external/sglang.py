@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
-from pulse_p2p.api.backend import Json
+from pulse_p2p.api.backend import LEAST_LOGPROB, Json
 from pulse_p2p.api.requests import Completion
 from pulse_p2p.engines.drawing import Ask, Chunk, Drawn, labels_of
 from pulse_p2p.engines.engine import Counters, Engine, Facts, label_of
@@ -42,7 +42,6 @@ _LACKS = frozenset(
         "repetition_penalty",
     }
 )
-_IMPOSSIBLE = -9999.0  # stands for a logprob of minus infinity, which SGLang sends as null
 
 
 class Sglang(Engine):
@@ -185,6 +184,6 @@ class Sglang(Engine):
         scores, tops = meta.get("output_token_logprobs"), meta.get("output_top_logprobs")
         for at in range(seen if len(ids) >= meta["completion_tokens"] else 0, len(ids)):
             listed = (tops[at] if tops else None) or ()
-            top = {token: _IMPOSSIBLE if value is None else value for value, token, _ in listed}
+            top = {token: LEAST_LOGPROB if value is None else value for value, token, _ in listed}
             tokens.append(Drawn(ids[at], scores[at][0] if scores else None, top))
         return Chunk(tokens, labels_of(meta.get("weight_versions")), meta["num_retractions"])

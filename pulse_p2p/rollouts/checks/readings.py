@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from pulse_p2p.api import seeded
-from pulse_p2p.api.backend import Token
+from pulse_p2p.api.backend import LEAST_LOGPROB, Token
 from pulse_p2p.api.grammars.masks import Grammar
 from pulse_p2p.api.replay import unpack_mask
 from pulse_p2p.api.requests import MAX_CHOICES, Generation
@@ -26,7 +26,6 @@ from pulse_p2p.rollouts.checks.tracks import Track
 from pulse_p2p.rollouts.checks.truncation import Cutoffs, cutoffs
 from pulse_p2p.rollouts.core.verdicts import LEAST_LEVER, Reading, Sample
 
-_LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
 _EDGE = 7.0  # noise units around the edge of a truncation, in which a token may be in or out
 _SUREST = -1e-6  # FP32 cannot tell a logprob above this from 0
 _OTHER_TEMPERATURE = 1.2  # the likelihood tests suspect this factor, either way
@@ -244,11 +243,11 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     rows = [[token, *token.top, *[token] * (width - len(token.top))] for token in tokens]
     ids = torch.tensor([[token.id for token in row] for row in rows], device=scores.values.device)
     claimed = scores.values.new_tensor([[token.logprob for token in row] for row in rows])
-    own, claimed = scores.values.gather(1, ids), claimed.clamp(min=_LEAST_LOGPROB)
+    own, claimed = scores.values.gather(1, ids), claimed.clamp(min=LEAST_LOGPROB)
     # After a truncation, the total lies between that of what was surely kept and what may be.
     possible = scores.at_least(drawn.cutoffs.maybe) if drawn.cutoffs else scores
-    least = (own - possible.total.log()).clamp(min=_LEAST_LOGPROB)
-    most = (own - drawn.kept.total.log()).nan_to_num(_LEAST_LOGPROB).clamp(_LEAST_LOGPROB, 0)
+    least = (own - possible.total.log()).clamp(min=LEAST_LOGPROB)
+    most = (own - drawn.kept.total.log()).nan_to_num(LEAST_LOGPROB).clamp(LEAST_LOGPROB, 0)
     gaps = (least - claimed).maximum(claimed - most).clamp(min=0)
     # The lever below holds only for small errors. At a low temperature, rounding can turn a token
     # that we find certain into a close contest, but it still moves the log of its odds evenly.
@@ -258,7 +257,7 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     if drawn.cutoffs:
         if_in = gaps.maximum((drawn.cutoffs.maybe - own).nan_to_num(0.0))
         if_out = gaps.minimum((own - drawn.cutoffs.surely).nan_to_num(0.0).clamp(min=0))
-        is_out = claimed == _LEAST_LOGPROB
+        is_out = claimed == LEAST_LOGPROB
         is_out[:, 0] = False  # the token that was drawn was kept
         gaps = if_out.where(is_out, if_in)
     # A logprob's error is its own logit's, less the average of all, weighted by probability.

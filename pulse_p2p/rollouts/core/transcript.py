@@ -15,7 +15,7 @@ import msgspec
 from blake3 import blake3
 from nacl.signing import SigningKey
 
-from pulse_p2p.api.backend import Event, Piece, Start, Token
+from pulse_p2p.api.backend import LEAST_LOGPROB, Event, Piece, Start, Token
 from pulse_p2p.api.replay import MAX_MASK_IDS, Mixture, unpack_mask
 from pulse_p2p.api.requests import BadField, Chat, Completion, Generation
 from pulse_p2p.common.formats import digest_of
@@ -31,7 +31,6 @@ _ID_BYTES = 5  # the most that msgpack takes for a token id
 _MASK_BYTES = 1 << 20  # a mask takes at most a byte for each token in the vocabulary
 _EXPERT_BYTES = 4096  # for each token that is read, while the model's layers are not known
 _UNKNOWN_SIZE = 2**31
-_LEAST_LOGPROB = -9999.0  # what servers send for minus infinity
 _MAX_LOGPROB = 1e-3  # zero, rounded
 _LENGTH = struct.Struct("!I")
 
@@ -267,7 +266,7 @@ class Transcript:
         if (logprob := token.logprob) is None:
             is_possible = top_count is None
         else:
-            is_possible = _LEAST_LOGPROB <= logprob <= _MAX_LOGPROB
+            is_possible = LEAST_LOGPROB <= logprob <= _MAX_LOGPROB
         if not is_possible:
             raise BadInput("its reply has a logprob that is missing or impossible")
         if not (0 <= token.offset <= MAX_REPLY_BYTES and 0 <= token.rank <= self.limits.vocab_size):
