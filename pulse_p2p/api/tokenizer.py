@@ -35,8 +35,8 @@ from pulse_p2p.api.structured import CALL_MARKS
 from pulse_p2p.api.text import UNFINISHED, Choice
 from pulse_p2p.api.tools import ToolParser
 from pulse_p2p.errors import BadInput, describe
-from pulse_p2p.model.differences import OFFLINE
-from pulse_p2p.weights.files import CONFIG, Files, check_files, is_data, is_shard, json_object
+from pulse_p2p.model.differences import OFFLINE, read_config
+from pulse_p2p.weights.files import Files, check_files, is_data, is_shard, json_object
 
 _USUAL_CONTEXT = 4096  # for a config that states no limit
 _MAX_TOKENIZED = 1 << 18  # /tokenize takes this many tokens even if the context is smaller
@@ -202,19 +202,11 @@ class Texts:
 
 def _load(files: Files) -> tuple[Any, Any]:
     check_files(files)
-    if CONFIG not in files:
-        raise BadInput(f"it has no {CONFIG}, so transformers cannot tell what model it is")
-    settings = json_object(files[CONFIG], CONFIG)
-    if (kind := str(settings.get("model_type"))) not in transformers.CONFIG_MAPPING:
-        raise BadInput(
-            f"this transformers has no model of type {kind[:100]!r}, "
-            "and code from a checkpoint is never run"
-        )
+    config = read_config(files)
     with tempfile.TemporaryDirectory() as folder:
         for name in (name for name in files if is_data(name) and not is_shard(name)):
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(files[name])
-        config = transformers.AutoConfig.from_pretrained(folder, **OFFLINE)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **OFFLINE)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BadInput("it has no tokenizer; publish the tokenizer's files with the weights")

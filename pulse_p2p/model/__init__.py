@@ -8,6 +8,6 @@ head_start   decodes a patch while the rest of it is on its way
 binding      writes those changes into a torch model, in place
 placement    where each tensor of a checkpoint goes in that model
 loading      builds a transformers model from a version
-differences  finds the changes that a running model or engine cannot take
+differences  reads a config, and finds the changes that a running model or engine cannot take
 tensors      tensors as flat bytes, and models without their wrappers
 """

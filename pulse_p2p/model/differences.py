@@ -1,9 +1,12 @@
-"""Finds changes between two versions that a running model cannot take, such as a new config."""
+"""Reads a version's config, and finds the changes that a running model cannot take."""
 
+import tempfile
 from collections.abc import Mapping
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
+from pulse_p2p.errors import BadInput
 from pulse_p2p.weights.files import CONFIG, Files, json_object
 from pulse_p2p.weights.snapshot import Snapshot
 
@@ -15,6 +18,23 @@ _READ_AT_START = (
     *(CONFIG, "generation_config.json", "*processor_config.json", "*chat_template*", "*.py"),
     *("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 )
+
+
+def read_config(files: Files, kind: Any = None) -> Any:
+    """A version's config, as `kind` or else as the class that transformers has for it."""
+    import transformers  # only here, since an engine's node may lack it
+
+    if CONFIG not in files:
+        raise BadInput(f"it has no {CONFIG}, so transformers cannot tell what model it is")
+    name = str(json_object(files[CONFIG], CONFIG).get("model_type"))
+    if not kind and name not in transformers.CONFIG_MAPPING:
+        raise BadInput(
+            f"this transformers has no model of type {name[:100]!r}, "
+            "and code from a checkpoint is never run"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_bytes(files[CONFIG])
+        return (kind or transformers.AutoConfig).from_pretrained(folder, **OFFLINE)
 
 
 def changed_setting(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:

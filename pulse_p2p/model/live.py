@@ -16,9 +16,9 @@ from torch import nn
 
 from pulse_p2p.errors import BadInput, PulseError
 from pulse_p2p.model.binding import Binding, Update
-from pulse_p2p.model.differences import changed_setting
+from pulse_p2p.model.differences import changed_setting, read_config
 from pulse_p2p.model.host_copy import Changes, HostCopy
-from pulse_p2p.model.loading import Recipe, build, explained, read_config
+from pulse_p2p.model.loading import Recipe, build, explained
 from pulse_p2p.model.tensors import is_pretrained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
@@ -174,7 +174,8 @@ class LiveModel:
         if not (old and new and old != new and self._binding and is_pretrained(self.model)):
             return None
         kind = None if self._recipe else type(self.model.config)  # the caller's may be its own code
-        return changed_setting(*(read_config(f, kind).to_dict() for f in (self.files, files)))
+        with explained():
+            return changed_setting(*(read_config(f, kind).to_dict() for f in (self.files, files)))
 
     def _write(self, move: Move) -> None:
         if move.update:

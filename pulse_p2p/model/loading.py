@@ -4,21 +4,18 @@ A `Subscriber` of a plain module needs no transformers, so it is imported only w
 """
 
 import logging
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from pulse_p2p.errors import BadInput, PulseError, describe
 from pulse_p2p.model.binding import Binding
-from pulse_p2p.model.differences import OFFLINE
+from pulse_p2p.model.differences import OFFLINE, read_config
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import as_torch
-from pulse_p2p.weights.files import CONFIG, Files, json_object
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +29,12 @@ class Recipe(NamedTuple):
     dtype: str = "auto"
 
 
-def read_config(files: Files, kind: Any = None) -> Any:
-    """A version's config, as `kind` or else as the class that transformers has for it."""
-    import transformers
-
-    if CONFIG not in files:
-        raise BadInput(f"it has no {CONFIG}, so transformers cannot tell what model it is")
-    name = str(json_object(files[CONFIG], CONFIG).get("model_type"))
-    if not kind and name not in transformers.CONFIG_MAPPING:
-        raise BadInput(
-            f"this transformers has no model of type {name[:100]!r}, "
-            "and code from a checkpoint is never run"
-        )
-    with tempfile.TemporaryDirectory() as folder, explained():
-        Path(folder, CONFIG).write_bytes(files[CONFIG])
-        return (kind or transformers.AutoConfig).from_pretrained(folder, **OFFLINE)
-
-
 def build(changes: Changes, recipe: Recipe) -> Binding:
     """The caller moves the model to the recipe's device, once it has made room there."""
     import transformers
 
-    config = read_config(changes.files)
+    with explained():
+        config = read_config(changes.files)
     if getattr(config, "quantization_config", None):
         raise BadInput("it is quantised; serve it with `node --engine` or `node --out`")
     state = {t.name: as_torch(changes.new(t), t) for t in changes.table.layout.tensors}
