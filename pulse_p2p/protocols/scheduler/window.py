@@ -3,6 +3,7 @@
 Too few leave the uplink idle, and too many make a fresh chunk wait behind stale ones. Sockets hide
 the queue in the router, but an offer has to cross it, so the time that its answer takes beyond the
 link's usual round trip measures it. The window moves to keep that time at a target, as in LEDBAT.
+Once the governor paces the uplink, most of that queue waits in the node, and is counted there.
 """
 
 import math
