@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 from msgspec import Struct
@@ -12,6 +13,13 @@ from pulse_p2p.errors import Unavailable
 
 _UPDATE_TIMEOUT_S = 600.0  # to publish a large checkpoint, and for `serve` to load it
 _POLL_S = 0.1
+_STEP = re.compile(r"\D(\d{1,18})/?$")  # as in prime-rl's step_7 and slime's weight_v000007
+# Weights change between two steps of the model, a session ends by going quiet, and this server is
+# its own router.
+_NEEDLESS = (
+    *("/pause", "/resume", "/pause_generation", "/continue_generation"),
+    *("/finish_session", "/workers"),
+)
 
 Answer = Callable[[bytes, str], Awaitable[Json]]  # is given the body, and the server's URL
 
@@ -19,10 +27,6 @@ Answer = Callable[[bytes, str], Awaitable[Json]]  # is given the body, and the s
 class _Abort(Struct):
     rid: str = ""
     abort_all: bool = False
-
-
-class _Update(Struct):
-    weight_dir: str
 
 
 class Companions:
@@ -33,9 +37,11 @@ class Companions:
             ("GET", "/workers"): self._workers,
             ("GET", "/v1/loads"): self._loads,
             ("POST", "/abort_request"): self._abort,
-            ("POST", "/update_weights"): self._await_step,
-            # Weights change between two steps of the model, and a session ends by going quiet.
-            **{("POST", path): _agree for path in ("/pause", "/resume", "/finish_session")},
+            ("GET", "/get_server_info"): self._server_info,
+            ("POST", "/update_weights"): partial(self._await_step, "weight_dir"),
+            ("POST", "/update_weights_from_disk"): partial(self._await_step, "model_path"),
+            ("GET", "/flush_cache"): _agree,
+            **{("POST", path): _agree for path in _NEEDLESS},
         }
 
     async def _workers(self, _: bytes, url: str) -> Json:
@@ -54,20 +60,27 @@ class Companions:
                 scope.cancel()
         return {}
 
-    async def _await_step(self, body: bytes, _: str) -> Json:
-        """prime-rl names a folder to load. We never read it, but wait until it is published."""
-        folder = taken(fields_of(body), _Update).weight_dir
-        if not (named := re.search(r"step_(\d{1,18})/?$", folder)):
-            raise BadField(
-                "weight_dir", "weight_dir must end in step_N, and be published by --watch"
-            )
+    async def _server_info(self, _: bytes, __: str) -> Json:
+        """slime makes sure that it will not have to put this server to sleep."""
+        return {"enable_memory_saver": False}
+
+    async def _await_step(self, field: str, body: bytes, _: str) -> Json:
+        """A trainer names a folder to load. We never read it, but wait until it is published."""
+        folder = fields_of(body).get(field)
+        if not (isinstance(folder, str) and (named := _STEP.search(folder[-64:]))):
+            raise BadField(field, f"{field} must end in a step, and be published by --watch")
+        wanted, before = int(named[1]), self._card()["version"]
         with trio.move_on_after(_UPDATE_TIMEOUT_S):
-            while (step := self._card()["step"]) is None or step < int(named[1]):
+            while not _has_arrived(wanted, self._card(), before):
                 await trio.sleep(_POLL_S)
-            return {"status": "ok"}
-        raise Unavailable(
-            f"step {named[1]} has not arrived; is `pulse-p2p publish --watch` running?"
-        )
+            return {"status": "ok", "success": True}
+        raise Unavailable(f"step {wanted} has not arrived; is `pulse-p2p publish --watch` running?")
+
+
+def _has_arrived(step: int, card: Json, version_before: int) -> bool:
+    """The trainer may be a step further on. A much later step is from before it resumed."""
+    ahead = -1 if card["step"] is None else card["step"] - step
+    return ahead in (0, 1) or (ahead > 1 and card["version"] != version_before)
 
 
 async def _agree(_: bytes, __: str) -> Json:

@@ -119,6 +119,17 @@ def test_an_update_is_answered_once_its_step_is_served(start):
         assert update.result().is_success
 
 
+def test_a_trainer_that_went_back_waits_for_its_own_step_and_not_the_later_one(start):
+    server = start()
+    server.advance(step=9)
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(server.http, "/update_weights_from_disk", model_path="weight_v000001")
+        with pytest.raises(TimeoutError):
+            update.result(0.5)
+        server.advance(step=1)
+        assert update.result().json()["success"]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
