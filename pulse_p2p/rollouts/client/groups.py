@@ -1,10 +1,13 @@
 """A request's body, and the group of rollouts that its reply becomes."""
 
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from itertools import chain, repeat
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from pulse_p2p.errors import BadInput
@@ -27,7 +30,7 @@ class Rollout(Struct, kw_only=True):
     tool_calls: list[dict[str, Any]] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     sampling_mask: list[list[int]] | None = None
-    routed_experts: Any = None  # as the gateway sent it
+    routed_experts: Any = None  # a numpy array by token, the prompt's too, then layer and choice
 
 
 class Group(Struct, kw_only=True):
@@ -141,8 +144,13 @@ def _rollout(choice: _Choice, reply: _Reply, with_top: bool) -> Rollout:
         tool_calls=choice.message.tool_calls,
         top_logprobs=_top_logprobs(logprobs) if with_top else None,
         sampling_mask=choice.sampling_mask,
-        routed_experts=choice.routed_experts,
+        routed_experts=_array(choice.routed_experts),
     )
+
+
+def _array(sent: Any) -> Any:
+    """vLLM's encoding is a .npy file in base64. Any other that was asked for stays as it is."""
+    return np.load(BytesIO(b64decode(sent))) if isinstance(sent, str) else sent
 
 
 def _top_logprobs(logprobs: _Logprobs) -> list[dict[int, float]]:
