@@ -1,7 +1,7 @@
 """The releases of other libraries that we refuse to run with.
 
 pip keeps to the ranges in pyproject.toml, but a trainer's environment is often changed afterwards,
-and these two then fail deep inside a run.
+and these then fail deep inside a run.
 """
 
 from importlib.metadata import PackageNotFoundError, version
@@ -11,6 +11,7 @@ from pulse_p2p.errors import Unavailable
 RANGES = {
     "transformers": ">=5.9",
     "trl": ">=1.20,<1.22",  # `AsyncGRPOTrainer` overrides private methods, so each release is run
+    "verl": "==0.9.1",  # so does our trainer mode
 }
 
 
@@ -21,7 +22,7 @@ def require_supported(name: str, wanted: str | None = None, *, needer: str = "pu
         found = version(name)
     except PackageNotFoundError:
         return
-    from packaging.specifiers import SpecifierSet  # both libraries depend on it
+    from packaging.specifiers import SpecifierSet  # they all depend on it
 
     if not SpecifierSet(wanted).contains(found, prereleases=True):
         raise Unavailable(f"{needer} does not support {name} {found}: pip install '{name}{wanted}'")

@@ -11,16 +11,13 @@ tiny one that is trained here to call that tool, since small published models ca
 import argparse
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tests.model.models import byte_tokenizer, tiny
+from scripts.check.caller import train_caller
 from tests.processes import serving
 
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Japan": "Tokyo", "Côte d'Ivoire": "Yamoussoukro"}
@@ -36,13 +33,6 @@ TASKS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
-TEMPLATE = (
-    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
-    "{% for m in messages %}{% if m.role == 'assistant' %}<|im_start|>assistant\n{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-    "<end>{% elif m.role != 'system' %}{{ m.content }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def run(venv: Path, root: Path, command: str, *arguments: object) -> None:
@@ -97,49 +87,26 @@ def check_lm_eval(venv: Path, root: Path, checkpoint: Path) -> bool:
     return is_same and gap < 1e-3
 
 
-def train_caller(folder: Path) -> None:
-    """Teach a tiny Qwen3 to look a key up, and then to repeat whatever code the tool gives."""
-    tokenizer, draw = byte_tokenizer(TEMPLATE), random.Random(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-    model = tiny("qwen3", dtype=torch.float32, initializer_range=0.05, **sizes)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-
-    def example() -> str:
-        key, code = draw.choice("abcdefgh"), draw.randrange(10, 100)
-        call = {"function": {"name": "codes_find", "arguments": {"key": key}}}
-        turns = [
-            {"role": "user", "content": f"Code of {key}?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": str(code)},
-            {"role": "assistant", "content": f"It is {code}."},
-        ]
-        return tokenizer.apply_chat_template(turns, tools=[call], tokenize=False)
-
-    for _ in range(600):
-        ids = torch.tensor(tokenizer([example() for _ in range(8)]).input_ids)
-        model(ids, labels=ids).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
 def check_verifiers(venv: Path, root: Path) -> bool:
-    if not (venv / "bin" / "uv").exists():
-        sys.exit(f"install uv in {venv}, or verifiers would download it from the web")
     train_caller(root / "caller")
     with serving(root / "caller", "--device", "cpu") as server:
-        # Without these, verifiers would use its makers' servers to infer, to run and to report.
-        local = [
-            *("--client.base-url", server.url, "--client.api-key-var", "NO_KEY"),
-            *("--env.agent.runtime.type", "subprocess", "--no-push"),
-        ]
-        flags = [
-            *("--env.agent.harness.id", "null", "--env.agent.max-turns", 4, "-m", "pulse-p2p"),
-            *("--sampling.temperature", 0, "--sampling.max-tokens", 200, "--no-rich"),
-        ]
-        run(venv, root, "vf-eval", "verifiers_codes", *local, *flags)
+        return play_codes(venv, root, server.url, "-m", "pulse-p2p")
+
+
+def play_codes(venv: Path, root: Path, url: str, *client: str) -> bool:
+    """Whether every episode of verifiers_codes.py earns its reward."""
+    if not (venv / "bin" / "uv").exists():
+        sys.exit(f"install uv in {venv}, or verifiers would download it from the web")
+    # Without these, verifiers would use its makers' servers to infer, to run and to report.
+    local = [
+        *("--client.base-url", url, "--client.api-key-var", "NO_KEY"),
+        *("--env.agent.runtime.type", "subprocess", "--no-push"),
+    ]
+    flags = [
+        *("--env.agent.harness.id", "null", "--env.agent.max-turns", 4),
+        *("--sampling.temperature", 0, "--sampling.max-tokens", 200, "--no-rich"),
+    ]
+    run(venv, root, "vf-eval", "verifiers_codes", *client, *local, *flags)
     (log,) = root.rglob("traces.jsonl")
     traces = [each for line in log.read_text().splitlines() for each in json.loads(line)["traces"]]
     rewards = [trace.get("rewards", {}).get("is_right", {}).get("score") for trace in traces]
