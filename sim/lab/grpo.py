@@ -1,16 +1,17 @@
-"""python -m sim.lab.grpo: TRL's GRPOTrainer learns from volunteers behind NAT.
+"""python -m sim.lab.grpo: TRL learns from volunteers behind NAT, asynchronously and in lock-step.
 
-One volunteer cheats from the start, and the busiest is killed half way. The run
-fails unless the reward rises, the cheat alone is dropped, and none of its rollouts is used.
+Both runs meet the same trouble. One volunteer is ten times slower than the rest, the gateway is
+killed and restarted a third of the way through, and a fast volunteer is killed at two thirds. The
+command fails unless the reward rises in both, and no honest volunteer is dropped.
 """
 
 import json
 import sys
 import time
-from collections import Counter
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -19,44 +20,69 @@ import typer
 from pulse_p2p.cli.output import note
 from pulse_p2p.common.units import show_bytes, show_duration
 from pulse_p2p.errors import Unavailable, describe
-from pulse_p2p.node import status
 from pulse_p2p.sim.scenario import load
-from pulse_p2p.store.home import Home
 
 from . import command
-from .namespaces import Event, Process, program, wait_until
+from .namespaces import Event, Process, program
 from .network import Network
 from .setup import Host, Setup, check_machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WAYS = {"asynchronous": "tab:blue", "synchronous": "tab:orange"}  # with their colours
 _LINKS = {"outbound_only": "50%", "punchable": "50%", "rtt": "0 ms"}
 _RATES = {"up": "20 Mb/s", "down": "200 Mb/s", "publisher.up": "1 Gb/s"}
 _MODEL_FILES = ["*config.json", "token*", "*.jinja", "model*.safetensors*"]
 _PATIENCE_S = 900.0
-_BUSY_CPU_S = 0.3
+_TOKEN_S, _SLOWER = 0.3, 10  # a fast volunteer's time for a token, and the slow one's factor
 _VARIABLES = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
-_ROW = "{:>4}  {:>6}  {:>5}  {:>8}  {:>7}  {}"
+_PULSE = sys.executable, "-m", "pulse_p2p"
+_ROW = "{:>4}  {:>7}  {:>6}  {:>6}  {:>12}  {:>10}"
 
 app = command.new_app()
+
+
+@dataclass
+class _History:
+    """Times are in seconds since training began."""
+
+    lessons: list[Event] = field(default_factory=list)  # one for each step
+    mishaps: dict[str, float] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def rewards(self) -> list[tuple[float, float]]:
+        """An asynchronous step has none if no new rollouts were scored during it."""
+        return [(e["time"], e["reward"]) for e in self.lessons if e["reward"] is not None]
 
 
 @app.command()
 def grpo(
     model: Annotated[str, typer.Option(help="A model id, a folder, or 'tiny'.")] = MODEL,
-    steps: Annotated[int, typer.Option(min=4, max=1000)] = 16,
+    steps: Annotated[int, typer.Option(min=4, max=1000)] = 12,
     volunteers: Annotated[int, typer.Option(min=3, max=16)] = 3,
     check: Annotated[float, typer.Option(min=0.01, max=1, help="The share to check.")] = 0.1,
+    cheat: Annotated[bool, typer.Option(help="Add a volunteer with 4-bit weights.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw reward against time here.")] = None,
     under: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="Where the homes go.")
     ] = Path("/dev/shm"),
 ) -> None:
-    """Train with TRL on rollouts from volunteers behind NAT. One cheats, and one is killed."""
-    scenario = load("lab-wan", {**_LINKS, **_RATES, "nodes": volunteers})
+    """Train with TRL in both ways, on volunteers behind NAT, while things go wrong."""
+    scenario = load("lab-wan", {**_LINKS, **_RATES, "nodes": volunteers + cheat})
     check_machine(scenario, libtorrent=False)
-    with TemporaryDirectory(prefix="pulse-lab-", dir=under) as folder, ExitStack() as cleanup:
-        setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=0)
-        run = _Run(setup, cleanup, [_fetched(model), str(steps), str(check)])
-        run.conclude(run.train(steps))
+    model, histories = _fetched(model), {}
+    for way in _WAYS:
+        print(f"\n{way.capitalize()} training", flush=True)
+        with TemporaryDirectory(prefix="pulse-lab-", dir=under) as folder, ExitStack() as cleanup:
+            setup = Setup.of(scenario, 0, "reachable", Path(folder), rest_s=0)
+            run = _Run(setup, cleanup, [model, str(steps), way], check, has_cheat=cheat)
+            histories[way] = run.conclude(run.train(steps))
+    ours, theirs = (history.lessons[-1]["time"] for history in histories.values())
+    print(f"\nAsynchronous steps came {theirs / ours:.2f} times as fast.")
+    if plot:
+        _draw(histories, plot)
+    if failed := [f"{way}: {each}" for way, h in histories.items() for each in h.failures]:
+        sys.exit(f"lab: {'; '.join(failed)}")
 
 
 def _fetched(model: str) -> str:
@@ -72,114 +98,119 @@ def _fetched(model: str) -> str:
 
 
 class _Run:
-    def __init__(self, setup: Setup, cleanup: ExitStack, arguments: list[str]) -> None:
+    def __init__(
+        self, setup: Setup, cleanup: ExitStack, training: list[str], check: float, has_cheat: bool
+    ) -> None:
         self._setup, self._cleanup, self._network = setup, cleanup, Network(setup, cleanup)
-        self._home = setup.folder / setup.publisher.name
-        self._made = Counter[str]()  # the rollouts that were used, by volunteer
-        self._checked, self._killed_cpu_s = 0, 0.0
-        self._began_at = 0.0
-        self._dropped: set[str] = set()
+        self._home, self._check = setup.folder / setup.publisher.name, check
+        slow, doomed, *_, last = (host.name for host in setup.nodes)
+        self._slow, self._doomed, self._cheat = slow, doomed, last if has_cheat else None
 
-        note("starting the trainer")
-        self._trainer = self._start(
-            setup.publisher, *program("grpo_trainer"), self._home, *arguments
-        )
-        invite = self._trainer.wait_for("ready", _PATIENCE_S)["invite"]
-        self._cheat = setup.nodes[0].name
+        self._network[setup.publisher].run(*_PULSE, "init", "--home", str(self._home))
+        self._gateway = self._start_gateway("gateway")
+        trainer = *program("grpo_trainer"), self._home, *training
+        self._trainer = self._start(setup.publisher, "trainer", *trainer)
+        invite = self._gateway.wait_for("ready", _PATIENCE_S)["invite"]
         self._volunteers = {host.name: self._volunteer(host, invite) for host in setup.nodes}
+        self._trainer.wait_for("ready", _PATIENCE_S)
         self._names: dict[str, str] = {}
         for host in setup.nodes:
             process = self._volunteers[host.name]
             self._names[process.wait_for("ready", _PATIENCE_S)["peer_id"]] = host.name
             process.wait_for("serving", _PATIENCE_S)
-            cheats = ", and has rounded its weights to 4 bits" * (host.name == self._cheat)
-            note(f"{host.name} serves from behind a NAT ({host.member.nat}){cheats}")
+            traits = {slow: f", {_SLOWER} times slower", self._cheat: ", with 4-bit weights"}
+            trait = traits.get(host.name, "")
+            note(f"{host.name} serves from behind a NAT ({host.member.nat}){trait}")
 
-    def _start(self, host: Host, *words: object) -> Process:
-        logs = self._setup.folder / host.name
+    def _start(self, host: Host, name: str, *words: object) -> Process:
+        logs = self._setup.folder / name
         return self._network[host].start(self._cleanup, logs, words, **_VARIABLES)
+
+    def _start_gateway(self, name: str) -> Process:
+        flags = "--home", self._home, "--check", self._check, "--device", "cpu", "--json"
+        return self._start(self._setup.publisher, name, *_PULSE, "gateway", *flags)
 
     def _volunteer(self, host: Host, invite: str) -> Process:
         """Each has room for one question at a time. Most CPUs multiply BF16 slowly."""
-        module = "pulse_p2p.tools.demo.cheat" if host.name == self._cheat else "pulse_p2p"
+        token_s = _TOKEN_S * (_SLOWER if host.name == self._slow else 1)
+        words: list[object] = [*program("slowed_volunteer"), token_s]
+        if host.name == self._cheat:
+            words = [sys.executable, "-m", "pulse_p2p.tools.demo.cheat"]
         flags = ["--work", "--max-batch", "8", "--device", "cpu", "--dtype", "float32", "--json"]
         joining = ["--join", invite, "--home", self._setup.folder / host.name]
-        return self._start(host, sys.executable, "-m", module, "serve", *joining, *flags)
+        return self._start(host, host.name, *words, "serve", *joining, *flags)
 
-    def train(self, steps: int) -> list[Event]:
-        self._began_at, lessons = time.monotonic(), []
+    def train(self, steps: int) -> _History:
         self._trainer.order(train=True)
-        print(_ROW.format("step", "reward", "right", "finished", "checked", "rollouts from"))
+        began_at, history = self._trainer.wait_for("began", _PATIENCE_S)["time"], _History()
+        print(_ROW.format("step", "seconds", "reward", "waited", "oldest token", "volunteers"))
         for step in range(1, steps + 1):
-            if step == steps // 2 + 1:
-                self._kill_the_busiest(step)
-            rollouts = self._trainer.wait_for("rollouts", _PATIENCE_S, step=step)
-            made = {self._names[worker]: count for worker, count in rollouts["workers"].items()}
-            self._made.update(made)
-            self._checked += rollouts["checked"]
-            self._note_drops()
-            lessons.append(lesson := self._trainer.wait_for("learnt", _PATIENCE_S, step=step))
-            scores = [f"{lesson[name]:.2f}" for name in ("reward", "right", "finished")]
-            print(_ROW.format(step, *scores, rollouts["checked"], _listed(made)), flush=True)
+            lesson = self._trainer.wait_for("learnt", _PATIENCE_S, step=step)
+            history.lessons.append(lesson := lesson | {"time": lesson["time"] - began_at})
+            reward = "-" if lesson["reward"] is None else f"{lesson['reward']:.2f}"
+            figures = f"{lesson['wait_s']:.1f}", f"{lesson.get('token_age_max', 0):g}"
+            row = step, f"{lesson['time']:.0f}", reward, *figures, f"{lesson['volunteers']:g}"
+            print(_ROW.format(*row), flush=True)
+            if step == steps // 3:
+                self._gateway.kill()
+                self._gateway = self._start_gateway("second-gateway")
+                history.mishaps["gateway restarted"] = time.time() - began_at
+                note("killed the gateway, and started it again")
+            elif step == 2 * steps // 3:
+                self._volunteers.pop(self._doomed).kill()
+                history.mishaps["volunteer killed"] = time.time() - began_at
+                note(f"killed {self._doomed}")
         self._trainer.wait_for("done", _PATIENCE_S)
-        return lessons
+        return history
 
-    def _kill_the_busiest(self, step: int) -> None:
-        """While it generates, which its CPU time shows; or after the step, if it gets no job."""
-        ((name, _),) = self._made.most_common(1)
-        victim = self._volunteers.pop(name)
-        victim.wait_for("serving", _PATIENCE_S, step=step - 1)
-        busy_cpu_s = victim.cpu_s + _BUSY_CPU_S
-        wait_until(
-            lambda: victim.cpu_s > busy_cpu_s or self._trainer.find("rollouts", step=step),
-            _PATIENCE_S,
-            f"{name} to work",
-        )
-        self._killed_cpu_s = victim.cpu_s
-        victim.kill()
-        note(f"killed {name}")
-
-    def _note_drops(self) -> None:
-        for worker, name in self._names.items():
-            path = self._home / "evidence" / f"{worker}.json"
-            if name not in self._dropped and path.exists():
-                self._dropped.add(name)
-                note(f"the gateway dropped {name}: {json.loads(path.read_bytes())['reason']}")
-
-    def conclude(self, lessons: list[Event]) -> None:
-        self._note_drops()
-        count = len(lessons) // 4
-        first, last = (
-            mean(e["reward"] for e in each) for each in (lessons[:count], lessons[-count:])
-        )
-        line = Home(self._home).ledger.line.values()
-        patch_bytes = mean(each.patch.size_bytes for each in line if each.patch and each.step)
-        cpu_s = self._killed_cpu_s + sum(
-            p.cpu_s for p in (self._trainer, *self._volunteers.values())
-        )
-        counts = {f.name: f.value for f in status.sections(self._home)["gateway"].figures}
+    def conclude(self, history: _History) -> _History:
+        lessons, rewards = history.lessons, [reward for _, reward in history.rewards]
+        count, took_s = max(len(rewards) // 4, 1), lessons[-1]["time"]
+        first, last = fmean(rewards[:count]), fmean(rewards[-count:])
+        counted = "wait_s", "dropped_stale", "used_suspect"
+        total = {name: sum(each[name] for each in lessons) for name in counted}
+        listing = *_PULSE, "credits", "--json", "--home", str(self._home)
+        credits = json.loads(self._network[self._setup.publisher].run(*listing))
+        replies = sorted(f"{self._names[e['worker']]}: {e['replies']}" for e in credits)
+        dropped = {self._names[path.stem] for path in self._home.glob("evidence/*.json")}
         print(
-            f"\nThe reward was {first:.2f} in the first quarter, and {last:.2f} in the last.",
-            f"The rollouts came from {_listed(self._made)}.",
-            f"{self._checked} of {self._made.total()} were checked.",
-            f"{counts['replies_total']:g} requests took {counts['jobs_total']:g} attempts.",
-            f"A patch averaged {show_bytes(round(patch_bytes))}.",
-            f"Training took {show_duration(time.monotonic() - self._began_at)}.",
-            f"The trainer and the volunteers used {cpu_s:.0f} CPU-seconds in all.",
+            f"The reward was {first:.2f} in the first quarter, and {last:.2f} in the last.",
+            f"Training took {show_duration(took_s)}, and {total['wait_s'] / took_s:.0%} of that "
+            "was spent waiting for rollouts.",
+            f"The replies came from {', '.join(replies)}; {total['dropped_stale']:g} went stale.",
+            f"The last patch had {show_bytes(round(lessons[-1]['patch_bytes']))}.",
+            *(f"The gateway dropped {name}." for name in sorted(dropped)),
             sep="\n",
         )
         failures = {
-            "the cheat's rollouts were used": self._made[self._cheat],
-            "the cheat was not dropped": self._cheat not in self._dropped,
-            "an honest volunteer was dropped": self._dropped - {self._cheat},
+            "the cheat's rollouts were used": total["used_suspect"],
+            "the cheat was not dropped": self._cheat and self._cheat not in dropped,
+            "an honest volunteer was dropped": dropped - {self._cheat},
             "the reward did not rise": last <= first,
         }
-        if failed := [failure for failure, is_so in failures.items() if is_so]:
-            sys.exit(f"lab: {'; '.join(failed)}")
+        history.failures = [failure for failure, is_so in failures.items() if is_so]
+        return history
 
 
-def _listed(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
+def _draw(histories: dict[str, _History], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for way, history in histories.items():
+        times, rewards = zip(*history.rewards, strict=True)
+        means = [fmean(rewards[max(at - 1, 0) : at + 2]) for at in range(len(rewards))]
+        axes.plot(times, rewards, ".", color=_WAYS[way], alpha=0.35)
+        axes.plot(times, means, color=_WAYS[way], label=f"{way}, mean of three steps")
+        for at_s, marker in zip(history.mishaps.values(), "^x", strict=True):
+            axes.plot(at_s, 0.02, marker, color=_WAYS[way])
+    for mishap, marker in zip(history.mishaps, "^x", strict=True):
+        axes.plot([], [], marker, color="grey", label=mishap)
+    axes.set(xlabel="seconds", ylabel="reward", xlim=(0, None), ylim=(0, 1.03))
+    axes.set_title(f"{len(history.lessons)} steps of GRPO on volunteers behind NAT", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
