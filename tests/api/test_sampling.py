@@ -36,7 +36,6 @@ def test_top_p_keeps_the_lowest_ids_among_ties():
             {"processed_logprobs", "processed_logprobs_of_truncated_logits"},
         ),
     ],
-    ids=str,
 )
 def test_a_request_needs_a_kind_of_logprobs_only_where_the_kinds_differ(fields, needs):
     assert Completion(prompt="", **{"logprobs": 0} | fields).needs == needs
