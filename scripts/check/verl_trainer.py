@@ -54,6 +54,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # so Ray takes loopback, and probes no address
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",
     "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VERL_USE_EXTERNAL_MODULES": "scripts.check.verl_cpu",

@@ -11,3 +11,5 @@ server   the Ray actor behind that replica, which holds the `Rollouts`; it needs
 The gateway listens on loopback in rank 0's process, and the server runs on the same machine. The
 rest of the cluster reaches it through Ray, so no port is opened for requests.
 """
+
+NAME = "pulse"  # of the trainer mode, the checkpoint engine and the rollout replica

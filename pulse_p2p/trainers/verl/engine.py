@@ -19,7 +19,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from pulse_p2p.errors import Unavailable, describe
 from pulse_p2p.publishing.live import Weights
 from pulse_p2p.publishing.publisher import Publication, Publisher
-from pulse_p2p.trainers.verl.plugin import NAME
+from pulse_p2p.trainers.verl import NAME
 from pulse_p2p.trainers.verl.server import Run, Server
 
 _MAX_CALLS = 1 << 20  # each rollout under way is a call, and Ray's default would queue the rest

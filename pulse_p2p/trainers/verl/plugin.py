@@ -10,8 +10,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from pulse_p2p.common.releases import require_supported
-
-NAME = "pulse"  # of the trainer mode, the checkpoint engine and the rollout replica
+from pulse_p2p.trainers.verl import NAME
 
 
 def _trainer(config: Any) -> Any:

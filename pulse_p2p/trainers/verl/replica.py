@@ -11,7 +11,7 @@ from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry,
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.client import Overlong
-from pulse_p2p.trainers.verl.plugin import NAME
+from pulse_p2p.trainers.verl import NAME
 
 NOTES = "pulse_notes"  # among a trajectory's `extra_fields`
 _MAX_EPISODES = 1 << 16  # in one of verl's agent processes, which never says that one has ended

@@ -85,7 +85,8 @@ class Server:
         try:
             group = await asyncio.wrap_future(rollouts.start(row))
         except Overlong as error:
-            return self._skip(error)
+            self._skip(error)
+            return None
         except PulseError as error:
             self.fail(error)
             raise

@@ -25,8 +25,7 @@ from verl.utils.torch_dtypes import PrecisionType
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.client.rollouts import TIMEOUT_S
-from pulse_p2p.trainers.verl import engine
-from pulse_p2p.trainers.verl.plugin import NAME
+from pulse_p2p.trainers.verl import NAME, engine
 from pulse_p2p.trainers.verl.replica import NOTES, SwarmClient, SwarmReplica
 from pulse_p2p.trainers.verl.server import Notes
 

@@ -5,9 +5,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, repeat
 
+import msgspec
+import numpy as np
 import pytest
 
 from pulse_p2p import Overlong, PulseError, Rollouts
+from pulse_p2p.api.replay import as_npy
 from pulse_p2p.errors import BadInput, Unavailable
 from tests.processes import eventually
 from tests.rollouts.client.gateways import FakeGateway, answer, refusal
@@ -248,3 +251,13 @@ def test_it_needs_no_torch_and_does_not_keep_python_from_exiting(gateway):
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_routed_experts_come_as_an_array(gateway, rollouts):
+    rows = np.arange(12, dtype="u1").reshape(2, 3, 2)
+    choice = {"token_ids": [1], "logprobs": {}, "finish_reason": "length", "weight_versions": []}
+    reply = {"id": "a", "worker": "ann", "checked": True, "version": 0, "system_fingerprint": "00"}
+    reply["choices"] = [choice | {"routed_experts": as_npy(rows)}]
+    gateway.faults = [answer(200, msgspec.json.encode(reply).decode())]
+    (rollout,) = rollouts.generate([5, 6], return_routed_experts=True).rollouts
+    assert np.array_equal(rollout.routed_experts, rows)
