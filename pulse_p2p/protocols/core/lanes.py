@@ -41,10 +41,11 @@ class _Link:
     retry_at: float = -math.inf
     retry_s: float = _FIRST_RETRY_S
 
-    def note_losses(self, flow: FlowState, now: float) -> bool:
+    def note_losses(self, flow: FlowState, now: float, is_expected: bool) -> bool:
         """Whether its last loss was a real one, with no long queue on the path.
 
-        TCP also resends packets that were only late, and learns that a round trip afterwards.
+        TCP also resends packets that were only late, and learns that a round trip afterwards. We
+        wait for that, unless other links have shown that loss `is_expected`.
         """
         if flow.resent_packets != self.resent_packets:
             has_risen, self.resent_packets = (
@@ -55,13 +56,14 @@ class _Link:
             self.lossy_from = (
                 min(self.lossy_from, now + 1.5 * flow.rtt_s) if is_random else math.inf
             )
-        return now >= self.lossy_from
+        return now >= self.lossy_from or (is_expected and self.lossy_from < math.inf)
 
 
 class Lanes:
     def __init__(self, context: Context, governor: Governor) -> None:
         self._context, self._governor = context, governor
         self._links: dict[str, _Link] = {}
+        self._lossy_until = -math.inf
         self._timer = Timer(context, self._review)
 
     def count(self, peer_id: str) -> int:
@@ -80,13 +82,13 @@ class Lanes:
         if not (flow and link):
             return
         link.rtt_s = min(link.rtt_s, flow.min_rtt_s)
-        is_lossy = part.is_on_lane or link.note_losses(flow, now)
+        is_lossy = part.is_on_lane or link.note_losses(flow, now, now < self._lossy_until)
         if not (is_lossy and flow.is_cut_by_loss and link.rtt_s >= NEAR_S):
             return
         has_room = not (self._governor.has_queue or self._governor.is_limiting(now))
         count = max(lanes_for(flow), link.count) if flow.unsent_bytes and has_room else link.count
         if count and now >= link.asked_at + (_ASK_AGAIN_S if count > link.asked else RENEW_S):
-            link.asked, link.asked_at = count, now
+            link.asked, link.asked_at, self._lossy_until = count, now, now + LEASE_S
             if link.peer.dialled:
                 self._want(link, count)
             else:
