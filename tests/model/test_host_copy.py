@@ -26,7 +26,7 @@ class Run:
             np.random.default_rng(0),
         )
         self.arrays = {
-            tensor: self._rng.integers(0, 256, tensor.size_bytes, np.uint8)
+            tensor: self._rng.integers(0, 64, tensor.size_bytes, np.uint8)  # far from any NaN
             for tensor in (LARGE, EMPTY, *SMALL)
         }
         self.host.apply(self.host.changes_to(self.home, self.publish({})))
