@@ -47,11 +47,13 @@ def test_a_bare_restart_keeps_the_limits_and_each_can_be_lifted(tmp_path, monkey
         return [open_index(tmp_path).get(key) for key in REMEMBERED.values()]
 
     caps = "--max-up", "8Mb/s", "--max-down", "2MB/s", "--monthly-data", "1GB"
-    limited = limits_after(*caps, "--no-upload", "--no-report", "--name", "attic", "--no-origin")
-    assert limits_after() == limited == [1e6, 2e6, 1e9, False, False, "attic", False]
+    limited = limits_after(
+        *caps, "--no-upload", "--no-yield", "--no-report", "--name", "attic", "--no-origin"
+    )
+    assert limits_after() == limited == [1e6, 2e6, 1e9, False, False, False, "attic", False]
     lifts = "--max-up", "none", "--max-down", "none", "--monthly-data", "none"
-    lifted = limits_after(*lifts, "--upload", "--report", "--name", "", "--origin")
-    assert limits_after() == lifted == [None, None, None, True, True, "", True]
+    lifted = limits_after(*lifts, "--upload", "--yield", "--report", "--name", "", "--origin")
+    assert limits_after() == lifted == [None, None, None, True, True, True, "", True]
 
 
 @pytest.mark.parametrize(
