@@ -32,7 +32,8 @@ class Sender:
         is_governed = self._uplink.governs(link.peer)
         while left_bytes := len(envelope) - offset:
             lane = None if upload.is_pushed else await self._bundle.next_clear()
-            most_bytes = await self._take_turn() if is_governed else MAX_PART_BYTES
+            late_s = await self._take_turn() if is_governed else 0.0
+            most_bytes = self._uplink.governor.part_bytes if is_governed else MAX_PART_BYTES
             if lane and lane.is_retired:
                 continue
             if lane:
@@ -49,7 +50,7 @@ class Sender:
             self._bundle.post(lane, frame) if lane else link.post(frame)
             if is_governed:
                 flow = (lane or link).flow
-                self._driver.tell(events.PartSent(link.peer, len(frame), bool(lane), flow))
+                self._driver.tell(events.PartSent(link.peer, len(frame), bool(lane), flow, late_s))
                 if lane:
                     self._lane_part_bytes = lane_part_bytes(flow)
             if not lane:
@@ -57,11 +58,12 @@ class Sender:
                 self._sizes.part_sent(trio.current_time() - began)
         self._sizes.chunk_sent(len(envelope))
 
-    async def _take_turn(self) -> int:
-        """Returns the size of the part that may be sent, which must happen before any `await`."""
-        governor = self._uplink.governor
-        if self._turn.locked() or governor.ready_at > trio.current_time():
-            async with self._turn:
-                while governor.ready_at > trio.current_time():
-                    await trio.sleep_until(governor.ready_at)
-        return governor.part_bytes
+    async def _take_turn(self) -> float:
+        """Returns how late we woke. The part must be sent before any further `await`."""
+        governor, asked_at = self._uplink.governor, trio.current_time()
+        if not self._turn.locked() and governor.ready_at <= asked_at:
+            return 0.0
+        async with self._turn:
+            while governor.ready_at > trio.current_time():
+                await trio.sleep_until(governor.ready_at)
+        return trio.current_time() - max(governor.ready_at, asked_at)

@@ -83,6 +83,17 @@ def test_jitter_does_not_starve_it(mean_s):
     assert line.run(30)[0] > 0.8
 
 
+def test_a_sender_that_wakes_late_still_gets_its_rate():
+    governor, now, sent_bytes = Governor(), 0.0, 0
+    governor._set_rate(1e6)
+    while now < 10:
+        late_s = 0.04 * (governor.ready_at > now)
+        now = max(now, governor.ready_at) + late_s
+        governor.sent(10_000, now, late_s)
+        sent_bytes += 10_000
+    assert sent_bytes == pytest.approx(1e7, rel=0.02)
+
+
 def test_it_yields_to_other_traffic_but_keeps_a_share_and_then_comes_back():
     line = Line(10 * MBPS)
     line.run(6)

@@ -264,6 +264,7 @@ class PartSent(Struct, frozen=True):
     size_bytes: int
     is_on_lane: bool
     flow: FlowState | None
+    late_s: float = 0  # how long after its turn the sender woke
 
 
 class KeepLink(Struct, frozen=True):

@@ -85,7 +85,7 @@ class Uplink:
 
     def part_sent(self, part: PartSent) -> None:
         now = self._context.now
-        self.governor.sent(int(part.size_bytes * _HEADERS), now)
+        self.governor.sent(int(part.size_bytes * _HEADERS), now, part.late_s)
         if route := self._routes.get(part.peer):
             flow, is_capped = part.flow, self._context.config.max_up_bytes_per_s
             may_hold_up = not flow or flow.unsent_bytes or flow.is_cut_by_loss or is_capped

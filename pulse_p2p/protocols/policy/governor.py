@@ -49,7 +49,9 @@ USED_SHARE = 0.85  # of the rate, lately; with less it does not grow
 NOISE_DROPS, OWN_NOISE_S, MAX_NOISE_S = 6, 0.045, 0.03
 NOISE_GAIN, MAX_DROP_S = 0.05, 0.06  # one lost packet counts for little
 
-CREDIT_S = 0.01  # a sender that wakes late may catch up by this much
+# A sender may catch up by this much after a gap. On a busy machine, which wakes it late, the line
+# would stand idle unless it could catch up by that too.
+CREDIT_S, MAX_CREDIT_S, CREDIT_HALF_LIFE_S = 0.01, 0.1, 1.0
 PART_S, MIN_PART_BYTES = 0.011, 2 * KIB  # a part enters the queue at once, so it must be brief
 
 
@@ -90,6 +92,7 @@ class Governor:
         self.part_bytes = MAX_PART_BYTES
         self.has_queue = False
         self._sent_bytes = 0.0
+        self._late_s = 0.0  # the most by which a sender has lately missed its turn
         self._limited_at = -math.inf  # when a part last had to wait for us
         self._limited_s = 0.0  # how long parts have done so since the last sample
         self._calm_rounds = 0.0  # the same, in rounds, since the rate was last lowered
@@ -108,13 +111,15 @@ class Governor:
     def is_limiting(self, now: float) -> bool:
         return now < self.ready_at + CREDIT_S and now < self._limited_at + MAX_PAUSE_S
 
-    def sent(self, size_bytes: int, now: float) -> None:
+    def sent(self, size_bytes: int, now: float, late_s: float = 0) -> None:
         self._sent_bytes += size_bytes
         if takes_s := size_bytes / self.bytes_per_s:
             if now < self.ready_at + CREDIT_S:
                 self._limited_at = now
                 self._limited_s += takes_s
-            self.ready_at = max(self.ready_at, now - CREDIT_S) + takes_s
+            self._late_s = max(self._late_s * 0.5 ** (takes_s / CREDIT_HALF_LIFE_S), late_s)
+            credit_s = min(CREDIT_S + 2 * self._late_s, MAX_CREDIT_S)
+            self.ready_at = max(self.ready_at, now - credit_s) + takes_s
 
     def measured(self, mark: Mark, wait_s: float, now: float) -> None:
         """A message that was sent at `mark` waited this long."""
