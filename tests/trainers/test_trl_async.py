@@ -2,6 +2,7 @@
 
 import json
 import queue
+import random
 from itertools import cycle
 from statistics import mean
 from types import SimpleNamespace
@@ -33,7 +34,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def letters(completions, **_):
-    return [float(sum(c.isascii() and c.isalpha() for c in e[-1]["content"])) for e in completions]
+    """With a little noise, since TRL gives up once whole groups have equal rewards."""
+    counts = [sum(c.isascii() and c.isalpha() for c in each[-1]["content"]) for each in completions]
+    return [count + random.random() / 100 for count in counts]
 
 
 def new_trainer(folder, callback, texts=("1 + 2 =",), settings=(), kind=AsyncGRPOTrainer, **more):
@@ -70,7 +73,7 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
         trainer = new_trainer(tmp_path, callback, texts, settings | saving)
         trainer.train()
         first_jobs = ann.jobs[:]
-        resumed = new_trainer(tmp_path, callback, texts, {"max_steps": 21})
+        resumed = new_trainer(tmp_path, callback, texts, {"max_steps": 21, "top_k": 5})
         resumed.train(resume_from_checkpoint=True)
 
     logs = trainer.state.log_history[:-1]
@@ -83,8 +86,9 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
     assert logs[0]["pulse/checked_share"] == 1 and logs[0]["pulse/wait_s"] > 0
     assert {job.n for job in first_jobs} == {8}
     assert steps(tmp_path / "run") == [*range(21), 20, 21]
-    ratio = resumed.state.log_history[-2]["sampling/importance_sampling_ratio/mean"]
-    assert ratio == pytest.approx(1, abs=0.05)
+    replayed = resumed.state.log_history[-2]  # its ratios are over the five likeliest tokens
+    assert replayed["sampling/sampler_mass"] == pytest.approx(1, abs=0.01)
+    assert replayed["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.slow
