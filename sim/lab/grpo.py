@@ -108,9 +108,9 @@ class _Run:
 
         self._network[setup.publisher].run(*_PULSE, "init", "--home", str(self._home))
         self._gateway = self._start_gateway("gateway")
+        invite = self._gateway.wait_for("ready", _PATIENCE_S)["invite"]
         trainer = *program("grpo_trainer"), self._home, *training
         self._trainer = self._start(setup.publisher, "trainer", *trainer)
-        invite = self._gateway.wait_for("ready", _PATIENCE_S)["invite"]
         self._volunteers = {host.name: self._volunteer(host, invite) for host in setup.nodes}
         self._trainer.wait_for("ready", _PATIENCE_S)
         self._names: dict[str, str] = {}
