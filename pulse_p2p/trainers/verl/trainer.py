@@ -126,13 +126,14 @@ class _Buffer(ReplayBufferAsync):  # type: ignore[misc]
         super().__init__(
             trainer_mode=NAME,
             trainer_config={},
-            max_off_policy_threshold=None,
+            max_off_policy_threshold=1,  # given None, verl would log that nothing is ever dropped
             max_off_policy_strategy="drop",
             sampler_kwargs={},
             poll_interval=_POLL_S,
             refill_fn=lambda _: None,
             filter_groups_metric=filter_metric,
         )
+        self.max_off_policy_threshold = None
         self._add_prompts = add_prompts
         self._notes = defaultdict[str, dict[str, Notes]](dict)  # by partition, then by group
 
