@@ -216,7 +216,7 @@ class _Raw:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             if message.get("more_body") and scope["http_version"] == "1.1":
-                return await send(message)  # a stream's hot path; `web.bind` sets its time limit
+                return await send(message)  # a stream's hot path; `asgi.bind` sets its time limit
             # Hypercorn reports a disconnect during the last send, before it closes the connection.
             is_last = "body" in message and not message.get("more_body")
             with trio.CancelScope(shield=is_last), trio.fail_after(_CLIENT_TIMEOUT_S):

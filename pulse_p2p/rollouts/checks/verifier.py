@@ -117,7 +117,7 @@ class Verifier:
         except (Untrue, TooCostly) as error:
             # Another release of transformers may parse tool calls differently.
             if isinstance(error, TooCostly) or (isinstance(request, Chat) and request.tools):
-                case.outcome = self.judge.suspicion(reply.worker).doubt(str(error))
+                case.outcome = self.judge.suspicion(reply.volunteer).doubt(str(error))
             else:
                 case.outcome = Verdict(fault=str(error))
         except PulseError as error:
@@ -139,11 +139,11 @@ class Verifier:
         """The cases of each volunteer whose replies would, together, count against it."""
         by_volunteer: dict[str, list[_Case]] = {}
         for case in _unsettled(cases):
-            by_volunteer.setdefault(case.reply.worker, []).append(case)
+            by_volunteer.setdefault(case.reply.volunteer, []).append(case)
         alarming: list[_Case] = []
-        for worker, own in by_volunteer.items():
+        for volunteer, own in by_volunteer.items():
             samples = [sample for case in own for sample in case.samples]
-            if self.judge.suspicion(worker).is_alarmed_by(samples, self.judge.noise):
+            if self.judge.suspicion(volunteer).is_alarmed_by(samples, self.judge.noise):
                 alarming += own
         return alarming
 
@@ -191,13 +191,13 @@ class Verifier:
                 case.samples = [each.sample(is_routed=is_routed) for each in case.findings]
 
     def _close(self, case: _Case, at_fault: set[str]) -> Verdict | PulseError:
-        worker, outcome = case.reply.worker, case.outcome
-        if outcome is None and worker in at_fault:
+        volunteer, outcome = case.reply.volunteer, case.outcome
+        if outcome is None and volunteer in at_fault:
             return Verdict(doubt="an earlier reply of its volunteer has just failed")
         if outcome is None:
-            outcome = self.judge.weigh(worker, case.samples)
+            outcome = self.judge.weigh(volunteer, case.samples)
         if isinstance(outcome, Verdict) and outcome.fault:
-            at_fault.add(worker)
+            at_fault.add(volunteer)
         return outcome
 
 

@@ -96,7 +96,7 @@ class Connection:
         self.url = _checked(find_url())
         self.swarm = Swarm()  # as last heard
         self.is_answering = False
-        self.suspects: dict[str, str] = {}  # the worker, by the id of the reply
+        self.suspects: dict[str, str] = {}  # the volunteer, by the id of the reply
         self.unsent_rewards = deque[dict[str, Any]](maxlen=_MAX_UNSENT_REWARDS)
         self._find_url, self._timeout_s = find_url, timeout_s
         self._headers = {"content-type": "application/json"}

@@ -49,7 +49,7 @@ _REMEMBERED_VOLUNTEERS = 10_000
 class Reply(NamedTuple):
     """What is checked: a volunteer's answer to one job, whole or cut off."""
 
-    worker: str
+    volunteer: str
     request: Generation  # as it was sent
     events: Sequence[Event]  # as the transcript accepted them
     is_seeded: bool  # whether the volunteer draws with our sampler
@@ -217,14 +217,14 @@ class Judge:
         is_new = len(self._measured) < _MEASURED_AT_ONCE
         return is_new or self._unmeasured_checks >= _MEASURE_EVERY
 
-    def suspicion(self, worker: str) -> Suspicion:
-        return self._suspicions.setdefault(worker, Suspicion())
+    def suspicion(self, volunteer: str) -> Suspicion:
+        return self._suspicions.setdefault(volunteer, Suspicion())
 
-    def weigh(self, worker: str, samples: Sequence[Sample]) -> Verdict:
+    def weigh(self, volunteer: str, samples: Sequence[Sample]) -> Verdict:
         """After a fault the volunteer is forgotten, so that it starts afresh if it is pardoned."""
-        verdict = self.suspicion(worker).add(samples, self.noise)
+        verdict = self.suspicion(volunteer).add(samples, self.noise)
         if verdict.fault:
-            del self._suspicions[worker]
+            del self._suspicions[volunteer]
         # Only routine measurements of replies that pass, so that a cheat cannot loosen the limits.
         if self.is_due and not (verdict.fault or verdict.doubt) and (found := _measured(samples)):
             self._measured += [_root_mean_square(found)] * min(len(found), _MEASURED_AT_ONCE)

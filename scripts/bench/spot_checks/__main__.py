@@ -29,9 +29,9 @@ class Recorder(Judge):
 
     samples: Sequence[Sample] = ()
 
-    def weigh(self, worker: str, samples: Sequence[Sample]) -> Verdict:
+    def weigh(self, volunteer: str, samples: Sequence[Sample]) -> Verdict:
         self.samples = samples
-        return super().weigh(worker, samples) if worker == "first" else Verdict()
+        return super().weigh(volunteer, samples) if volunteer == "first" else Verdict()
 
 
 def tokens_until_caught(samples: list[Sample], noise: float) -> float:

@@ -107,7 +107,7 @@ def results_of(name: str, folder: Path, scale: float) -> list[Result]:
         verifier = verifier or Verifier(home, ["cpu"], max_lag=2)
         began = time.process_time()
         reply, made = answer(home, model, len(results), left), time.process_time()
-        suspicion, (verdict,) = verifier.judge.suspicion(reply.worker), verifier.check([reply])
+        suspicion, (verdict,) = verifier.judge.suspicion(reply.volunteer), verifier.check([reply])
         if isinstance(verdict, Exception):
             raise verdict
         tokens, seconds = len(pieces(reply.events)), (made - began, time.process_time() - made)

@@ -95,5 +95,5 @@ class Run:
         self.answer = self.volunteer.answer
         self.verifier = Verifier(self.training.home, devices, max_lag=2)
 
-    def check(self, request, events, is_seeded=True, worker=None):
-        return self.verifier.check([Reply(worker or next(names), request, events, is_seeded)])[0]
+    def check(self, request, events, is_seeded=True, name=None):
+        return self.verifier.check([Reply(name or next(names), request, events, is_seeded)])[0]

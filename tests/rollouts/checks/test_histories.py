@@ -175,7 +175,7 @@ def test_a_volunteer_may_compute_in_another_precision_than_the_checkpoints(tmp_p
         for fields in {"temperature": 0.0}, {"temperature": 0.05}, {"top_p": 0.9}:
             request = replace(LONG, logprobs_mode="processed_logprobs", **fields)
             events = volunteer.answer(request, {0: 0, 30: 1})
-            assert run.check(request, events, worker=dtype) == Verdict()
+            assert run.check(request, events, name=dtype) == Verdict()
 
 
 def test_long_rope_passes_on_both_sides_of_its_boundary_and_as_vllm_applies_it(tmp_path):

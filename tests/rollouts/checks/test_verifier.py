@@ -35,11 +35,11 @@ class Run:
         trio.run(self.server.run, request, (events := []).append)
         return events
 
-    def check(self, request, events, versions=(2,), is_seeded=True, worker=None):
+    def check(self, request, events, versions=(2,), is_seeded=True, name=None):
         """The reply's `Start` events are made to name `versions`."""
         named = (self.versions[each] for each in versions)
         events = [Start.of(next(named), e.prompts) if isinstance(e, Start) else e for e in events]
-        return self.verifier.check([Reply(worker or next(names), request, events, is_seeded)])[0]
+        return self.verifier.check([Reply(name or next(names), request, events, is_seeded)])[0]
 
 
 @pytest.fixture(scope="module")
