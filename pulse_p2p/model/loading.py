@@ -5,7 +5,7 @@ A `Subscriber` of a plain module needs no transformers, so it is imported only w
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -90,3 +90,8 @@ def usable_device(name: str | None) -> torch.device:
         return torch.zeros(1, device=name or best or "cpu").device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BadInput(f"cannot use the device {name!r}: {describe(error)[:200]}") from None
+
+
+def cache_name(parameters: Container[str]) -> str:
+    """Which parameter of a model's `forward` takes its cache. It differs among releases."""
+    return next((n for n in ("cache", "cache_params") if n in parameters), "past_key_values")

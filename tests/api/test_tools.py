@@ -3,7 +3,7 @@ import pytest
 from pulse_p2p.api.backend import Piece, ToolCall
 from pulse_p2p.api.requests import Chat, Message
 from pulse_p2p.api.tools import ToolParser
-from tests.model.models import byte_tokenizer
+from tests.model.models import byte_tokenizer, needs_tool_parser
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
@@ -28,6 +28,7 @@ FORMATS = {  # what the chat template has, how the prompt ends, and what the mod
 
 
 @pytest.mark.parametrize(("template", "prompt", "text"), FORMATS.values(), ids=FORMATS)
+@needs_tool_parser
 def test_a_call_is_read_in_the_format_of_the_chat_template(template, prompt, text):
     tokenizer, request = byte_tokenizer(template), Chat(messages=[Message("user", "")], tools=TOOLS)
     parser = ToolParser(tokenizer, request, tokenizer.encode(prompt))

@@ -1,5 +1,6 @@
 """Tiny transformers models, and a run of their checkpoints."""
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,6 +26,12 @@ _SIZES = {
     "eos_token_id": END,
     "pad_token_id": None,
 }
+
+
+needs_tool_parser = pytest.mark.skipif(
+    not hasattr(transformers.PreTrainedTokenizerBase, "get_response_parser"),
+    reason="this transformers has no parser for tool calls, so `tools` is refused",
+)
 
 
 def tiny(kind="llama", seed=0, dtype=torch.bfloat16, **settings):

@@ -96,13 +96,13 @@ async def test_the_home_keeps_the_versions_that_a_running_job_needs_for_its_chec
         nursery.start_soon(swarm.post)
         await until(lambda: ann.backend.running)
         await publish(swarm.run, 4, base_every=1)
-        assert 0 in Home(swarm.run.path).held()
+        assert {0, 1} <= Home(swarm.run.path).held().keys()
         nursery.cancel_scope.cancel()
 
     def is_pruned():
         with suppress(Unavailable):
             prune(Home(swarm.run.path), wait=False)
-        return 0 not in Home(swarm.run.path).held()
+        return not {0, 1} <= Home(swarm.run.path).held().keys()  # ann may be fetching one base
 
     await until(is_pruned)
 

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from pulse_p2p.engines.builtin.experts import Recorder
 from pulse_p2p.engines.builtin.runner import Read
 from pulse_p2p.engines.builtin.widening import widened
+from pulse_p2p.model.loading import cache_name
 
 
 @dataclass(eq=False)
@@ -36,8 +37,7 @@ class Plain:
 
     def __init__(self, model: Any, recorder: Recorder | None = None) -> None:
         self._model, self._takes = model, inspect.signature(model.forward).parameters
-        names = (name for name in ("cache", "cache_params") if name in self._takes)
-        self._cache_name = next(names, "past_key_values")  # older transformers has the last two
+        self._cache_name = cache_name(self._takes)
         self._places: dict[Hashable, tuple[_Group, int]] = {}
         self._recorder = recorder
         last_read: dict[Hashable, NDArray[Any]] = {}  # a prompt is read whole, so these are enough

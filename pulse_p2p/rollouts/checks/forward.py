@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from pulse_p2p.engines.builtin.widening import widened
+from pulse_p2p.model.loading import cache_name
 from pulse_p2p.rollouts.checks.tracks import long_ropes, rope_boundary
 
 SLICE_TOKENS = 512  # each has a row of logits, which is as long as the vocabulary
@@ -33,7 +34,7 @@ class Cursor:
 class Forward:
     def __init__(self, model: Any) -> None:
         self.model, self._takes = model, inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
+        self._cache_name = cache_name(self._takes)
         self._boundary = rope_boundary(model.config)
         self.read(probe := Cursor(), _PROBE, _PROBED_TOKENS, 1)
         self._takes_slices = self._continues_with_slices(probe)

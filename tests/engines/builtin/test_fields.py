@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.engines.builtin.served import HELLO, IDS, seeded_generate
-from tests.model.models import END, byte_tokenizer, tiny
+from tests.model.models import END, byte_tokenizer, needs_tool_parser, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
 
@@ -269,6 +269,7 @@ def caller(start_shared, request):
     return server
 
 
+@needs_tool_parser
 def test_a_tool_is_offered_called_and_answered(caller):
     options = {"tools": TOOLS, "temperature": 0, "model": "tiny", "messages": HELLO}
     with saying(caller, f"Sure.\n{CALL}\n{CALL}"):
@@ -301,6 +302,7 @@ def test_a_tool_is_offered_called_and_answered(caller):
         ("1 < 2 <tool", {}, "1 < 2 <tool", 0),
     ],
 )
+@needs_tool_parser
 def test_text_that_is_not_a_wanted_call_stays_text(caller, said, options, content, call_count):
     with saying(caller, said):
         message = caller.chat(tools=TOOLS, temperature=0, **options).choices[0].message

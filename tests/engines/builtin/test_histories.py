@@ -16,6 +16,7 @@ from pulse_p2p.engines.builtin import batch, packed
 from pulse_p2p.engines.builtin.batch import Batch
 from pulse_p2p.engines.builtin.task import Task
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.model.loading import cache_name
 from tests.model.models import byte_tokenizer, tiny
 from tests.processes import PATIENCE_S, eventually
 
@@ -79,10 +80,10 @@ def replayed(server, asked, events):
     @torch.inference_mode()
     def read(version, state, end):
         model = model_of(version)
-        name = "cache" if "cache" in inspect.signature(model.forward).parameters else None
-        kept = {name or "past_key_values": state["cache"]} if state["held"] else {}
+        name = cache_name(inspect.signature(model.forward).parameters)
+        kept = {name: state["cache"]} if state["held"] else {}
         output = model(torch.tensor([state["ids"][state["held"] : end]]), use_cache=True, **kept)
-        state["cache"] = output.get(name or "past_key_values")
+        state["cache"] = output.get(name)
         state["held"] = 0 if state["cache"] is None else end
         return output.logits[0, -1].log_softmax(-1)
 

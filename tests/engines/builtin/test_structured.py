@@ -8,7 +8,7 @@ import pytest
 
 from tests.engines.builtin.served import HELLO
 from tests.engines.builtin.test_fields import TOOL_TEMPLATE, choice
-from tests.model.models import byte_tokenizer, tiny
+from tests.model.models import byte_tokenizer, needs_tool_parser, tiny
 
 OBJECT = {
     "type": "object",
@@ -53,6 +53,7 @@ def test_processed_logprobs_are_among_the_allowed_tokens(server):
     assert made["token_logprobs"][1] == 0
 
 
+@needs_tool_parser
 def test_a_call_can_be_forced(start):
     server = start(model=tiny())
     server.training.tokenizer = byte_tokenizer(TOOL_TEMPLATE)

@@ -10,7 +10,7 @@ from pulse_p2p.api.requests import Completion
 from pulse_p2p.api.sampling import Sampler
 from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.model.live import LiveModel
-from pulse_p2p.model.loading import Recipe
+from pulse_p2p.model.loading import Recipe, cache_name
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply
 from pulse_p2p.store.home import Home
@@ -78,7 +78,7 @@ class Volunteer:
         ids = torch.tensor(rows)
         positions = torch.arange(read, read + ids.shape[1]).expand_as(ids)
         takes = inspect.signature(self.live.model.forward).parameters
-        name = "cache" if "cache" in takes else "past_key_values"  # in older transformers
+        name = cache_name(takes)
         options = {name: cache, "use_cache": True, "logits_to_keep": 1}
         output = self.live.model(ids, position_ids=positions, **options)
         return output.logits[:, -1].float(), output[name]

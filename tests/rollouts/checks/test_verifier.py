@@ -10,7 +10,7 @@ from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
 from pulse_p2p.store.home import Home
-from tests.model.models import END, TEMPLATE, Training, byte_tokenizer, tiny
+from tests.model.models import END, TEMPLATE, Training, byte_tokenizer, needs_tool_parser, tiny
 from tests.rollouts.checks.replies import names, pieces, request_of
 
 seeds = itertools.count()
@@ -144,6 +144,7 @@ def test_whatever_is_invented_is_a_fault(run, forge):
     assert run.check(request, events).fault
 
 
+@needs_tool_parser
 def test_text_that_a_tool_parser_may_have_changed_is_only_a_doubt(run):
     events = run.answer(request := chat_of(tools=[{"function": {"name": "add"}}]))
     assert run.check(request, events) == Verdict()
