@@ -1,5 +1,6 @@
 """The gateway command, and the one that lets a gateway run on another machine."""
 
+import gc
 from contextlib import closing
 from typing import Annotated, Literal
 
@@ -57,6 +58,9 @@ def gateway(
         closing(Gateway(options.home, settings)) as service,
         running(options, role=service) as node,
     ):
+        # Each token is several short-lived objects, and looking for cycles took half the time.
+        gc.freeze()
+        gc.set_threshold(50_000)
         node.emit("api", url=service.url)
         node.wait_forever()
 
