@@ -6,6 +6,7 @@ subscriber   the public way to keep a model of your own at the newest version
 host_copy    one version in host memory, and the verified changes that lead to another
 head_start   decodes a patch while the rest of it is on its way
 binding      writes those changes into a torch model, in place
+eight_bits   derives 8-bit weights from the published ones, block by block
 placement    where each tensor of a checkpoint goes in that model
 loading      builds a transformers model from a version
 differences  reads a config, and finds the changes that a running model or engine cannot take

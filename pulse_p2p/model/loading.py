@@ -16,6 +16,7 @@ from pulse_p2p.model.binding import Binding
 from pulse_p2p.model.differences import OFFLINE, read_config
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import as_torch
+from pulse_p2p.weights.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Recipe(NamedTuple):
 
     device: torch.device
     dtype: str = "auto"
+    precision: Precision = Precision.FULL
 
 
 def build(changes: Changes, recipe: Recipe) -> Binding:
