@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 FOLDER_LOCK = ".lock"
 _FILLING = ".pulse-p2p.partial"
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.ENOTTY  # how a file system declines a sync
 _kept_open: set[int] = set()  # the descriptors of all handles
 
 
@@ -98,12 +99,25 @@ def sync(path: Path) -> None:
     """Make a file's bytes, or a folder's list of names, durable."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        _flush(fd)
     except OSError as error:  # SMB shares, and Windows drives under WSL, cannot sync a folder
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
             raise
     finally:
         os.close(fd)
+
+
+def _flush(fd: int) -> None:
+    """On macOS, `fsync` leaves the bytes in the drive's own cache, and F_FULLFSYNC empties that."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(fd, full_sync)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        else:
+            return
+    os.fsync(fd)
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:

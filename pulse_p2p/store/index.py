@@ -202,7 +202,9 @@ class Index:
         return {file: file.stat().st_mtime_ns for file in (self._path, *filter(Path.exists, logs))}
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
+        db = sqlite3.connect(self._path, _BUSY_TIMEOUT_S, check_same_thread=False)
+        db.execute("PRAGMA fullfsync = ON")  # or macOS would leave a commit in the drive's cache
+        return db
 
     def _query(self, sql: str, *arguments: object) -> list[Any]:
         with self._reading, self._explained():

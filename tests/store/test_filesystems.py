@@ -5,15 +5,17 @@ import fcntl
 import os
 import sqlite3
 import stat
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from pulse_p2p.common.disk import sync
 from pulse_p2p.engines.folders import claimed
 from pulse_p2p.errors import Unavailable
-from pulse_p2p.store.home import Home
+from pulse_p2p.store import state
+from pulse_p2p.store.home import Home, open_index
 from tests.commands import refusal
 from tests.runs import Run
 
@@ -95,3 +97,26 @@ def test_a_windows_drive_works_with_a_warning_but_not_for_out(tmp_path, monkeypa
     assert "other users can read its keys" in caplog.text
     with pytest.raises(Unavailable, match="without symbolic links"), claimed(tmp_path / "out"):
         pass
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOTSUP, errno.EIO])
+def test_a_sync_on_macos_empties_the_drives_cache_where_it_can(tmp_path, monkeypatch, code):
+    calls = []
+
+    def control(_, command):
+        calls.append(command)
+        if code:
+            failing(code)()
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    with pytest.raises(OSError) if code == errno.EIO else nullcontext():
+        sync(tmp_path)
+    assert calls == ([51, "fsync"] if code == errno.ENOTSUP else [51])
+
+
+def test_every_connection_to_the_index_asks_for_full_syncs(tmp_path):
+    (index := open_index(tmp_path / "home")).set(state.NAME("attic"))
+    for db in (index._reader, index._writer):
+        assert db.execute("PRAGMA fullfsync").fetchall() == [(1,)]
