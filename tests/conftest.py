@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.devices import GPU
 from tests.processes import NodeProcess
 
 # A shell starts a background job with Ctrl-C ignored, and our subprocesses would inherit that.
@@ -21,6 +22,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and GPU.startswith("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a CUDA device")
 
 
 @pytest.fixture

@@ -12,12 +12,10 @@ from pulse_p2p.node.settings import Settings
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from tests.checkpoints import flip_bit
+from tests.devices import DEVICES, needs_cuda
 from tests.model.following import publish_folder, revoke_after
 from tests.model.models import Training, load, tiny
 from tests.processes import LOOPBACK, PATIENCE_S, eventually
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def bits(model):
@@ -302,7 +300,8 @@ def test_a_subscriber_joins_by_invite_with_a_node_of_its_own(tmp_path, training,
         seed.close()
 
 
-@needs_gpu
+@pytest.mark.gpu
+@needs_cuda
 def test_a_commit_needs_no_room_for_a_second_copy(tmp_path):
     training = Training(tmp_path, tiny(hidden_size=512, intermediate_size=2048))
     model = tiny(seed=1, hidden_size=512, intermediate_size=2048).cuda()

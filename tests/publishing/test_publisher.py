@@ -23,6 +23,7 @@ from pulse_p2p.publishing import publisher as publisher_module
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.snapshot import hash_blocks
+from tests.devices import needs_cuda
 from tests.processes import LOOPBACK, PATIENCE_S, eventually
 from tests.publishing.models import bits, checked_out, steps
 
@@ -345,7 +346,8 @@ def test_a_public_run_never_passes_for_a_private_one(publisher, home):
         Publisher(home, seed=False, private=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
+@needs_cuda
 def test_cuda_weights_are_copied_before_publish_returns(publisher, home):
     weights = {"big": torch.randn(2048, 4096, device="cuda").T, "small": torch.randn(3).cuda()}
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
-import pytest
 import torch
 
 from pulse_p2p.api import asgi, seeded
@@ -17,8 +16,6 @@ from pulse_p2p.store.home import Home
 from tests.model.following import Stepped
 from tests.model.models import Training, byte_tokenizer, load, tiny
 from tests.processes import PATIENCE_S, eventually
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 HELLO = [{"role": "user", "content": "héllo"}]
 IDS = {"return_token_ids": True}

@@ -14,7 +14,8 @@ from pulse_p2p.engines.builtin import batch, packed, widening
 from pulse_p2p.engines.builtin.packed import Packed
 from pulse_p2p.engines.builtin.task import Task
 from pulse_p2p.errors import Unavailable
-from tests.engines.builtin.served import ENDLESS, LONG, logprobs_of, needs_gpu
+from tests.devices import DEVICES
+from tests.engines.builtin.served import ENDLESS, LONG, logprobs_of
 from tests.model.models import tiny, tiny_vision
 from tests.processes import PATIENCE_S, eventually
 
@@ -73,7 +74,7 @@ def crowd(count, longest, most_tokens, seed=0):
     ]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "settings", "is_batched"),
     [

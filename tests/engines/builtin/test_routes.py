@@ -17,14 +17,15 @@ from pulse_p2p.model import binding
 from pulse_p2p.node import status
 from pulse_p2p.store.home import Home
 from tests.commands import refusal
-from tests.engines.builtin.served import ENDLESS, IDS, needs_gpu
+from tests.devices import DEVICES
+from tests.engines.builtin.served import ENDLESS, IDS
 from tests.model.models import END, byte_tokenizer, tiny
 from tests.processes import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on /v1/completions
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_under_steady_requests_every_reply_equals_the_checkpoint_that_it_names(start, device):
     server, replies, done = start(device=device, max_batch=1), [], threading.Event()
     manifests = [server.advance()]
@@ -188,7 +189,7 @@ def test_a_request_past_the_deadline_is_ended_and_never_sees_the_new_version(sta
     server.assert_exact(server.complete())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_new_template_config_or_architecture_is_followed(start, device):
     server = start(device=device)
     server.advance()
