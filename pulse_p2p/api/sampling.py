@@ -1,13 +1,15 @@
 """From logits to tokens, in vLLM's order: grammar, bias, penalties, temperature, then truncation.
 
 Raw logprobs are the model's own, and processed ones come after all of those.
+
+vLLM's Python imports this too, so it must need only what vLLM itself has installed.
 """
 
 import math
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,7 +25,9 @@ from pulse_p2p.api import seeded
 from pulse_p2p.api.backend import LEAST_LOGPROB, LogitsNotFinite, Token
 from pulse_p2p.api.replay import MAX_MASK_IDS, pack_mask
 from pulse_p2p.api.requests import BadField, Generation
-from pulse_p2p.api.tokenizer import Texts
+
+if TYPE_CHECKING:
+    from pulse_p2p.api.tokenizer import Texts
 
 _NO_IDS: Any = None  # transformers' warpers take the ids so far, and ignore them
 _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabulary
@@ -101,10 +105,31 @@ def check_finite(logits: torch.Tensor) -> None:
         raise LogitsNotFinite
 
 
+def draw(
+    logits: torch.Tensor,
+    request: Generation,
+    prompt: Sequence[int] | torch.Tensor,
+    made: Sequence[Sequence[int] | torch.Tensor],
+    draws: Sequence[seeded.Draw],
+    ends: Collection[int],
+    allowed: NDArray[np.bool_] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's next token, and the scores that it was drawn from. `shift` explains the rest."""
+    scores = shift(logits, request, prompt, made, ends, allowed)
+    if allowed is not None:
+        check_finite(scores)  # the model may rule out all that the grammar allows
+    scores = truncate(scores, request)
+    return scores.argmax(-1) if request.is_greedy else seeded.pick(scores, draws), scores
+
+
+def logprobs_of(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).clamp_(min=LEAST_LOGPROB)
+
+
 class Sampler:
     """Draws one request's tokens. A seed gives the same draws on every device and in any batch."""
 
-    def __init__(self, request: Generation, texts: Texts) -> None:
+    def __init__(self, request: Generation, texts: "Texts") -> None:
         self._request, self._texts = request, texts
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
         self._grammar, self._mask_ids = texts.grammar(request), 0
@@ -116,15 +141,9 @@ class Sampler:
         request = self._request
         check_finite(logits)
         allowed = self._grammar.allowed(made) if self._grammar else None
-        scores = shift(logits, request, prompt, list(made.values()), self._texts.ends, allowed)
-        if self._grammar:
-            check_finite(scores)  # the model may rule out all that the grammar allows
-        scores = truncate(scores, request)
-        if request.is_greedy:
-            picked = scores.argmax(-1)
-        else:
-            draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
-            picked = seeded.pick(scores, draws)
+        draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
+        so_far, ends = list(made.values()), self._texts.ends
+        picked, scores = draw(logits, request, prompt, so_far, draws, ends, allowed)
         if request.top_count is None:
             tokens = [Token(each) for each in picked.tolist()]
         else:
@@ -163,7 +182,7 @@ class Sampler:
         return tokens
 
     def _tokens(self, logits: torch.Tensor, ids: torch.Tensor, top_count: int) -> list[Token]:
-        logprobs = logits.log_softmax(-1).clamp_(min=LEAST_LOGPROB)
+        logprobs = logprobs_of(logits)
         own = logprobs.gather(1, ids[:, None])[:, 0]
         top = logprobs.topk(min(top_count, logprobs.shape[1]))
         tokens = list(map(self._texts.token, ids.tolist(), own.tolist()))
