@@ -162,6 +162,7 @@ class Node:
                 publishing_key=home.publishing_key() if home else None,
                 keep_all=index.get(state.KEEP_ALL),
                 max_disk=index.get(state.MAX_DISK),
+                wants_weights=self.settings.wants_weights(),
                 served=index.get(state.SERVED),
                 trouble=self.reporter.trouble,
             )

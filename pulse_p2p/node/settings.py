@@ -1,6 +1,6 @@
 """How a node is to behave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Settings:
     origin: bool | None = None  # start from the run's origin; None leaves that to the core
     exit_at_end: bool = False  # emit `finished` once the node may stop
     role: Role | None = None
+    wants_weights: Callable[[], bool] = lambda: True  # asked twice a second
     remember: Sequence[state.Change] = ()  # to be stored in the home
 
     def __post_init__(self) -> None:

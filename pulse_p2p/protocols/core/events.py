@@ -231,6 +231,7 @@ class Conditions(Struct, frozen=True, kw_only=True):
     publishing_key: SigningKey | None = None
     keep_all: bool = False
     max_disk: int | None = None
+    wants_weights: bool = True  # if not, only the records and the newest base's index are fetched
     served: int | None = None
     trouble: str = ""  # why a service beside the node cannot work, as a reason for its report
 

@@ -93,7 +93,10 @@ class Planner:
         inventory, self.bases.recipe, self.target = self._inventory, None, None
         wishes = self._wishes = Wishes(inventory)
         self.set_floor()
-        if head := inventory.ledger.head:
+        head = inventory.ledger.head
+        if head and not self._context.conditions.wants_weights:
+            self._plan_index(head)
+        elif head:
             self._plan(head)
             newest = [p for p in patch_parts(inventory, head) if p[0] in inventory.complete]
             wishes.add(newest, Priority.URGENT)
@@ -136,6 +139,12 @@ class Planner:
             self._plan_archive()
         if self._context.config.bootstrap and room_bytes == math.inf and held is head:
             self._plan_stock(head)
+
+    def _plan_index(self, head: Manifest) -> None:
+        """A base's index has its table and config, which tell whether the model would fit."""
+        if base := self._inventory.ledger.line.get(head.base_version):
+            parts = base_parts(self._inventory, base)
+            self._wishes.add((p for p in parts if p[0] != base.blocks_item), Priority.URGENT)
 
     def _lacking(self, steps: Iterable[Step]) -> list[Step]:
         return [step for step in steps if not self._inventory.has_patch(step)]

@@ -182,6 +182,16 @@ def test_a_partial_base_is_kept_while_the_trouble_is_our_own(trouble):
     assert (node.fetched_bases(), node.take(events.Discard)) == ([0], [])
 
 
+def test_a_node_that_wants_no_weights_yet_fetches_only_the_index_of_the_base():
+    node = joining(run := PaperRun(), 3, conditions={"wants_weights": False})
+    index = run.manifests[0].base_index.item
+    assert list(node.fetching()) == [index]
+    node.supply(index)
+    assert node.fetching() == {}
+    node.set(wants_weights=True)
+    assert node.fetched_bases() == [0]
+
+
 def test_a_disk_budget_leaves_room_for_the_next_base():
     node = following(run := PaperRun(base_every=1000), conditions={"max_disk": 14_550_000})
     advance(run, node, 8)
