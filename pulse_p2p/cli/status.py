@@ -83,6 +83,8 @@ def _status_rows(summary: "Summary") -> Rows:
     """The first trouble is left out, since it is the activity above the table."""
     for trouble in summary.troubles[1:]:
         yield "trouble", trouble.detail
+    if summary.pause and summary.troubles:  # or the activity says so
+        yield "pause", summary.pause.text
     if summary.run:
         yield from _run_rows(summary, summary.run)
     if summary.node:

@@ -2,6 +2,8 @@
 
 That is the newest version that the home holds, or the pinned one. A version that the run has
 disowned is taken out of service first, whether or not there is another to put in its place.
+
+While the home is paused, a target whose memory we can free serves nothing.
 """
 
 import logging
@@ -14,6 +16,7 @@ from pulse_p2p.errors import PulseError, Unavailable, Withdrawn, describe
 from pulse_p2p.protocols.records.signed import Manifest, parse
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.pause import Pause, current_pause
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,11 @@ class Report:
 
 
 class Follower:
-    """Drives one target. With `pin`, it stays on that version, even once the home prunes it."""
+    """Drives one target. With `pin`, it stays on that version, even once the home prunes it.
+
+    `release` stops the target and frees its memory until the next switch. It is given the reason
+    to tell clients. A target without one is kept up to date during a pause.
+    """
 
     def __init__(
         self,
@@ -105,12 +112,15 @@ class Follower:
         min_interval_s: float = 0.0,
         on_update: Callable[[Manifest], None] = lambda _: None,
         on_withdraw: Callable[[int], None] = lambda _: None,
+        release: Callable[[str], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.report = Report(home)
         self._home, self._target, self._emit, self._clock = home, target, emit, clock
         self._pin, self._min_interval_s = pin, min_interval_s
         self._on_update, self._on_withdraw = on_update, on_withdraw
+        self._release = release
+        self._pause: Pause | None = None  # the one for which the target was released
         self._served: Manifest | None = None
         self._failed: Manifest | None = None  # the version that the target last refused
         self._error: str | None = None  # why it did, or why a hook failed
@@ -128,17 +138,18 @@ class Follower:
             check()
             if self._home.refresh() or self._clock() >= self._check_at:
                 self.step()
-            may_switch = self._pin is None and self._clock() >= self._switch_at
+            may_switch = self._pin is None and not self._pause and self._clock() >= self._switch_at
             if not (may_switch and decode_ahead()):
                 time.sleep(POLL_S)
 
     def is_current(self) -> bool:
-        return due(self._home, self.report.served, self._pin) is None
+        return bool(self._pause) or due(self._home, self.report.served, self._pin) is None
 
     def step(self) -> None:
         """Look at the target and the home once, and withdraw or switch if that is due."""
         self._check_at = self._clock() + _PROBE_S
         try:
+            self._obey_pause()
             self._check_target()
             if (wanted := due(self._home, self._served, self._pin)) and self._may_try(wanted):
                 self._switch(wanted)
@@ -147,6 +158,13 @@ class Follower:
             self._announce(None, describe(error))
         else:
             self._announce(self._served, self._error or self._why_pin_waits())
+
+    def _obey_pause(self) -> None:
+        if self._release and (pause := current_pause(self._home.index)) != self._pause:
+            if pause:
+                self._release(f"this server is {pause.text}")
+                self._failed = self._error = None
+            self._pause = pause
 
     def _check_target(self) -> None:
         """Learn what the target serves, and withdraw that if the run has disowned it."""
@@ -173,6 +191,8 @@ class Follower:
                 self._run_hook(self._on_withdraw, withdrawn.version)
 
     def _may_try(self, wanted: Manifest) -> bool:
+        if self._pause:
+            return False
         if wanted == self._failed:
             return self._clock() >= self._retry_at
         return not self._served or self._clock() >= self._switch_at
@@ -184,6 +204,7 @@ class Follower:
             self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S) if wanted == self._failed else 1.0
             self._failed, self._retry_at = wanted, self._clock() + self._retry_s
             self._error = failure(wanted, error)
+            self._obey_pause()  # a target may give up a long switch for a pause
         else:
             self._failed = self._error = self._withdrawn = None
             self._switch_at, self._check_at = self._clock() + self._min_interval_s, 0.0
@@ -200,7 +221,7 @@ class Follower:
 
     def _why_pin_waits(self) -> str | None:
         """Say why the pinned version is not served. Raises if the home has already pruned it."""
-        if self._pin is None or self._served:
+        if self._pin is None or self._served or self._pause:
             return None
         oldest = min(self._home.held(), default=0)
         if self._pin < oldest and not (self._withdrawn or self._home.damaged):

@@ -16,11 +16,12 @@ from pulse_p2p.node.mirror import Mirrors
 from pulse_p2p.node.settings import Settings
 from pulse_p2p.node.traffic import Traffic
 from pulse_p2p.protocols.core import Core
-from pulse_p2p.protocols.core.fleet import DROPPED, FAILING, MAX_FLEET
+from pulse_p2p.protocols.core.fleet import DROPPED, FAILING, MAX_FLEET, PAUSED
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.core.spread import Spread
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.pause import current_pause
 
 _EVERY_S = 0.5
 _FLEET_ROWS_PER_S = 500  # so that rewriting the fleet's table takes well under 1% of a core
@@ -119,11 +120,14 @@ class Reporter:
         try:
             sections = status.sections(self._path).values()
             error = self._home and self._home.index.get(state.SERVING_ERROR)
+            is_paused = self._home and current_pause(self._home.index)
         except (PulseError, OSError):  # such as too many open files; the next look may succeed
             return self.trouble
         if any(section.is_dropped for section in sections):
             return DROPPED
-        return FAILING if error or any(section.trouble for section in sections) else ""
+        if error or any(section.trouble for section in sections):
+            return FAILING
+        return PAUSED if is_paused else ""
 
     async def _save_fleet(self, neighbours: list[status.Neighbour]) -> None:
         """The core forgets a node that stops reporting. This table keeps it."""
@@ -134,7 +138,8 @@ class Reporter:
             if last and last.heard_at > heard_ms / 1000:  # it has spoken on our link since
                 table[peer_id].held, table[peer_id].heard_at = last.held, last.heard_at
         reporting = {each.peer_id for each in fleet.listings.values() if not each.is_lost}
-        for neighbour in neighbours:
+        # A visitor that has neither reported nor held a version, such as `doctor`, is not kept.
+        for neighbour in (n for n in neighbours if n.peer_id in table or n.held is not None):
             entry = table[neighbour.peer_id] = neighbour.entry(table.get(neighbour.peer_id), now)
             entry.is_lost = neighbour.peer_id not in reporting  # readers see it once it leaves
         recent = (entry for entry in table.values() if entry.heard_at > now - _LISTED_S)

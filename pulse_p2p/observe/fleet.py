@@ -11,9 +11,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from pulse_p2p.node import status
 from pulse_p2p.observe.summary import Summary
-from pulse_p2p.protocols.core.fleet import DROPPED, EXPLAIN_AFTER_S, FAILING, JITTER, REPEAT_S
+from pulse_p2p.protocols.core.fleet import (
+    DROPPED,
+    EXPLAIN_AFTER_S,
+    FAILING,
+    JITTER,
+    PAUSED,
+    REPEAT_S,
+)
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.protocols.records.signed import Invitee
 from pulse_p2p.store.home import Home
@@ -21,6 +30,7 @@ from pulse_p2p.store.home import Home
 State = Literal[
     "up to date",
     "fetching",
+    "paused",
     "skipping",
     "behind",
     "joining",
@@ -32,12 +42,13 @@ State = Literal[
     "revoked",
 ]
 
-KEEPING_UP = "up to date", "fetching"
+KEEPING_UP = "up to date", "fetching", "paused"
 BEHIND_S = 60.0  # how long a version may be missing before that counts as falling behind
 
 REASONS = {
     DROPPED: "the gateway has dropped it",
     FAILING: "it cannot load or serve the model; `status` on it says why",
+    PAUSED: "its owner has paused its work",
     "data_budget": "its data budget is spent (--monthly-data)",
     "disk_limit": "its disk limit is too low (--max-disk)",
     "disk_full": "its disk is full",
@@ -134,6 +145,9 @@ class _Judge:
             return "silent"
         if peer.reason == FAILING:
             return "failing"
+        if peer.reason == PAUSED:
+            following = self._state(replace(peer, reason=""))
+            return "paused" if following in KEEPING_UP else following
         if peer.held is None:
             return "joining"
         if self._live.is_publisher and (newest is None or peer.held > newest):

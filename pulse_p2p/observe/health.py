@@ -107,7 +107,10 @@ def narrate(path: Path) -> None:
 def verdicts(summary: Summary) -> list[Verdict]:
     """One for each trouble, or else the one that says what the node is doing."""
     if summary.node and not summary.troubles:
-        return [_activity(summary, summary.node)]
+        doing = _activity(summary, summary.node)
+        if summary.pause and not summary.is_complete:
+            doing = Verdict("note", "Paused", f"Work is {summary.pause.text}. {doing.detail}")
+        return [doing]
     found = [_of_trouble(summary, trouble) for trouble in summary.troubles]
     if summary.ended:
         found[0] = found[0]._replace(detail=f"{found[0].detail} {_ended(summary)}")

@@ -12,6 +12,7 @@ from pulse_p2p.protocols.records.signed import Epoch, Manifest
 from pulse_p2p.store import state, work
 from pulse_p2p.store.home import Home, open_index
 from pulse_p2p.store.index import Index
+from pulse_p2p.store.pause import Pause, current_pause
 
 MONTH_S = 30 * 86400
 
@@ -71,6 +72,7 @@ class Summary(msgspec.Struct, kw_only=True):
     forecast_month_bytes: int | None = None  # both ways together, over 30 days
     forked_at: int | None = None
     serving_error: str | None = None
+    pause: Pause | None = None  # while `pulse-p2p pause` holds
     contributed: work.Contribution = msgspec.field(default_factory=work.Contribution)
     sections: dict[str, status.Section]
     node: status.Live | None
@@ -141,6 +143,7 @@ def _add_run(summary: Summary, home: Home) -> None:
     summary.newest = max((version for version in heard if version is not None), default=None)
     summary.served = home.index.get(state.SERVED) if live else None
     summary.serving_error = home.index.get(state.SERVING_ERROR)
+    summary.pause = current_pause(home.index)
     summary.disk_bytes = home.disk_bytes()
     summary.contributed = _contribution(home, summary.sections.get("work"))
     if (held := home.newest_held()) and summary.newest is not None:

@@ -34,6 +34,7 @@ from pulse_p2p.rollouts.core.messages import Assign, Barred, Declined, Done, Mad
 from pulse_p2p.rollouts.core.share import Load
 from pulse_p2p.rollouts.core.transcript import Limits, Transcript, read_job
 from pulse_p2p.store.home import now_ms
+from pulse_p2p.store.pause import Pause, current_pause
 from pulse_p2p.store.work import CONTRIBUTED, Contribution
 
 log = logging.getLogger(__name__)
@@ -55,16 +56,23 @@ class Volunteer:
     def __init__(self, backend: Callable[[], VolunteerBackend | None]) -> None:
         self.backend = backend
         self.contributed = Contribution()
+        self.node: NodeContext | None = None  # once it runs
         self._connection: _Connection | None = None
         self._state, self._is_barred = _NO_GATEWAY, False
 
     async def run(self, node: NodeContext) -> None:
         self.contributed = msgspec.structs.replace(node.home.index.get(CONTRIBUTED))
+        self.node = node
         async with background_tasks() as nursery:
             nursery.start_soon(status.keep_reporting, node.home.path, "work", self._section)
             nursery.start_soon(self._keep_saving, node)
             nursery.start_soon(self._keep_telling)
             await self._keep_working(node)
+
+    def pause(self) -> Pause | None:
+        with suppress(PulseError):  # the node reports an index that cannot be read
+            return current_pause(self.node.home.index) if self.node else None
+        return None
 
     def hear_bar(self, gateway: str, reason: str | None) -> None:
         if reason:
@@ -114,14 +122,15 @@ class Volunteer:
     def _section(self) -> status.Section:
         given, connection, backend = self.contributed, self._connection, self.backend()
         running = connection.machine.running_count if connection else 0
-        text = f"{given.text}; {self._state}"
+        pause = self.pause()
+        text = f"{given.text}; {pause.text if pause else self._state}"
         figures = [
             status.Figure("replies_total", given.replies, "Replies made for the gateway."),
             status.Figure("tokens_total", given.tokens, "Tokens in those replies."),
             status.Figure("running", running, "The gateway's jobs that are running here."),
         ]
         trouble = f"{self._state}." if self._is_barred else None
-        is_waiting = not (connection and backend and backend.capacity().slots)
+        is_waiting = bool(pause) or not (connection and backend and backend.capacity().slots)
         return status.Section(text, figures, trouble, self._is_barred, is_waiting)
 
     async def _keep_telling(self) -> None:
@@ -184,10 +193,13 @@ class _Connection:
             self._nursery.start_soon(self._listen)
             self._nursery.start_soon(self._keep_time)
             while self._node.directory.gateway == self._channel.peer:
-                loads = self._up.load(), self._down.load()
-                is_spent = self._node.traffic.budget_is_spent
-                self._handle(session.Conditions(*self._offer(), *loads, is_spent))
+                self._tell_conditions()
                 await trio.sleep(_LOOK_S)
+
+    def _tell_conditions(self) -> None:
+        loads = self._up.load(), self._down.load()
+        stops = self._node.traffic.budget_is_spent, bool(self._volunteer.pause())
+        self._handle(session.Conditions(*self._offer(), *loads, *stops))
 
     def _offer(self) -> tuple[Served | None, Capacity]:
         with suppress(Unavailable):
@@ -243,6 +255,7 @@ class _Connection:
             except Exception as error:  # whatever the model did, the session goes on
                 reason = describe(error)[: messages.MAX_REASON_CHARS]
                 ending = Declined(number, reason, _cause_of(error))
+                self._tell_conditions()  # if a pause ended the job, this hands it back as such
             self._jobs.pop(number, None)
             self._handle(ending)
 

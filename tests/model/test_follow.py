@@ -1,11 +1,14 @@
 """The follow loop's own rules, with a target that only remembers what it was told."""
 
 import shutil
+import time
 
 import pytest
 
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.pause import PAUSE, Pause
+from tests.commands import cli, refusal
 from tests.model.following import Stepped, revoke_after
 from tests.runs import Run
 
@@ -127,3 +130,50 @@ def test_a_report_that_a_full_disk_refused_is_written_later(run, monkeypatch):
         patched.setattr(node.home.index, "set", lambda *_: refuse())
         assert node.step() is None and node.announced == [2]
     assert node.step() == 2
+
+
+def releasing(run, told):
+    slot = Slot()
+    return Stepped(Home(run.path), slot, release=lambda why: (told.append(why), slot.withdraw(why)))
+
+
+def test_a_pause_releases_the_target_until_resume_and_outlasts_a_restart(run):
+    node = releasing(run, told := [])
+    assert node.step() == 2
+    cli("pause", "--home", run.path)
+    run.publish()
+    assert (node.step(), node.step(), node.error) == (None, None, None)
+    assert told == ["this server is paused until `pulse-p2p resume`"]
+    node = releasing(run, told)
+    assert node.step() is None
+    cli("resume", "--home", run.path)
+    assert node.step() == 3
+
+
+def test_a_pause_for_a_while_ends_by_itself(run, monkeypatch):
+    cli("pause", "--for", "2h", "--home", run.path)
+    node, now = releasing(run, []), time.time()
+    monkeypatch.setattr(time, "time", lambda: now + 7100)
+    assert node.step() is None
+    monkeypatch.setattr(time, "time", lambda: now + 7300)
+    assert node.step() == 2
+
+
+@pytest.mark.parametrize("duration", ["0", "soon", "2", "-1h", "99999999999d"])
+def test_a_pause_of_no_usable_length_is_refused(run, duration):
+    refusal("pause", f"--for={duration}", "--home", run.path)
+    assert releasing(run, []).step() == 2
+
+
+def test_a_switch_that_a_pause_cut_short_is_no_failure(run):
+    node = releasing(run, [])
+    node.target.during_switch = lambda: (node.home.index.set(PAUSE(Pause())), refuse())
+    assert (node.step(), node.error) == (None, None)
+    node.target.during_switch = lambda: None
+    node.home.index.set(PAUSE(None))
+    assert node.step() == 2
+
+
+def test_a_target_that_cannot_be_released_is_kept_up_to_date_during_a_pause(run):
+    cli("pause", "--home", run.path)
+    assert follow(run).step() == 2

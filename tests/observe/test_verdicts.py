@@ -85,6 +85,8 @@ async def test_a_stopped_node_is_disconnected_and_stays_listed(tmp_path, nursery
         return {row["name"]: row["state"] for row in rows}
 
     await until(lambda: states() == {"near": "up to date", "far": "up to date"})
+    cli("pause", "--home", far.path)
+    await until(lambda: states()["far"] == "paused")
     far.node.home.index.set(state.SERVING_ERROR("out of memory"))
     await until(lambda: states()["far"] == "failing")
     await far.stop()
@@ -108,6 +110,27 @@ def test_a_node_that_freezes_is_silent_soon_after_it_should_have_reported(tmp_pa
         found = {name: (r["state"], r["lag"], r["why"]) for name, r in peers(path).items()}
     assert found["frozen"] == found["gone"] == ("silent", 2, None)
     assert found["busy"] == ("up to date", 1, None)
+
+
+def test_a_pause_is_shown_everywhere_but_is_no_trouble(run):
+    path = follower(run, 7)
+    assert "will start paused" in cli("pause", "--home", path)
+    with running(path):
+        notice = verdict(path)
+        assert TestClient(metrics_app(path)).get("/health").status_code == 200
+        assert (notice["tone"], notice["headline"]) == ("note", "Paused")
+        assert "Up to date at version 6" in notice["detail"]
+        assert notice["command"].startswith("pulse-p2p resume")
+        assert cli("resume", "--home", path) == "Work resumes."
+        assert verdict(path)["headline"] == "Up to date"
+
+
+def test_a_paused_volunteer_keeps_up_for_as_long_as_it_follows(run):
+    said = [entry("resting", 6, reason="paused"), entry("late", 1, reason="paused")]
+    with running(run.path, is_publisher=True, neighbours=[]):
+        write_status(run.path / status.FLEET, said)
+        assert [row["state"] for row in peers(run.path).values()] == ["behind", "paused"]
+        assert figures(overview(run.path)["tiles"])["Keeping up"] == "1 of 2"
 
 
 def test_dropped_and_failing_volunteers_are_named_and_the_owner_is_told(run):

@@ -96,7 +96,7 @@ def _notices(path: Path, summary: Summary, checks: list[Notice]) -> Iterator[Not
         command = verb and printable(f"pulse-p2p {verb} --home {shlex.quote(str(path))}")
         yield Notice(tone, headline, printable(detail), words, command)
     for check in () if summary.ended else checks:
-        if check.tone == "note" and check.headline in summary.sections:
+        if check.tone == "note" and check.headline in summary.sections and not summary.pause:
             yield Notice("note", _WAITING.get(check.headline, "Waiting"), check.detail)
         elif check.tone == "problem" and check.headline not in summary.sections:
             yield Notice("note", f"Check the {check.headline}", check.detail)
@@ -110,6 +110,8 @@ def _next_step(summary: Summary, trouble: str) -> tuple[str, str]:
     if summary.is_complete:
         forget = "To stop the node and free its disk space, run:", "forget"
         return ("", "") if summary.publishes else forget
+    if not trouble and summary.pause:
+        return "To work again now:", "resume"
     if not trouble and summary.publishes and not summary.peers:
         return "Send volunteers the invite that this prints:", "invite"
     return _REMEDIES.get(trouble, ("", ""))

@@ -44,7 +44,8 @@ _LINK_BURST = 100  # a node passes on twice what one link may bring, so no link 
 REPEAT_S = 60.0  # an unchanged report still shows that its node is alive
 JITTER = 0.2  # a node's wait between reports varies by this share, so that they do not bunch
 _MISSED_REPORTS = 5
-DROPPED, FAILING = "dropped", "failing"  # the reasons of a node that can follow, but cannot work
+# The reasons of a node that follows the run, but does no work.
+DROPPED, FAILING, PAUSED = "dropped", "failing", "paused"
 EXPLAIN_AFTER_S = 10.0  # every node is behind for a moment at each version, which is not news
 
 
@@ -84,7 +85,7 @@ class Fleet:
         every_s = self._ledger.heartbeat.report_every_s if self._ledger.heartbeat else REPEAT_S
         free_ms = self._context.unix_ms - 1000 * (1 + JITTER) * every_s
         for listing in self.listings.values():
-            is_held_up = listing.report.reason not in ("", DROPPED, FAILING)
+            is_held_up = listing.report.reason not in ("", DROPPED, FAILING, PAUSED)
             # A node that is free to report again would have told us of a newer version.
             if is_held_up or listing.is_lost or listing.heard_ms < free_ms:
                 self._spreads.still_lacks(listing)

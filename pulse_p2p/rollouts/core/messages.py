@@ -18,7 +18,7 @@ GATHER_MS, MAX_GATHER_MS = 200, 1000
 _MAX_LACKS_CHARS = 1000
 
 Served = tuple[Count, Digest]  # a version, and its weights id
-Cause = Literal["volunteer", "request", "length", "logits"]  # what a volunteer blames
+Cause = Literal["volunteer", "request", "length", "logits", "pause"]  # what a volunteer blames
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)]
 
 

@@ -31,6 +31,13 @@ class Conditions(Struct, frozen=True):
     up: Load = IDLE
     down: Load = IDLE
     budget_is_spent: bool = False
+    is_paused: bool = False
+
+    def refusal(self, job: int) -> Declined | None:
+        """How it gives a job back, for as long as it may do no work."""
+        if self.is_paused:
+            return Declined(job, "its owner has paused it", "pause")
+        return Declined(job, "its monthly data is spent") if self.budget_is_spent else None
 
 
 class Sent(Struct, frozen=True):
@@ -103,7 +110,8 @@ class Session:
                         self._unheard.remove(event.job)
                         self._due[event.job] = None
                     if self._unsent_bytes > _MAX_UNSENT_BYTES:
-                        actions += self._stop(event.job, "its uplink is too slow for its replies")
+                        too_slow = Declined(event.job, "its uplink is too slow for its replies")
+                        actions += self._stop(event.job, too_slow)
             case Done() | Declined():
                 if event.job in self._running:
                     self._running.remove(event.job)
@@ -123,8 +131,8 @@ class Session:
                 self._conditions = event
                 self._up.observe(event.up, now)
                 self._down.observe(event.down, now)
-                for job in list(self._running) if event.budget_is_spent else ():
-                    actions += self._stop(job, "its monthly data is spent")
+                for refusal in list(filter(None, map(event.refusal, self._running))):
+                    actions += self._stop(refusal.job, refusal)
             case Sent():
                 self._is_sending = False
             case Tick():
@@ -146,22 +154,20 @@ class Session:
             return []
         data, self._arriving = bytes(self._arriving), bytearray()
         self._gather_s = part.gather_ms / 1000
-        if (
-            len(self._running) >= self._conditions.capacity.slots
-            or self._conditions.budget_is_spent
-        ):
-            self._endings[part.job] = Declined(part.job, "it has no free slot")
+        refusal = self._conditions.refusal(part.job)
+        if refusal or len(self._running) >= self._conditions.capacity.slots:
+            self._endings[part.job] = refusal or Declined(part.job, "it has no free slot")
             return []
         self._running.add(part.job)
         self._unheard.add(part.job)
         return [Run(part.job, data)]
 
-    def _stop(self, job: int, reason: str | None = None) -> list[Action]:
+    def _stop(self, job: int, refusal: Declined | None = None) -> list[Action]:
         self._unsent_bytes -= len(self._unsent.pop(job, b""))
         self._endings.pop(job, None)
         self._due.pop(job, None)
-        if reason:
-            self._endings[job] = Declined(job, reason)
+        if refusal:
+            self._endings[job] = refusal
         if job not in self._running:
             return []
         self._running.remove(job)
@@ -176,7 +182,7 @@ class Session:
     def _outgoing(self, now: float) -> list[messages.Message]:
         outgoing = self._take_replies(now) if now >= self._replies_at() else []
         is_choked = self._unsent_bytes >= _CHOKED_BYTES or now < self._down.free_at - _AHEAD_S
-        has_room = not (is_choked or self._conditions.budget_is_spent)
+        has_room = not (is_choked or self._conditions.budget_is_spent or self._conditions.is_paused)
         capacity = self._conditions.capacity
         slots = min(capacity.slots, messages.MAX_SLOTS) if has_room else 0
         ready = Ready(self._conditions.served, replace(capacity, slots=slots))

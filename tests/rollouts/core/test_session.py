@@ -104,6 +104,17 @@ def test_work_obeys_the_slots_and_the_data_budget():
     assert session.take() == [m.Ready(SERVED, NONE), m.Declined(2, "its monthly data is spent")]
 
 
+def test_a_pause_hands_back_the_jobs_and_those_on_their_way():
+    session = Link()
+    session(m.Assign(1, b""))
+    session.take()
+    assert session(Conditions(SERVED, TWO, is_paused=True)) == [Stop(1)]
+    assert session(m.Assign(2, b"")) == []
+    offer, *declined = session.take()
+    assert offer == m.Ready(SERVED, NONE)
+    assert [(each.job, each.cause) for each in declined] == [(1, "pause"), (2, "pause")]
+
+
 @pytest.mark.parametrize("cap", [None, 200_000])
 def test_weights_outrank_replies_on_a_thin_link(cap):
     session = Link(up=Load(200_000, cap))

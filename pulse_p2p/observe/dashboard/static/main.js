@@ -17,6 +17,7 @@ const TONES = {
   silent: "note",
   joining: "note",
   skipping: "note",
+  paused: "note",
   fetching: "ok",
   "up to date": "ok",
   proven: "ok",
