@@ -50,6 +50,7 @@ from pulse_p2p.api.requests import (
 )
 from pulse_p2p.errors import BadInput, Unavailable, describe
 from pulse_p2p.net.tasks import background_tasks
+from pulse_p2p.weights.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +149,8 @@ class Api:
         card = self._backend().card()
         prompts = [[] if isinstance(each, str) else each for each in request.prompts]
         weights_id = bytes.fromhex(card["system_fingerprint"])
-        return Start(card["version"], card["step"], weights_id, prompts)
+        precision = card.get("precision", Precision.FULL)
+        return Start(card["version"], card["step"], weights_id, prompts, precision=precision)
 
     async def _accompany(self, answer: Answer, http: Request, send: Send) -> None:
         """These take no place in the queue, since a client must be able to abort a full one."""

@@ -9,6 +9,7 @@ from pulse_p2p.api.replay import Experts
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.errors import PulseError, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.weights.precision import Precision
 
 Json = dict[str, Any]
 Finish = Literal["stop", "length", "tool_calls"]
@@ -85,10 +86,17 @@ class Start(Struct):
     weights_id: bytes
     prompts: list[list[int]]
     fields: Json = {}  # more for the top level of the reply
+    precision: Precision = Precision.FULL
 
     @classmethod
-    def of(cls, manifest: Manifest, prompts: list[list[int]], **fields: Any) -> Self:
-        return cls(manifest.version, manifest.step, manifest.weights_id, prompts, fields)
+    def of(
+        cls,
+        manifest: Manifest,
+        prompts: list[list[int]],
+        precision: Precision = Precision.FULL,
+        **fields: Any,
+    ) -> Self:
+        return cls(manifest.version, manifest.step, manifest.weights_id, prompts, fields, precision)
 
 
 Event = Start | list[Piece]
@@ -105,6 +113,7 @@ class Capacity(Struct, frozen=True, array_like=True):
     slots: int  # choices that it generates at once; 0 while it cannot generate
     context: int | None = None  # tokens of a prompt and its reply, if fewer than the model's
     lacks: frozenset[str] = frozenset()  # names from `Generation.needs` that it cannot do
+    precision: Precision = Precision.FULL
 
 
 class _Generates(Protocol):

@@ -12,6 +12,7 @@ import numpy as np
 from pulse_p2p.api.backend import Finish, Json, Piece, Start, Token, version_fields
 from pulse_p2p.api.replay import as_npy, as_packed, unpack_mask
 from pulse_p2p.api.requests import Chat, Generation
+from pulse_p2p.weights.precision import Precision
 
 
 @dataclass
@@ -27,7 +28,10 @@ class Progress:
 
 
 class Reply:
-    """A chunk names the version that made its token. A whole reply names its first version."""
+    """A chunk names the version that made its token. A whole reply names its first version.
+
+    A stream may move between volunteers. Its `precision` is 8bit from its first such token on.
+    """
 
     def __init__(self, request: Generation, model_name: str, start: Start) -> None:
         self._request, self._first, self._is_chat = request, start, isinstance(request, Chat)
@@ -44,6 +48,8 @@ class Reply:
 
     def restart(self, start: Start) -> None:
         self._head |= version_fields(start if self._request.stream else self._first) | start.fields
+        if self._head.get("precision") != Precision.EIGHT_BIT:
+            self._head["precision"] = start.precision
         self._label = f"v{start.version}-{start.weights_id.hex()}"  # as engines are labelled
         self._names_versions |= start.version != self._first.version
 

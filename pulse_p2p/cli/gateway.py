@@ -44,14 +44,21 @@ def gateway(
         Literal["any", "named", "none"],
         typer.Option(help="Who may answer with vLLM or SGLang, whose checks are weaker."),
     ] = "named",
+    precision: Annotated[
+        Literal["full", "8bit"],
+        typer.Option(help="With 8bit, also take rollouts from 8-bit copies of the model."),
+    ] = "full",
 ) -> None:
     """Offer the OpenAI API, and have the run's volunteers answer it."""
     from pulse_p2p.cli.running import running
     from pulse_p2p.rollouts.gateway.service import Gateway
     from pulse_p2p.rollouts.gateway.settings import GatewaySettings
+    from pulse_p2p.weights.precision import Precision
 
     api, limits = (host, port, api_key, model_name), (max_lag, parse_duration(max_wait), max_queue)
-    settings = GatewaySettings(*api, check, *limits, device, named_only, engines)
+    settings = GatewaySettings(
+        *api, check, *limits, device, named_only, engines, Precision(precision)
+    )
     if check:
         options.every = 1  # a reply may name any version
     with (

@@ -22,6 +22,7 @@ from pulse_p2p.protocols.trust.directory import Directory
 from pulse_p2p.store import state, work
 from pulse_p2p.store.home import IDENTITY_KEY, Home, now_ms
 from pulse_p2p.store.keys import ensure_key
+from pulse_p2p.weights.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +84,19 @@ class NodeContext:
             for grant in stored:
                 self._hear(Tell(grant))
 
-    def give_notice(self) -> None:
-        """If this node is the gateway, tell the swarm of any change in its addresses."""
+    def give_notice(self, precision: Precision, named_only: bool) -> None:
+        """If this node is the gateway, tell the swarm where it is and whose work it takes."""
         grant, last = self.directory.grant, self.directory.notice
         if grant and self.directory.gateway == self.host.peer_id:
-            addresses = tuple(self._addresses())
-            if not last or last.addresses != addresses:
-                time_ms = max(now_ms(), last.time_ms + 1 if last else 0)
+            news = (addresses := tuple(self._addresses())), precision, named_only
+            if not last or (last.addresses, last.precision, last.named_only) != news:
                 notice = Notice(
-                    run=grant.run, epoch=grant.epoch, time_ms=time_ms, addresses=addresses
+                    run=grant.run,
+                    epoch=grant.epoch,
+                    time_ms=max(now_ms(), last.time_ms + 1 if last else 0),
+                    addresses=addresses,
+                    precision=precision,
+                    named_only=named_only,
                 )
                 self._hear(Tell(grant.raw, sign(notice, self.identity).raw))
 

@@ -25,7 +25,7 @@ class Counter:
         self.manifest, self.jobs = manifest, []
         self.edit = lambda event: event
         self.stops_at = None  # a job waits for ever once a choice has this many tokens
-        self.running, self.slots = 0, 8
+        self.running, self.slots, self.precision = 0, 8, "full"
 
     def card(self):
         if not self.manifest:
@@ -33,14 +33,14 @@ class Counter:
         return version_fields(self.manifest)
 
     def capacity(self):
-        return Capacity(self.slots)
+        return Capacity(self.slots, precision=self.precision)
 
     async def run(self, job, send):
         self.jobs.append(job)
         if job.max_tokens > 1000:
             raise BadInput("the context is too short")
         given = job.resume or [[]] * job.n
-        send(self.edit(Start.of(self.manifest, [job.prompt])))
+        send(self.edit(Start.of(self.manifest, [job.prompt], self.precision)))
         self.running += 1
         try:
             for at in range(job.max_tokens):

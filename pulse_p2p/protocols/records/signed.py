@@ -24,6 +24,7 @@ from pulse_p2p.protocols.records.metainfo import (
     Metainfo,
 )
 from pulse_p2p.protocols.records.origin import Origin
+from pulse_p2p.weights.precision import Precision
 
 MAX_RECORD_BYTES = 48 << 10
 MAX_BASE_INDEX_BYTES = 640 << 20  # the most files, tensors and block hashes together
@@ -227,11 +228,13 @@ class Grant(Record, frozen=True, kw_only=True):
 
 
 class Notice(Record, frozen=True, kw_only=True):
-    """Where to reach the gateway, signed with its identity."""
+    """Where to reach the gateway and whose work it takes, signed with its identity."""
 
     addresses: Annotated[
         tuple[Annotated[str, msgspec.Meta(max_length=512)], ...], msgspec.Meta(max_length=16)
     ]
+    precision: Precision = Precision.FULL  # the lowest at which it takes work
+    named_only: bool = False  # whether it gives work only to nodes with a named invite
 
 
 class Receipt(Record, frozen=True, kw_only=True):

@@ -31,6 +31,7 @@ from pulse_p2p.rollouts.core.roster import NO_CAPACITY, Roster, Volunteer
 from pulse_p2p.rollouts.core.routing import LONE_STALL_S, SILENT_S
 from pulse_p2p.rollouts.core.transcript import run_label
 from pulse_p2p.rollouts.core.verdicts import Verdict
+from pulse_p2p.weights.precision import Precision
 
 TICK_S = 0.25  # how often the driver sends a `Tick`
 CHECK_TRIES, _CHECK_AGAIN_S = 3, 2.0  # for a check that fails to run
@@ -149,6 +150,8 @@ class Dispatcher:
             if (volunteer.serves, volunteer.capacity) == (message.served, message.capacity):
                 return False
             volunteer.serves, volunteer.capacity = message.served, message.capacity
+            if message.served:
+                self._hear_precision(volunteer, message.capacity.precision, now)
             self._router.locate(volunteer, now)
             self._intake.backlog.divide_at(message.capacity.context)
             self.roster.update(volunteer)
@@ -175,6 +178,7 @@ class Dispatcher:
             self.counts["tokens"] += job.token_count - before
             volunteer.made_at = now
         if has_start:
+            self._hear_precision(volunteer, job.precision, now)
             if job.is_engine != volunteer.is_engine:
                 volunteer.is_engine = job.is_engine
                 self._review_bar(volunteer, now, at_once=True)
@@ -322,7 +326,8 @@ class Dispatcher:
         Otherwise a cheat could send junk on all its streams, and then break them all off.
         """
         is_held = job.request.is_streamed and job.is_due_check
-        if is_held and not (job.is_engine and job.volunteer.bar) and job.break_off(reason):
+        is_refused = (job.is_engine and job.volunteer.bar) or not self._policy.takes(job.precision)
+        if is_held and not is_refused and job.break_off(reason):
             self.board.stop(job)
         else:
             self._intake.abandon(job, reason, now)
@@ -354,10 +359,17 @@ class Dispatcher:
         if volunteer := self.roster.present.get(id_):
             self._review_bar(volunteer, now)
 
+    def _hear_precision(self, volunteer: Volunteer, precision: Precision, now: float) -> None:
+        if precision != volunteer.precision:
+            volunteer.precision = precision
+            self._review_bar(volunteer, now, at_once=not self._policy.takes(precision))
+
     def _review_bar(self, volunteer: Volunteer, now: float, *, at_once: bool = False) -> None:
         """A newcomer's named invite may be about to be accepted, so it is not told at once."""
         dropped = self.roster.dropped.get(volunteer.id)
-        bar = self._policy.why_no_work(self.run, volunteer.id, is_engine=volunteer.is_engine)
+        bar = self._policy.why_no_work(
+            self.run, volunteer.id, volunteer.precision, is_engine=volunteer.is_engine
+        )
         volunteer.bar = dropped or bar
         self.roster.update(volunteer)
         if volunteer.bar:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Event, Json, Piece, Start
 from pulse_p2p.rollouts.core.policy import Run, Version
@@ -163,7 +164,8 @@ class Job(Transcript):
     def _announced(self, events: list[Event], fields: Json) -> Iterator[Event]:
         """Pieces go in as few lists as they can, since each list is one write to the client.
 
-        Of a volunteer's `Start`, the client gets only the prompts and a version that the run has.
+        Of a volunteer's `Start`, the client gets the prompts, the precision, and a version that the
+        run has.
         """
         pieces: list[Piece] = []
         for event in (*events, None):
@@ -173,7 +175,9 @@ class Job(Transcript):
             if pieces and (start := self._next_start):
                 if not self._is_announced:
                     known = self._known[start.version]
-                    yield Start(start.version, known.step, known.weights_id, start.prompts, fields)
+                    yield replace(
+                        start, step=known.step, weights_id=known.weights_id, fields=fields
+                    )
                 self._is_announced = True
                 self.delivered_tokens += sum(len(p.tokens) for p in pieces if not p.is_prompt)
                 if self.request.is_streamed:

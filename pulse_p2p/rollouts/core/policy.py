@@ -11,6 +11,7 @@ from pulse_p2p.protocols.records.signed import GuestList
 from pulse_p2p.protocols.trust.guestlist import why_no_work
 from pulse_p2p.rollouts.core.messages import Served
 from pulse_p2p.rollouts.core.transcript import Limits
+from pulse_p2p.weights.precision import Precision
 
 Engines = Literal["any", "named", "none"]
 
@@ -62,6 +63,7 @@ class Policy:
     max_waiting: int = 4096  # requests that wait for a volunteer or for a check
     engines: Engines = "named"  # who may use a sampler of their own, which weakens the checks
     named_only: bool = False
+    precision: Precision = Precision.FULL  # the lowest that is taken
 
     def __post_init__(self) -> None:
         if not 0 <= self.check_share <= 1:
@@ -73,7 +75,17 @@ class Policy:
         if self.max_waiting < 1:
             raise BadInput(f"the queue must hold 1 or more requests, not {self.max_waiting}")
 
-    def why_no_work(self, run: Run, volunteer: str, *, is_engine: bool) -> str | None:
+    def takes(self, precision: Precision) -> bool:
+        return precision in (Precision.FULL, self.precision)
+
+    def why_no_work(
+        self, run: Run, volunteer: str, precision: Precision, *, is_engine: bool
+    ) -> str | None:
+        if not self.takes(precision):
+            return (
+                "this run takes no 8-bit work; serve it with `--precision full`, "
+                "or ask its owner for `gateway --precision 8bit`"
+            )
         key = key_of_peer(volunteer)
         if reason := why_no_work(run.guests, key, named_only=self.named_only):
             return reason

@@ -13,6 +13,7 @@ from cachetools import FIFOCache
 
 from pulse_p2p.api.backend import Capacity
 from pulse_p2p.rollouts.core.messages import MAX_SLOTS, Served
+from pulse_p2p.weights.precision import Precision
 
 FIRST_JOBS = 4  # a newcomer's jobs at once; the limit grows with each success
 MAX_REMEMBERED = 10_000  # volunteers that have left, and volunteers that were dropped
@@ -34,6 +35,7 @@ class Volunteer:
     version: int | None = None  # None unless what it serves is on the run's line
     capacity: Capacity = NO_CAPACITY
     is_engine: bool = False  # as its last reply said
+    precision: Precision = Precision.FULL  # as its last offer or reply said
     bar: str | None = None  # why it gets no work
     told_bar: str | None = None
     # What it is doing.
@@ -115,6 +117,7 @@ class Roster:
     def join(self, id_: str, now: float) -> Volunteer:
         self.present[id_] = volunteer = self._absent.pop(id_, None) or Volunteer(id_)
         volunteer.assigned_at, volunteer.told_bar, volunteer.is_engine = now, None, False
+        volunteer.precision = Precision.FULL
         return volunteer
 
     def leave(self, volunteer: Volunteer) -> None:

@@ -22,6 +22,7 @@ from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records.addresses import peer_id_from_key
 from pulse_p2p.protocols.records.signed import Epoch, Receipt, check_signature, parse, sign
+from pulse_p2p.weights.precision import Precision
 
 MAX_REPLY_BYTES = 256 << 20
 ENGINE_FIELDS = {"seeded": False}  # in the `Start` of a volunteer that has a sampler of its own
@@ -136,6 +137,10 @@ class Transcript:
     def is_engine(self) -> bool:
         return self.start is not None and self.start.fields == ENGINE_FIELDS
 
+    @property
+    def precision(self) -> Precision:
+        return self.start.precision if self.start else Precision.FULL
+
     def write(self, event: Event) -> bytes:
         """The volunteer's way to add to the reply."""
         self._add(event)
@@ -214,6 +219,8 @@ class Transcript:
             raise BadInput("its reply is to other prompts")
         if start.fields != first.fields or start.fields not in ({}, ENGINE_FIELDS):
             raise BadInput("its reply changes or misnames its sampler")
+        if start.precision != first.precision:
+            raise BadInput("its reply changes its precision")
         if start.version < max(self.version, 0):
             raise BadInput("it went back to an older version within one reply")
         if start is not first and start.version > self.version:

@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from pulse_p2p.api.backend import Event
+from pulse_p2p.api.backend import Event, Start
 from pulse_p2p.api.requests import Generation
+from pulse_p2p.weights.precision import Precision
 
 RECORD_TOKENS = 1000  # a volunteer has a record after this many; a cheat is caught well before
 
@@ -53,6 +54,11 @@ class Reply(NamedTuple):
     request: Generation  # as it was sent
     events: Sequence[Event]  # as the transcript accepted them
     is_seeded: bool  # whether the volunteer draws with our sampler
+
+    @property
+    def precision(self) -> Precision:
+        """That of the weights that read all of it, even the tokens that it carried on from."""
+        return next(event.precision for event in self.events if isinstance(event, Start))
 
 
 class Verdict(NamedTuple):

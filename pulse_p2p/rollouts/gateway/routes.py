@@ -55,6 +55,7 @@ async def _list_volunteers(backend: GatewayBackend, _: bytes) -> Json:
                 "state": entry.state,
                 "reason": entry.fault or (present and present.bar),
                 "version": present and present.version,
+                "precision": present and present.serves and present.precision,
                 "slots": present.slots if present else 0,
                 "running": present.used_slots if present else 0,
                 "replies": entry.replies,

@@ -124,7 +124,7 @@ class Gateway:
             if not node.directory.grant and _may_claim(node):  # it is a new key
                 with suppress(PulseError):
                     await self._claim(node)
-            node.give_notice()
+            node.give_notice(self._policy.precision, self._policy.named_only)
             await self.backend.versions.read_limits()
             if (trouble := self._trouble) and trouble != logged:
                 log.warning("%s", trouble)

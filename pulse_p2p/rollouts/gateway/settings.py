@@ -8,6 +8,7 @@ import msgspec
 
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.core.policy import Engines, Policy
+from pulse_p2p.weights.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class GatewaySettings:
     device: str | list[str] | None = None
     named_only: bool = False
     engines: Engines = Policy.engines
+    precision: Precision = Policy.precision
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -38,7 +40,7 @@ class GatewaySettings:
     @property
     def policy(self) -> Policy:
         limits = self.max_lag, self.max_wait_s, self.max_queue
-        return Policy(self.check, *limits, self.engines, self.named_only)
+        return Policy(self.check, *limits, self.engines, self.named_only, self.precision)
 
     @property
     def devices(self) -> list[str]:

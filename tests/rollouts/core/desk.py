@@ -101,11 +101,10 @@ class Desk:
             actions += [action for call in each_tick for action in call()] + self(e.Tick())
         return actions
 
-    def begin(self, job, version=None, is_engine=False):
+    def begin(self, job, version=None, is_engine=False, precision="full"):
         version, weights_id = served(self.versions[job.name] if version is None else version)
-        start = Start(
-            version, None, weights_id, job.asked.prompts, ENGINE_FIELDS if is_engine else {}
-        )
+        fields = ENGINE_FIELDS if is_engine else {}
+        start = Start(version, None, weights_id, job.asked.prompts, fields, precision)
         return self.say(job.name, m.Made(job.id, job.transcript.write(start)))
 
     def make(self, job, tokens=1, ended=0):
