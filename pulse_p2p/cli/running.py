@@ -1,7 +1,6 @@
 """Runs a node beside a command's own work, until Ctrl-C, SIGTERM, `forget` or the run's end."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pulse_p2p.cli.checkpoints import open_checkpoint
+from pulse_p2p.cli.console import narrating
 from pulse_p2p.cli.node_options import NodeOptions
 from pulse_p2p.cli.options import parse_option
 from pulse_p2p.cli.output import print_json, start_logging
@@ -18,7 +18,6 @@ from pulse_p2p.errors import BadInput, printable
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.roles import Role
 from pulse_p2p.node.settings import REMEMBERED, Settings
-from pulse_p2p.observe.health import narrate
 from pulse_p2p.owner.forget import is_being_forgotten
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.invites import read_invite
@@ -33,12 +32,12 @@ class _Stop(Exception):
 class Running:
     """A command's handle on its node."""
 
-    def __init__(self, options: NodeOptions, *, bootstrap: bool, role: Role | None) -> None:
+    def __init__(self, options: NodeOptions, *, bootstrap: bool, **parts: Any) -> None:
         self.home = options.home
         self._json = options.json
         self._has_finished = False
         invite = read_invite(options.join) if options.join is not None else None
-        settings = replace(_settings(options, bootstrap), role=role)
+        settings = replace(_settings(options, bootstrap), **parts)
         self._node = BackgroundNode(self.home, settings, invite, self.emit)
 
     def emit(self, event: str, **facts: object) -> None:
@@ -48,7 +47,7 @@ class Running:
         with suppress(BrokenPipeError):  # a reader that left does not stop the node
             if self._json:
                 print_json({"event": event, "time": time.time(), **facts})
-            else:
+            elif event not in ("held", "serving"):  # which the console tells without their hashes
                 print(_in_words(event, facts), flush=True)
 
     def check(self, is_done: Callable[[], bool] = lambda: True) -> None:
@@ -74,7 +73,11 @@ class Running:
 
 @contextmanager
 def running(
-    options: NodeOptions, *, bootstrap: bool = False, role: Role | None = None
+    options: NodeOptions,
+    *,
+    bootstrap: bool = False,
+    role: Role | None = None,
+    wants_weights: Callable[[], bool] = lambda: True,
 ) -> Iterator[Running]:
     """Ctrl-C and SIGTERM end the body quietly, and the node with it."""
     start_logging()
@@ -84,10 +87,10 @@ def running(
             from pulse_p2p.observe.metrics import serving_metrics
 
             stack.enter_context(serving_metrics(options.home, options.metrics))
-        node = Running(options, bootstrap=bootstrap, role=role)
+        node = Running(options, bootstrap=bootstrap, role=role, wants_weights=wants_weights)
         stack.callback(node.close)
         if Home.has_run(options.home):
-            threading.Thread(target=narrate, args=[options.home], daemon=True).start()
+            stack.enter_context(narrating(options.home, may_draw=not options.json))
         has_started = True
         yield node
     if not has_started:  # it was interrupted while starting, so the body must not run

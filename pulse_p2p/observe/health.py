@@ -4,17 +4,14 @@
 out afresh from the home each time, so a trouble lasts exactly as long as its cause.
 """
 
-import logging
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_duration, show_rate
-from pulse_p2p.errors import PulseError, printable
 from pulse_p2p.node import status
 from pulse_p2p.node.status import Live
 from pulse_p2p.observe.fleet import BEHIND_S, KEEPING_UP, count_states, peer_rows
@@ -25,9 +22,6 @@ from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.verify import known_damage
 
-log = logging.getLogger(__name__)
-
-_NARRATE_S = 5.0
 _FULL_BYTES = 1 << 20  # with less free space than this, the index and the status can't be written
 _HEALTHY_SHARE = 0.9  # of the fleet; among hundreds of volunteers, a few are always away
 _SILENT_S = 70  # three heartbeats missed
@@ -89,19 +83,6 @@ class Observer:
         summary.troubles = list(_troubles(summary, self.path, home))
         summary.activity = verdicts(summary)[0].detail
         return summary
-
-
-def narrate(path: Path) -> None:
-    """Log what the node is doing whenever it is not simply up to date. Never returns."""
-    observer, said = Observer(path), ""
-    while True:
-        time.sleep(_NARRATE_S)
-        with suppress(PulseError, OSError):
-            summary = observer.summary()
-            is_idle = summary.lag == 0 and summary.peers and not summary.troubles
-            is_idle = is_idle and not summary.ended
-            if summary.activity != said and not is_idle:
-                log.info("%s", printable(said := summary.activity))
 
 
 def verdicts(summary: Summary) -> list[Verdict]:

@@ -43,7 +43,6 @@ _LOOK_S = 0.05  # at the backend's version, for which requests may be waiting
 _RATE_WINDOW_S = 1.0
 _FRAMING_BYTES = 100  # that yamux and Noise add to one send
 _SAVE_S = 10.0
-_TELL_S = 600.0  # between the lines that give its total
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 8.0
 _NO_GATEWAY = "waiting for the run to name a gateway"
 
@@ -66,8 +65,11 @@ class Volunteer:
         async with background_tasks() as nursery:
             nursery.start_soon(status.keep_reporting, node.home.path, "work", self._section)
             nursery.start_soon(self._keep_saving, node)
-            nursery.start_soon(self._keep_telling)
-            await self._keep_working(node)
+            try:
+                await self._keep_working(node)
+            finally:
+                if self.contributed.replies:
+                    log.info("%s in all. Thank you", self.contributed.text)
 
     def pause(self) -> Pause | None:
         with suppress(PulseError):  # the node reports an index that cannot be read
@@ -76,7 +78,7 @@ class Volunteer:
 
     def hear_bar(self, gateway: str, reason: str | None) -> None:
         if reason:
-            self._say(f"the gateway has dropped this volunteer: {printable(reason)}", is_bar=True)
+            self._say(f"the gateway gives this volunteer no work: {printable(reason)}", is_bar=True)
         else:
             self._say(f"working for the gateway {gateway}")
 
@@ -132,18 +134,6 @@ class Volunteer:
         trouble = f"{self._state}." if self._is_barred else None
         is_waiting = bool(pause) or not (connection and backend and backend.capacity().slots)
         return status.Section(text, figures, trouble, self._is_barred, is_waiting)
-
-    async def _keep_telling(self) -> None:
-        """Gives its total soon after its first reply, then now and then, and when it stops."""
-        told = at_start = self.contributed.text
-        try:
-            while True:
-                await trio.sleep(_SAVE_S if told == at_start else _TELL_S)
-                if told != self.contributed.text:
-                    log.info("%s so far", told := self.contributed.text)
-        finally:
-            if self.contributed.replies:
-                log.info("%s in all. Thank you", self.contributed.text)
 
     async def _keep_saving(self, node: NodeContext) -> None:
         saved = msgspec.structs.replace(self.contributed)

@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from pulse_p2p.api.backend import Capacity, Start
 from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.api.requests import PromptTooLong
+from pulse_p2p.cli.console import narrating
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.protocols.records.addresses import key_of_peer
@@ -77,12 +79,14 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_volunteer(swarm):
 async def test_a_volunteer_is_told_its_total_while_it_works_and_when_it_stops(
     swarm, caplog, monkeypatch
 ):
-    monkeypatch.setattr("pulse_p2p.rollouts.volunteer._SAVE_S", 0.05)
+    monkeypatch.setattr("pulse_p2p.cli.console._LOOK_S", 0.05)
+    monkeypatch.setattr("pulse_p2p.cli.console._REPEAT_S", defaultdict(float))
     caplog.set_level("INFO", "pulse_p2p")
     await swarm.open_gateway()
     ann = await swarm.add("ann")
     await swarm.ask()
-    await until(lambda: "1 replies and 6 tokens contributed so far" in caplog.text)
+    with narrating(ann.path, may_draw=False):
+        await until(lambda: "given 6 tokens and " in caplog.text)
     await swarm.ask()
     await ann.stop()
     assert "2 replies and 12 tokens contributed in all" in caplog.text

@@ -29,7 +29,7 @@ from tests.store.homes import assert_sound
 
 
 def launch(arguments, until, kill_after_s):
-    """Fork the command line. Kill it `kill_after_s` from its start, or once it prints `until`."""
+    """Fork the command line. Kill it `kill_after_s` from its start, or once it matches `until`."""
     from pulse_p2p.cli import main
 
     reader, writer = os.pipe()
@@ -39,7 +39,7 @@ def launch(arguments, until, kill_after_s):
         main()
     os.close(writer)
     began, printed = time.monotonic(), ""
-    while until not in printed and (left_s := began + kill_after_s - time.monotonic()) > 0:
+    while not re.search(until, printed) and (left_s := began + kill_after_s - time.monotonic()) > 0:
         if select.select([reader], [], [], left_s)[0]:
             printed += (piece := os.read(reader, 1 << 16).decode())
             if not piece:
@@ -92,7 +92,7 @@ class Trial:
         print(json.dumps([list(map(str, arguments)), until, wait_s]), file=self.launcher.stdin)
         self.launcher.stdin.flush()
         printed, took_s = json.loads(self.launcher.stdout.readline())
-        if until in printed:
+        if re.search(until, printed):
             self._usual_s[job] = 1.1 * took_s
         else:
             assert not self.patient and took_s >= wait_s, f"{job} failed by itself"
@@ -113,10 +113,10 @@ class Trial:
         if self.rng.random() < 0.2:  # so that whole bases are downloaded too
             shutil.rmtree(self.follower, ignore_errors=True)
         flags = ["--home", self.follower, "--join", self.publisher.invite, "--out", self.served]
-        done = f"serving version={newest} "
-        printed = self.command("node", *flags, "--listen", LOOPBACK, until=done)
+        done = f'"serving", "time": [0-9.]+, "version": {newest},'
+        printed = self.command("node", *flags, "--listen", LOOPBACK, "--json", until=done)
         if Home.has_run(self.follower):
-            held = map(int, re.findall(r"held version=(\d+) ", printed))
+            held = map(int, re.findall(r'"held", "time": [0-9.]+, "version": (\d+),', printed))
             self.check(self.follower, max(held, default=-1))
         if (current := self.served / "current").is_symlink():
             version = int(current.readlink().name[1:7])
