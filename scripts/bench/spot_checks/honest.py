@@ -1,68 +1,111 @@
 """Whether spot checks ever accuse an honest volunteer, over long replies that span versions.
 
-    python -m scripts.bench.spot_checks.honest FOLDER [--scale 0.05] [--only mixtral llama]
+    python -m scripts.bench.spot_checks.honest FOLDER [--scale 0.05] [--only 'tiny*' '*8 bits']
 
-At full scale it checks 1.1 million tokens, 120,000 of them from real models. Each reply adds a line
-to a file in FOLDER, so it can be stopped and run again, and runs with another `--only` can share
-the folder. All replies of a model count as one volunteer's, whose sums carry over until a restart.
-
-The volunteer draws a token at a time with its cache kept across switches, in turn in BF16, in FP32
-and with another attention kernel. The checker reads slices in BF16. Granite needs about 12 GB of
-memory in BF16, so it is not run in FP32.
+Each row is one volunteer, whose sums carry over from reply to reply. The replies are kept in
+FOLDER, and so are each row's verdicts until the checker's code changes. So it can be stopped and
+run again, and a change of rules repeats only the checking. Granite needs about 12 GB of memory.
 """
 
 import argparse
 import gc
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatch
 from functools import partial
+from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
+from blake3 import blake3
 
+from pulse_p2p.api.backend import Event
+from pulse_p2p.api.files import SmallFiles
+from pulse_p2p.api.requests import Completion
+from pulse_p2p.rollouts import checks
 from pulse_p2p.rollouts.checks.verifier import Verifier
+from pulse_p2p.rollouts.core import verdicts
 from pulse_p2p.rollouts.core.verdicts import TESTS, Reply
+from pulse_p2p.store.home import Home
 from scripts.bench.spot_checks import prompts
-from scripts.bench.spot_checks.runs import SMALL, published, real
+from scripts.bench.spot_checks.runs import MIXTURE, SMALL, kept, published, real
+from scripts.bench.spot_checks.volunteers import Answer, by_server, by_transformers
 from tests.model.models import byte_tokenizer, tiny
 from tests.rollouts.checks.architectures import ARCHITECTURES
-from tests.rollouts.checks.replies import Volunteer, pieces, request_of
+from tests.rollouts.checks.replies import pieces, request_of
 
-MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ARITHMETIC = ("bfloat16", "sdpa"), ("float32", "sdpa"), ("bfloat16", "eager")
+Made = list[tuple[Completion, list[Event]]]
 
 
 class Model(NamedTuple):
+    name: str
     load: Callable[[], tuple[Any, Any]]
-    tokens: int  # to check, at full scale
-    choices: int
-    lengths: tuple[int, ...]
     versions: int
-    is_real: bool = False
-    arithmetic: tuple[tuple[str, str], ...] = ARITHMETIC
+    lengths: tuple[int, ...]  # of the replies, in turn
+    is_real: bool = True
 
 
-def _tiny(make: Callable[[], Any], tokens: int) -> Model:
-    return Model(lambda: (make(), byte_tokenizer()), tokens, 12, (4000, 1000, 200), 21)
+class Row(NamedTuple):
+    model: Model
+    volunteer: str
+    answers: tuple[Answer, ...]  # in turn
+    tokens: int  # at full scale
+    choices: int
+    at_once: int = 1  # requests
+    fields: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}, {self.volunteer}"
 
 
+_BF16, _FP32, _EAGER = (
+    by_transformers(),
+    by_transformers("float32"),
+    by_transformers(attention="eager"),
+)
 _ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
 _ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-MODELS = {
-    "llama": _tiny(tiny, 150_000),
-    "longrope": _tiny(
-        partial(tiny, "phi3", original_max_position_embeddings=128, rope_parameters=_ROPE), 60_000
+_SMALL = Model("SmolLM2", partial(real, SMALL), 5, (250, 1000, 500))
+_GRANITE = Model("Granite", partial(real, MIXTURE), 3, (150, 600, 300))
+_EXPERTS = {"return_routed_experts": True}
+
+
+def _tiny(name: str, tokens: int, make: Callable[[], Any] | None = None) -> Row:
+    make = make or ARCHITECTURES[name]
+    model = Model(
+        f"tiny {name}", lambda: (make(), byte_tokenizer()), 21, (4096, 1000, 200, 1000), False
+    )
+    return Row(model, "transformers", (_BF16, _FP32, _EAGER), tokens, 16)
+
+
+ROWS = (
+    _tiny("mixtral", 230_000),
+    _tiny("llama", 160_000),
+    _tiny(
+        "longrope",
+        80_000,
+        partial(tiny, "phi3", original_max_position_embeddings=128, rope_parameters=_ROPE),
     ),
-    "mixtral": _tiny(ARCHITECTURES["mixtral"], 300_000),
-    "gpt-oss": _tiny(ARCHITECTURES["gpt-oss"], 120_000),
-    "qwen3.5": _tiny(ARCHITECTURES["qwen3.5"], 150_000),
-    "lfm2": _tiny(ARCHITECTURES["lfm2"], 100_000),
-    "bamba": _tiny(ARCHITECTURES["bamba"], 100_000),
-    "smollm2": Model(partial(real, SMALL), 90_000, 12, (200, 1000, 400), 6, is_real=True),
-    "granite": Model(partial(real, MIXTURE), 30_000, 16, (100, 600, 200), 3, True, ARITHMETIC[::2]),
-}
+    _tiny("gpt-oss", 100_000),
+    _tiny("qwen3.5", 130_000),
+    _tiny("lfm2", 100_000),
+    _tiny("bamba", 80_000),
+    Row(_SMALL, "transformers", (_EAGER, _BF16, _FP32), 20_000, 16),
+    Row(_GRANITE, "torch", (by_server(),), 14_000, 4, 6),
+    Row(_GRANITE, "torch, with its experts", (by_server(),), 6_000, 4, 6, _EXPERTS),
+    Row(_SMALL, "llama.cpp", (by_server(backend="llama.cpp"),), 30_000, 4, 6),
+    Row(
+        _SMALL,
+        "llama.cpp, 8 bits",
+        (by_server(backend="llama.cpp", precision="8bit"),),
+        30_000,
+        4,
+        6,
+    ),
+    Row(_SMALL, "torch, 8 bits", (by_server(precision="8bit"),), 10_000, 4, 6),
+)
 
 
 class Result(NamedTuple):
@@ -72,60 +115,67 @@ class Result(NamedTuple):
     fault: str | None
     doubt: str | None
     peaks: list[float]
-    noise: float
-    made_s: float
     checked_s: float
 
 
-def answer(home: Path, model: Model, number: int, most_tokens: int) -> Reply:
+def make(row: Row, home: Path, number: int, most_tokens: int) -> Made:
     gc.collect()  # the last volunteer's model must be gone before the next is loaded
-    rng = random.Random(f"{home.name} {number}")
-    dtype, attention = model.arithmetic[number % len(model.arithmetic)]
-    volunteer = Volunteer(home, dtype)
-    if attention == "eager":
-        volunteer.live.model.set_attn_implementation(attention)
-    if model.is_real:
-        prompt = prompts.chat(volunteer.texts.tokenizer, prompts.question(rng))
-    else:
-        prompt = rng.choices(range(256), k=rng.randint(8, 90))
-    length = model.lengths[(number + number // 3) % len(model.lengths)]
-    length = min(length, max(most_tokens // model.choices, 2 * model.versions))
-    fields = {"n": model.choices, "max_tokens": length, "seed": rng.getrandbits(63)}
-    request = request_of(prompt=prompt, **fields | rng.choice(prompts.SAMPLERS))
-    counts = [0, *sorted(rng.sample(range(1, length), model.versions - 2))]
-    switches = {count: version for version, count in enumerate(counts, 1)}
-    cached = [(0, len(prompt) // 2)] if rng.random() < 0.5 else []
-    events = volunteer.answer(request, switches, cached)
-    return Reply("honest", request, events, is_seeded=True)
+    model, rng, requests = row.model, random.Random(f"{row.name} {number}"), []
+    tokenizer = SmallFiles(home).texts(Home(home).newest_held()).tokenizer
+    longest = max(most_tokens // row.choices, 2 * model.versions)
+    for length in islice(cycle(model.lengths), number, number + row.at_once):
+        fields = {"n": row.choices, "max_tokens": min(length, longest), "seed": rng.getrandbits(63)}
+        if model.is_real:
+            fields["prompt"] = prompts.chat(tokenizer, prompts.question(rng))
+            fields["ignore_eos"] = rng.random() < 0.6  # or few replies would be long
+        else:
+            fields["prompt"] = rng.choices(range(256), k=rng.randint(8, 90))
+        requests.append(request_of(**fields | rng.choice(prompts.SAMPLERS) | (row.fields or {})))
+    answer = row.answers[number % len(row.answers)]
+    return list(zip(requests, answer(home, requests, rng), strict=True))
 
 
-def results_of(name: str, folder: Path, scale: float) -> list[Result]:
-    model, path, verifier = MODELS[name], folder / f"{name}.jsonl", None
-    results = msgspec.json.Decoder(Result).decode_lines(path.read_bytes()) if path.exists() else []
-    while (left := int(scale * model.tokens) - sum(result.tokens for result in results)) > 0:
-        home = published(folder / name, model.load, model.versions)
-        verifier = verifier or Verifier(home, ["cpu"], max_lag=2)
-        began = time.process_time()
-        reply, made = answer(home, model, len(results), left), time.process_time()
-        suspicion, (verdict,) = verifier.judge.suspicion(reply.volunteer), verifier.check([reply])
+def replies_of(row: Row, folder: Path, scale: float) -> Iterator[Reply]:
+    home, left = home_of(row, folder), int(scale * row.tokens)
+    for number in count():
+        if left <= 0:
+            return
+        path = folder / "replies" / f"{row.name} {number}"
+        for request, events in kept(path, Made, partial(make, row, home, number, left)):
+            left -= len(pieces(events))
+            yield Reply("honest", request, events, is_seeded=True)
+
+
+def home_of(row: Row, folder: Path) -> Path:
+    return published(folder / row.model.name, row.model.load, row.model.versions)
+
+
+def check(row: Row, folder: Path, scale: float) -> list[Result]:
+    gc.collect()
+    verifier, results = Verifier(home_of(row, folder), ["cpu"], row.model.versions), []
+    for reply in replies_of(row, folder, scale):
+        began, suspicion = time.process_time(), verifier.judge.suspicion(reply.volunteer)
+        (verdict,) = verifier.check([reply])
         if isinstance(verdict, Exception):
             raise verdict
-        tokens, seconds = len(pieces(reply.events)), (made - began, time.process_time() - made)
-        found = verdict.fault, verdict.doubt, suspicion.peaks, verifier.judge.noise
-        results.append(Result(tokens, *found, *seconds))
-        with path.open("ab") as file:
-            file.write(msgspec.json.encode(results[-1]) + b"\n")
+        found = verdict.fault, verdict.doubt, suspicion.peaks, time.process_time() - began
+        results.append(Result(len(pieces(reply.events)), *found))
     return results
 
 
-def row(name: str, results: list[Result]) -> str:
+def rules_id() -> str:
+    paths = *sorted(Path(checks.__file__).parent.glob("*.py")), Path(verdicts.__file__)
+    return blake3(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
+
+
+def line(name: str, results: list[Result]) -> str:
     tokens = sum(result.tokens for result in results)
     cells = [name, len(results), f"{tokens:,}"]
     cells += sum(bool(r.fault) for r in results), sum(bool(r.doubt) for r in results)
     for of_chance in False, True:
         tests = [at for at, test in enumerate(TESTS) if test.is_of_chance == of_chance]
         cells.append(f"{max(result.peaks[at] for result in results for at in tests):.0%}")
-    cells.append(f"{tokens / sum(result.made_s + result.checked_s for result in results):,.0f}")
+    cells.append(f"{tokens / sum(result.checked_s for result in results):,.0f}")
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -133,23 +183,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--scale", type=float, default=1.0, help="of every model's tokens")
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER")
+    add("--scale", type=float, default=1.0, help="of every row's tokens")
+    add("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the rows' names")
+    add("--make", action="store_true", help="make the replies, and check none")
     options, every = parser.parse_args(), []
-    print(
-        "| Model | Replies | Tokens | Accused | Doubted | Highest sum: distances | Likelihoods |",
-        end="",
-    )
-    print(f" Tokens per CPU-second |\n{'|---' * 8}|")
-    for name in options.only:
-        every += (results := results_of(name, options.folder, options.scale))
-        print(row(name, results), flush=True)
-    print(row("all", every))
+    heading = "Accused | Doubted | Highest sum: distances | Likelihoods | Checked per CPU-second"
+    print(f"| Volunteer | Replies | Tokens | {heading} |\n{'|---' * 8}|")
+    for row in (row for row in ROWS if any(fnmatch(row.name, each) for each in options.only)):
+        tokens = sum(len(pieces(r.events)) for r in replies_of(row, options.folder, options.scale))
+        if options.make:
+            print(f"| {row.name} | | {tokens:,} |", flush=True)
+            continue
+        path = options.folder / f"verdicts {rules_id()}" / f"{row.name} {tokens}"
+        results = kept(path, list[Result], partial(check, row, options.folder, options.scale))
+        print(line(row.name, results), flush=True)
+        every += results
     if any(result.fault for result in every):
         raise SystemExit("an honest volunteer was accused")
-    tokens = sum(result.tokens for result in every)
-    print(f"With 95% confidence, under one accusation in {tokens // 3:,} tokens of this mix.")
+    if tokens := sum(result.tokens for result in every):
+        print(line("all", every))
+        print(f"With 95% confidence, under one accusation in {tokens // 3:,} tokens of this mix.")
 
 
 if __name__ == "__main__":

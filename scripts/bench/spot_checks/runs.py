@@ -1,10 +1,11 @@
-"""Homes with a few versions of a model, kept so that a second run need not make them again."""
+"""Homes with a few versions of a model, and results, kept on disk for the next run."""
 
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 
@@ -13,6 +14,7 @@ from pulse_p2p.tools.demo.models import load_model
 from tests.model.following import publish_folder
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CHANGED_SHARE, _STEP = 0.01, 0.05  # of the weights in a version, and of each one's size
 
 transformers.logging.disable_progress_bar()
@@ -39,3 +41,12 @@ def published(path: Path, load: Callable[[], tuple[Any, Any]], versions: int = 1
                     flat[where] *= 1 + _STEP * torch.randn(len(where))
             home.rename(path)
     return path
+
+
+def kept(path: Path, kind: Any, make: Callable[[], Any]) -> Any:
+    """What `make` gave on the first run that got this far."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_name("~" + path.name)).write_bytes(msgspec.msgpack.encode(make()))
+        draft.rename(path)
+    return msgspec.msgpack.decode(path.read_bytes(), type=kind)
