@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from pulse_p2p.common.units import show_bytes
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.errors import Unavailable, describe
 
 _CPU = torch.device("cpu")
 # These are multiples of the model's size.
@@ -44,8 +44,22 @@ def choose(named: Sequence[torch.device], model_bytes: int) -> list[torch.device
 def _spare_gpu(model_bytes: int) -> torch.device | None:
     """Trainers fill the GPUs from the first, so we look from the last."""
     for index in reversed(range(torch.cuda.device_count())):
-        free, total = torch.cuda.mem_get_info(index)
-        is_shared = total - free > _IDLE_BYTES
+        used = _used_bytes(index)
+        free, is_shared = (
+            torch.cuda.get_device_properties(index).total_memory - used,
+            used > _IDLE_BYTES,
+        )
         if free >= (_ON_DEVICE + is_shared * _OF_A_TRAINER) * model_bytes:
             return torch.device("cuda", index)
     return None
+
+
+def _used_bytes(index: int) -> int:
+    """This asks the driver. Asking CUDA would take hundreds of megabytes of the GPU for good."""
+    try:
+        return torch.cuda.device_memory_used(index)
+    except Exception as error:  # NVIDIA's and AMD's libraries each have errors of their own
+        raise Unavailable(
+            f"cannot tell whether cuda:{index} is in use ({describe(error)}); "
+            "name a GPU, or cpu, in --device"
+        ) from None

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -32,9 +32,9 @@ class Cursor:
 
 
 class Forward:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, on_step: Callable[[], None]) -> None:
         self.model, self._takes = model, inspect.signature(model.forward).parameters
-        self._cache_name = cache_name(self._takes)
+        self._cache_name, self._on_step = cache_name(self._takes), on_step
         self._boundary = rope_boundary(model.config)
         self.read(probe := Cursor(), _PROBE, _PROBED_TOKENS, 1)
         self._takes_slices = self._continues_with_slices(probe)
@@ -81,6 +81,7 @@ class Forward:
             output = self.model(input_ids=ids, use_cache=True, return_dict=True, **options)
         cache = output.get(self._cache_name)
         cursor.read, cursor.cache = end, cache if hasattr(cache, "reorder_cache") else None
+        self._on_step()
         return output.logits
 
     @contextmanager

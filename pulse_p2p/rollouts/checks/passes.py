@@ -31,9 +31,12 @@ Failures = dict[Track, PulseError]
 class Reader:
     """Our copy of the model on one device, in its own precision. For one thread at a time."""
 
-    def __init__(self, home: Home, device: torch.device, kept: int) -> None:
+    def __init__(
+        self, home: Home, device: torch.device, kept: int, on_step: Callable[[], None]
+    ) -> None:
         self._live, self._device = LiveModel(home, Recipe(device), kept=kept), device
         self._forward: Forward | None = None
+        self._on_step = on_step
 
     @property
     def is_routed(self) -> bool:
@@ -49,7 +52,8 @@ class Reader:
         with explained():
             self._live.move_to(manifest)
             if not self._forward or self._forward.model is not self._live.model:
-                self._forward = Forward(self._live.model)
+                self._forward = Forward(self._live.model, self._on_step)
+        self._on_step()
         return self._forward
 
     @torch.no_grad()

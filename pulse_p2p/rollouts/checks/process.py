@@ -2,18 +2,21 @@
 
 Building a model changes settings of the whole process for a moment, such as torch's default dtype,
 and under DeepSpeed's ZeRO-3 it waits for ranks that never come. Checks also hold the interpreter's
-lock, and may run out of memory. None of that may reach the trainer.
+lock, and may run out of memory or hang. None of that may reach the trainer.
+
+A check may take hours, so it has no deadline as a whole. The process sends an empty frame after
+each step of its work, and is ended if it has sent nothing for far longer than a step takes.
 """
 
 import os
+import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
-from multiprocessing.connection import Connection, Pipe
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +27,11 @@ from pulse_p2p.api.backend import Event
 from pulse_p2p.api.requests import Chat, Completion
 from pulse_p2p.errors import PulseError, Unavailable, describe
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
+
+# The longest step is to load the model from a slow disk, or for a CPU to read a slice of tokens.
+_PATIENCE_S, _SLOWEST_BYTES_PER_S = 300.0, 20e6
+_DYING_S = 10.0  # a process that is stuck in a device's driver may never end
+_LENGTH_BYTES = 8
 
 
 class _Call(Struct):
@@ -42,12 +50,14 @@ class VerifierProcess:
     def __init__(self, home: Path, devices: Sequence[str], max_lag: int) -> None:
         self._settings = str(home), tuple(devices), max_lag
         self._is_closed, self._starting = False, threading.Lock()
+        self._patience_s = _PATIENCE_S
         self._start()
         if devices:  # a wrong name is refused at once
             self._call(_Call(self._settings, "open"))
 
     def fit(self, model_bytes: int) -> None:
         self._call(_Call(self._settings, "fit", model_bytes))
+        self._patience_s = _PATIENCE_S + model_bytes / _SLOWEST_BYTES_PER_S
 
     def follow(self) -> None:
         self._call(_Call(self._settings, "follow"))
@@ -65,7 +75,7 @@ class VerifierProcess:
             self._stop()
 
     def _start(self) -> None:
-        self._pipe, theirs = Pipe()
+        self._pipe, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -75,7 +85,7 @@ class VerifierProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the trainer, which then ends this
             )
-        self._stop = weakref.finalize(self, _end, self._process, os.getpid())
+        self._stop = weakref.finalize(self, _end, self._process, self._pipe, os.getpid())
 
     def _call(self, call: _Call) -> list[Verdict | str]:
         with self._starting:
@@ -84,8 +94,14 @@ class VerifierProcess:
             if not self._stop.alive:
                 self._start()
         try:
-            self._pipe.send_bytes(msgspec.msgpack.encode(call))
-            answer: _Answer = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=_Answer)
+            self._pipe.settimeout(self._patience_s)
+            _send(self._pipe, msgspec.msgpack.encode(call))
+            while not (frame := _receive(self._pipe)):
+                pass
+            answer: _Answer = msgspec.msgpack.decode(frame, type=_Answer)
+        except TimeoutError:
+            self._stop()
+            answer = f"the checker did nothing for {self._patience_s:.0f} s, so it was restarted"
         except (EOFError, OSError):
             self._stop()
             answer = "the checker's process has ended, perhaps for lack of memory"
@@ -94,10 +110,31 @@ class VerifierProcess:
         return answer
 
 
-def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def _send(pipe: socket.socket, frame: bytes) -> None:
+    pipe.sendall(len(frame).to_bytes(_LENGTH_BYTES) + frame)
+
+
+def _receive(pipe: socket.socket) -> bytearray:
+    return _read(pipe, int.from_bytes(_read(pipe, _LENGTH_BYTES)))
+
+
+def _read(pipe: socket.socket, size_bytes: int) -> bytearray:
+    unread = memoryview(data := bytearray(size_bytes))
+    while unread:
+        if not (count := pipe.recv_into(unread)):
+            raise EOFError
+        unread = unread[count:]
+    return data
+
+
+def _end(process: "subprocess.Popen[bytes]", pipe: socket.socket, owner: int) -> None:
     if os.getpid() == owner:  # and not one of a data loader's forks
-        with process:  # this closes its pipe, and waits for it
-            process.kill()
+        process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_DYING_S)
+        assert process.stdin
+        process.stdin.close()
+        pipe.close()
 
 
 def _exit_with_the_gateway() -> None:
@@ -106,15 +143,16 @@ def _exit_with_the_gateway() -> None:
     os._exit(0)
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: socket.socket) -> None:
     import transformers
 
     from pulse_p2p.rollouts.checks.verifier import Verifier
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    verifier_of = cache(lambda home, devices, max_lag: Verifier(Path(home), devices, max_lag))
+    on_step = partial(_send, pipe, b"")
+    verifier_of = cache(lambda home, devices, lag: Verifier(Path(home), devices, lag, on_step))
     while True:
-        call = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Call)
+        call = msgspec.msgpack.decode(_receive(pipe), type=_Call)
         answer: _Answer = []
         try:
             verifier = verifier_of(*call.settings)
@@ -127,10 +165,10 @@ def _serve(pipe: Connection) -> None:
                 answer = [each if isinstance(each, Verdict) else describe(each) for each in found]
         except Exception as error:  # a volunteer's reply must not wipe what we know of it
             answer = describe(error)
-        pipe.send_bytes(msgspec.msgpack.encode(answer))
+        _send(pipe, msgspec.msgpack.encode(answer))
 
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_the_gateway, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the gateway has gone
-        _serve(Connection(int(sys.argv[1])))
+        _serve(socket.socket(fileno=int(sys.argv[1])))

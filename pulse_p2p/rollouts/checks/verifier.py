@@ -46,16 +46,23 @@ class Verifier:
     """Its methods block, and are for one thread at a time. The home need not exist until they run.
 
     Each of `devices` gets a copy of the model and a share of the work. Without any, it takes a GPU
-    that has room to spare, or else the CPU.
+    that has room to spare, or else the CPU. It calls `on_step` after each piece of work, from any
+    thread, so that the caller can tell a long check from a hung one.
     """
 
-    def __init__(self, home: Path, devices: Sequence[str], max_lag: int) -> None:
+    def __init__(
+        self,
+        home: Path,
+        devices: Sequence[str],
+        max_lag: int,
+        on_step: Callable[[], None] = lambda: None,
+    ) -> None:
         self.judge = Judge()
         self.devices: list[torch.device] = []  # once `fit` has chosen them
         self._path, self._named = home, [usable_device(name) for name in devices]
         self._kept = max_lag + 1  # a version may be published while a reply is being made
         self._small_files, self._readers = SmallFiles(home), list[Reader]()
-        self._measurements = 0
+        self._measurements, self._on_step = 0, on_step
 
     def fit(self, model_bytes: int) -> None:
         """Choose the devices, or refuse for lack of memory. The other methods call it too."""
@@ -93,7 +100,9 @@ class Verifier:
     def _readers_for(self, manifest: Manifest) -> list[Reader]:
         if not self._readers:
             self.fit(manifest.model_bytes)
-            self._readers = [Reader(Home(self._path), each, self._kept) for each in self.devices]
+            self._readers = [
+                Reader(Home(self._path), each, self._kept, self._on_step) for each in self.devices
+            ]
         return self._readers
 
     def _open(self, reply: Reply) -> _Case:
@@ -122,6 +131,7 @@ class Verifier:
                 case.outcome = Verdict(fault=str(error))
         except PulseError as error:
             case.outcome = error
+        self._on_step()
         return case
 
     def _manifest(self, version: int, weights_id: bytes | None = None) -> Manifest:

@@ -1,10 +1,13 @@
 import os
+import signal
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 
 from pulse_p2p.errors import PulseError
+from pulse_p2p.rollouts.checks import process
 from pulse_p2p.rollouts.checks.process import VerifierProcess
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
 from tests.model.models import tiny
@@ -37,3 +40,19 @@ def test_it_ends_in_mid_call_if_the_gateways_process_is_gone(tmp_path):
         os.write(verifier._pipe.fileno(), b"\0\0\1\0")  # a call that never ends
         verifier._process.stdin.close()  # as the system does when its parent is killed
         verifier._process.wait(PATIENCE_S)
+
+
+@pytest.mark.slow
+def test_a_hung_checker_is_replaced_and_one_that_makes_progress_is_waited_for(tmp_path):
+    run, request = Run(tmp_path, tiny()), request_of()
+    replies = [Reply("ann", request, run.answer(request, {0: 0, 4: 1, 8: 2}), True)]
+    with closing(VerifierProcess(run.training.home, [], max_lag=2)) as verifier:
+        (hung := verifier._process).send_signal(signal.SIGSTOP)
+        verifier._patience_s = 0.2
+        with pytest.raises(PulseError, match="did nothing for"):
+            verifier.check(replies * 1000)  # which is more than the pipe holds
+        assert hung.poll() is not None
+        verifier._patience_s = PATIENCE_S
+        with mock.patch.object(process, "_receive", wraps=process._receive) as receive:
+            assert verifier.check(replies) == [Verdict()]
+        assert receive.call_count > 6  # each version's move and slices, and the answer
