@@ -23,6 +23,7 @@ routing     which volunteer gets a request, and when a job moves
 verdicts    when the readings of a check show a cheat
 rewards     when the trainer's rewards show a volunteer that selects its replies
 accusing    whether the checks can be believed at the moment
+check_queue which replies the checker reads next
 board       the open jobs, and the slots that they take up
 events      what goes into the dispatcher, and what comes out
 intake      the open requests: letting them in, giving them jobs, and ending them

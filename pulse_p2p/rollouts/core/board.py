@@ -23,6 +23,10 @@ class Board:
         """Those that have stopped are in the order in which they did."""
         return [job for n in volunteer.jobs if (job := self.jobs[n]).is_running == are_running]
 
+    def awaits_check(self, volunteer: Volunteer) -> bool:
+        stopped = self.of(volunteer, are_running=False)
+        return volunteer.owes_check or any(job.is_due_check or job.needs_check for job in stopped)
+
     def start(self, job: Job, now: float) -> None:
         volunteer = job.volunteer
         self.jobs[job.id], job.request.job = job, job.id

@@ -4,11 +4,12 @@ A request has at most one job at a time, and ends exactly once: with an `End`, o
 withdraws it. Only what the gateway itself finds wrong with a request blames the client. Whatever a
 volunteer says or does, the request goes to another.
 
-A stream carries on from the tokens that its client has. Any other request starts again, so that
-one volunteer makes and signs all of its reply.
+A stream carries on from the tokens that its client has, unless those turn out to be suspect. Any
+other request starts again, so that one volunteer makes and signs all of its reply.
 
-A volunteer's unchecked reply waits for the checks of those that it finished earlier. However slow
-the checks are, a cheat therefore gets through only the replies before its first sampled one.
+A volunteer's unchecked reply waits for the checks of those that it finished or broke off earlier.
+So does the end of a stream, and its move to another volunteer. However slow the checks are, a cheat
+therefore gets through only the replies before its first sampled one.
 """
 
 import math
@@ -128,6 +129,7 @@ class Dispatcher:
         # After a long gap between ticks the gateway itself was stalled, so blame no volunteer.
         if now - self._ticked_at < SILENT_S / 2:
             self._review_jobs(now)
+            self._review_newcomers(now)
         self._ticked_at = now
         for volunteer in {
             job.volunteer: 0 for job in self.board.jobs.values() if not job.is_running
@@ -241,7 +243,7 @@ class Dispatcher:
             is_blocked |= job.needs_check
 
     def _checked(self, job: Job, result: Verdict | PulseError, now: float) -> None:
-        request, volunteer, job.is_being_checked = job.request, job.volunteer, False
+        volunteer, job.is_being_checked = job.volunteer, False
         if isinstance(result, PulseError):
             self._not_checked(job, result, now)
             return
@@ -253,8 +255,7 @@ class Dispatcher:
             self._drop(events.Drop(volunteer.id, result.fault, job), now)
         elif reason := result.fault or result.doubt:
             self._demote(volunteer, now, is_doubt=True)
-            self._rewards.given_up(request.id)
-            self._intake.abandon(job, f"its check did not pass: {reason}", now)
+            self._intake.discard(job, f"its check did not pass: {reason}", now)
         else:
             if result.has_record and not volunteer.is_proven:
                 volunteer.is_proven = True
@@ -275,8 +276,7 @@ class Dispatcher:
         if self.accusing.is_stuck or request.failures or not has_others:
             return self._intake.end(request, CheckFailed(self.accusing.trouble), now)
         volunteer.failed(now)
-        self._rewards.given_up(request.id)
-        return self._intake.abandon(job, f"its check did not run: {describe(error)}", now)
+        return self._intake.discard(job, f"its check did not run: {describe(error)}", now)
 
     # The client gets it, or it goes elsewhere
 
@@ -320,14 +320,22 @@ class Dispatcher:
                 self._intake.dispatch(now)
                 idle = router.idle()
 
+    def _review_newcomers(self, now: float) -> None:
+        """Newcomers must not hold requests in the checker's queue while proven volunteers idle."""
+        for job in self._router.stranded(self.board.jobs.values(), now):
+            self._intake.abandon(job, "too many newcomers were waiting for the checker", now)
+            self._intake.dispatch(now)
+
     def _break_off(self, job: Job, reason: str, now: float) -> None:
-        """A stream's held tokens are checked even now.
+        """A stream's held tokens are checked even now, and a stream that flowed waits for that.
 
         Otherwise a cheat could send junk on all its streams, and then break them all off.
         """
+        volunteer = job.volunteer
         is_held = job.request.is_streamed and job.is_due_check
-        is_refused = (job.is_engine and job.volunteer.bar) or not self._policy.takes(job.precision)
-        if is_held and not is_refused and job.break_off(reason):
+        is_behind_check = job.delivered_tokens and self.board.awaits_check(volunteer)
+        is_refused = (job.is_engine and volunteer.bar) or not self._policy.takes(job.precision)
+        if (is_held or is_behind_check) and not is_refused and job.break_off(reason):
             self.board.stop(job)
         else:
             self._intake.abandon(job, reason, now)
@@ -348,8 +356,7 @@ class Dispatcher:
         if volunteer := self.roster.find(drop.volunteer):
             volunteer.demote()
             for job in [self.board.jobs[number] for number in volunteer.jobs]:
-                self._rewards.given_up(job.request.id)
-                self._intake.abandon(job, f"{volunteer.id} was dropped: {drop.reason}", now)
+                self._intake.discard(job, f"{volunteer.id} was dropped: {drop.reason}", now)
             self._review_bar(volunteer, now)
         self._out.append(drop)
 

@@ -139,6 +139,14 @@ class Intake:
         self._board.close(job)
         self.retry(job.request, reason, now)
 
+    def discard(self, job: Job, reason: str, now: float) -> None:
+        """Its tokens are not believed, so a stream whose client has some of them cannot go on."""
+        self.rewards.given_up(job.request.id)
+        if job.delivered_tokens:
+            self.end(job.request, Unavailable(f"discard this stream, since {reason}"), now)
+        else:
+            self.abandon(job, reason, now)
+
     def retry(self, request: Request, reason: str, now: float) -> None:
         request.retry(now)
         self.backlog.add(request)

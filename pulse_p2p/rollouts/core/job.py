@@ -127,6 +127,7 @@ class Job(Transcript):
                 break
             count += 1
         self.failure, self._kept_count, self.named = reason, count, named
+        self._undelivered = []  # they may be of a version that the run lacks
         return has_tokens
 
     def pace(self, now: float) -> float:

@@ -33,6 +33,7 @@ _MOST_UNREAD = 12_000  # tokens of a volunteer's prompts that excuse it, unless 
 SLOW_FACTOR = 3.0  # a job moves if an idle volunteer would finish it this many times sooner
 _BUSY_SLOW_FACTOR = 30.0  # the same while requests keep coming, as that volunteer has other work
 _LEAST_GAIN_S = 1.0
+_NEWCOMERS_IN_LINE = 8  # replies that may wait for the checker however long it takes
 
 _TURN_WAIT_S = 10.0  # for the volunteer of the last turn, plus the time to read the prompt again
 _USUAL_READ_PER_S = 500
@@ -266,6 +267,19 @@ class Router:
             left_s, rivals_s = now - job.began_at, self._takes_s(request, rival, slots)
         limit_s = min(max(self._busy_s, SLOW_FACTOR * rivals_s), _BUSY_SLOW_FACTOR * rivals_s)
         return left_s > _patience(job) * max(limit_s, rivals_s + _LEAST_GAIN_S)
+
+    def stranded(self, jobs: Iterable[Job], now: float) -> Iterator[Job]:
+        """Newcomers' replies that have awaited a check longer than an idle volunteer needs."""
+        line = [j for j in jobs if j.is_being_checked and not j.volunteer.is_proven]
+        for job in reversed(line[_NEWCOMERS_IN_LINE:]):
+            request, waited_s = job.request, now - job.heard_at
+            if job.delivered_tokens or waited_s < STALL_S:
+                continue
+            if not (idle := [v for v in self.idle() if v.is_proven]):
+                return
+            takes_s = (self._expected_s(request, v) for v in self.able(request, idle))
+            if waited_s >= STALL_S + min(takes_s, default=math.inf):
+                yield job
 
     def idle(self) -> list[Volunteer]:
         """Those with room whose last job went well, the quickest first."""

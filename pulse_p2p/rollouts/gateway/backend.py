@@ -52,14 +52,15 @@ class GatewayBackend:
 
     async def run(self, request: Generation, send: Callable[[Event], None]) -> None:
         self.look_at_run()  # so that the lag counts from a version published just now
-        await self.versions.read_limits()
-        request = await self.versions.tokenized(request)
+        if self.versions.must_read_for(request):
+            await self.versions.read_limits()
+            request = await self.versions.tokenized(request)
+            self.look_at_run()
         if self.checking and self.checking.trouble:
             raise Unavailable(self.checking.trouble)
         id_ = f"{'chatcmpl' if isinstance(request, Chat) else 'cmpl'}-{uuid.uuid4().hex}"
         self._clients[id_] = client = _Client(send)
         try:
-            self.look_at_run()
             self.handle(events.Submitted(id_, request))
             await client.ended.wait()
         finally:

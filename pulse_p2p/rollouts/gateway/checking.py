@@ -10,6 +10,7 @@ import trio
 from pulse_p2p.errors import PulseError, Unavailable, describe
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.core import events
+from pulse_p2p.rollouts.core.check_queue import CheckQueue
 from pulse_p2p.rollouts.core.dispatcher import TICK_S
 from pulse_p2p.rollouts.core.job import Job
 from pulse_p2p.rollouts.core.verdicts import Reply, Verdict
@@ -17,7 +18,6 @@ from pulse_p2p.rollouts.gateway.versions import Versions
 
 log = logging.getLogger(__name__)
 
-_BATCH_JOBS, _BATCH_TOKENS = 32, 1 << 17  # every reply of a batch waits for its last
 _LOAD_AGAIN_S = 10.0
 _in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # type: ignore[call-arg]
 
@@ -46,23 +46,22 @@ class Checking:
         self.trouble: str | None = None  # why the newest version cannot be loaded
         self._checker, self._versions, self._handle = checker, versions, handle
         self._wait_s = wait_s
-        self._queue: dict[Job, float] = {}  # each with how long it may wait for its versions
+        self._queue = CheckQueue()
         self._added = trio.Event()
         self._followed: Manifest | None = None
         self._load_again_at = 0.0
 
     def add(self, job: Job) -> None:
-        self._queue[job] = trio.current_time() + self._wait_s
+        self._queue.add(job)
         self._added.set()
 
     async def run(self) -> NoReturn:
         """Raises if this machine has too little memory for the run's model."""
         try:
             while True:
-                if batch := self._next_batch():
-                    results = await _in_thread(self._check, batch)
-                    for job, result in zip(batch, results, strict=True):
-                        self._handle(events.Checked(job.id, result))
+                newest = self._versions.home.newest_held()
+                if batch := self._queue.take(partial(self._is_ready, newest)):
+                    await self._check(batch)
                 elif not await self._follow():
                     self._added = trio.Event()
                     with trio.move_on_after(TICK_S):
@@ -70,29 +69,25 @@ class Checking:
         finally:
             self._checker.close()
 
-    def _next_batch(self) -> list[Job]:
+    def _is_ready(self, newest: Manifest | None, job: Job) -> bool:
         """A volunteer may have had a version before us, and then its reply waits for that."""
-        newest, batch, tokens = self._versions.home.newest_held(), list[Job](), 0
-        for job, deadline in list(self._queue.items()):
-            if job.request.job != job.id:  # it has been closed
-                del self._queue[job]
-            elif (newest and newest.version >= job.version) or trio.current_time() >= deadline:
-                tokens += job.request.prompt_tokens + job.token_count
-                if batch and (len(batch) == _BATCH_JOBS or tokens > _BATCH_TOKENS):
-                    break
-                batch.append(job)
-                del self._queue[job]
-        return batch
+        is_held = newest and newest.version >= job.version
+        return is_held or trio.current_time() >= job.heard_at + self._wait_s
 
-    def _check(self, batch: list[Job]) -> Sequence[Verdict | PulseError]:
-        replies = [Reply(j.volunteer.id, j.asked, j.events(), not j.is_engine) for j in batch]
+    async def _check(self, batch: list[Job]) -> None:
+        began_at, results = trio.current_time(), list[Verdict | PulseError]()
         try:
-            return self._checker.check(replies)
+            results = await _in_thread(lambda: self._checker.check(list(map(_reply_of, batch))))
         except Exception as error:  # such as for lack of memory, which is nobody's offence
             log.debug("a check failed to run", exc_info=True)
             if len(batch) == 1:
-                return [Unavailable(describe(error))]
-        return [result for job in batch for result in self._check([job])]
+                results = [Unavailable(describe(error))]
+            else:  # one of the replies may be the cause
+                for job in batch:
+                    self._queue.add(job, is_alone=True)
+        self._queue.spent(batch, trio.current_time() - began_at)
+        for job, result in zip(batch, results, strict=bool(results)):
+            self._handle(events.Checked(job.id, result))
 
     async def _follow(self) -> bool:
         """Returns whether there was a version to load."""
@@ -113,3 +108,7 @@ class Checking:
             )
             self._load_again_at = trio.current_time() + _LOAD_AGAIN_S
         return True
+
+
+def _reply_of(job: Job) -> Reply:
+    return Reply(job.volunteer.id, job.asked, job.events(), not job.is_engine)

@@ -53,9 +53,18 @@ class Versions:
         context = self._limits.get(head.files_id, Limits()).context
         return version_fields(head) | {"max_model_len": context}
 
+    def must_read_for(self, request: Generation) -> bool:
+        """Whether `read_limits` or `tokenized` may have something to do for it."""
+        return bool(self._unread or request.grammar or None in prompt_ids(request))
+
+    @property
+    def _unread(self) -> Manifest | None:
+        newest = self.home.newest_held()
+        return newest if newest and newest.files_id not in self._limits else None
+
     async def read_limits(self) -> None:
         """From the newest version's config. After a failure, the next call tries again."""
-        if (newest := self.home.newest_held()) and newest.files_id not in self._limits:
+        if newest := self._unread:
             async with self._reading:
                 with suppress(PulseError, OSError):
                     if newest.files_id not in self._limits:

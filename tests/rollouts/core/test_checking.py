@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from pulse_p2p.errors import Unavailable
+from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.rollouts.core import events as e
 from pulse_p2p.rollouts.core import messages as m
 from pulse_p2p.rollouts.core.dispatcher import CHECK_TRIES
@@ -91,6 +91,37 @@ def test_however_slow_the_checks_a_turncoat_gets_through_only_what_sampling_allo
         for job in jobs:
             desk(e.Withdrawn(job.request))
     assert 5 < statistics.mean(passed) < 15
+
+
+@pytest.mark.parametrize("way", ["signs", "declines", "leaves", "breaks the protocol"])
+def test_a_turncoat_gets_no_more_streams_through_than_other_replies(way):
+    desk, through = Desk(check_share=0.1, proven=[f"eve{n}" for n in range(30)]), []
+    for number in range(30):
+        desk.offer(name := f"eve{number}", slots=256)
+        desk.actions.clear()
+        jobs = [job for _ in range(100) for job in desk.submit(stream=True)]
+        assert sum(bool(desk.make(job, 50)) for job in jobs) > 75  # their junk flows
+        for job in jobs if way in ("signs", "declines") else ():
+            desk.sign(job, 0, 1) if way == "signs" else desk.decline(job, "volunteer")
+        desk.say(name, BadInput("a bad frame")) if "protocol" in way else desk(e.Left(peer(name)))
+        desk.dispatcher.accusing.ran(desk.now, has_passed=True)  # somebody else has passed
+        for check in only(e.Check, desk.actions):
+            desk.judge(check.job, fault="junk")
+        failed = {end.request for end in only(e.End, desk.actions) if end.error}
+        through.append(len({each.request for each in only(e.Credit, desk.actions)} - failed))
+        for job in jobs:
+            desk(e.Withdrawn(job.request))
+    assert statistics.mean(through) < 15
+
+
+def test_the_streams_of_an_honest_volunteer_that_leaves_go_on_once_its_check_has_passed():
+    desk = Desk(check_share=1e-9, proven=["ann", "bob"])
+    desk.offer("ann")
+    (held,), (flowing,) = desk.submit(stream=True, check=True), desk.submit(stream=True)
+    desk.make(held, 2), desk.make(flowing, 3)
+    assert not only(Given, desk(e.Left(peer("ann"))) + desk.offer("bob"))
+    resumed = only(Given, desk.judge(held, has_record=True))
+    assert [job.asked.resume for job in resumed] == [[[7] * 2], [[7] * 3]]
 
 
 def test_an_unchecked_reply_waits_for_the_check_of_an_earlier_one():

@@ -17,6 +17,7 @@ from pulse_p2p.api.requests import Completion
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.core import events as e
 from pulse_p2p.rollouts.core import messages as m
+from pulse_p2p.weights.precision import Precision
 from tests.rollouts.core.desk import EPOCH, LIMITS, Desk, key_of, only, peer, served
 from tests.rollouts.core.test_transcript import spelt
 
@@ -35,6 +36,7 @@ ODD = {
         b"\x92\x08\x00",
     ],
     bool: [True, False],
+    Precision: list(Precision),
     dict: [{"checked": True}, {"seeded": False}, {"worker": "me"}],
     type(None): [0, -1.0, "stop", "length", [(4, 1)], [(0, 1)], []],
 }
