@@ -8,3 +8,11 @@ class OnSwitch(StrEnum):
 
     DRAIN = "drain"  # they finish on the old version, or are ended at a deadline
     CONTINUE = "continue"  # they pause between two tokens, and go on with the new version
+
+
+class Backend(StrEnum):
+    """What runs the built-in server's model."""
+
+    AUTO = "auto"
+    TORCH = "torch"
+    LLAMA_CPP = "llama.cpp"

@@ -58,9 +58,11 @@ class Binding:
     That does not apply to extra parts, such as a value head in a file of its own.
     """
 
-    def __init__(self, model: torch.nn.Module, *, strict: bool = True) -> None:
+    def __init__(
+        self, model: torch.nn.Module, *, strict: bool = True, device: torch.device | None = None
+    ) -> None:
         model = unwrap(model)
-        self.model, self._strict = model, strict
+        self.model, self._strict, self._device = model, strict, device
         self._rules = Pretrained(model) if is_pretrained(model) else Plain()
         self._slots = dict(_slots(model))
         self._placed: tuple[tuple[Tensor, ...], list[_Feed]] = (), []
@@ -70,6 +72,12 @@ class Binding:
     def is_current(self) -> bool:
         """Whether the model has what was last committed. A failed undo makes it False."""
         return self._held is not None
+
+    def place(self, read: Read) -> None:
+        self.model.to(self._device)
+
+    def vacate(self) -> None:
+        self.model.cpu()
 
     def adopt(self, table: Table) -> None:
         """Record that the model already holds this version."""

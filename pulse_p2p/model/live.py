@@ -1,4 +1,4 @@
-"""A torch model that moves between a run's versions, for the server, `Subscriber` and the checker.
+"""A model that moves between a run's versions, for the server, `Subscriber` and the checker.
 
 A move has two phases. `prepare` decodes and verifies a version on the host while the model is in
 use, and `commit` writes it while the model is not. `move_to` does both.
@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pulse_p2p.errors import BadInput, PulseError
-from pulse_p2p.model.binding import Binding, Update
+from pulse_p2p.model.binding import Binding
 from pulse_p2p.model.differences import changed_setting, read_config
 from pulse_p2p.model.host_copy import Changes, HostCopy
-from pulse_p2p.model.loading import Recipe, build, explained
+from pulse_p2p.model.loading import Holder, Recipe, build, explained
 from pulse_p2p.model.tensors import is_pretrained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
@@ -33,8 +33,8 @@ class Move(NamedTuple):
     """A prepared version. It is void once another move has been committed."""
 
     changes: Changes
-    binding: Binding
-    update: Update | None  # None if `binding` is a new model, which is still on the host
+    binding: Holder
+    update: object  # None if `binding` is a new model, which is not on its device yet
 
     @property
     def manifest(self) -> Manifest:
@@ -68,7 +68,9 @@ class LiveModel:
     ) -> None:
         self._home, self._host, self._kept = home, HostCopy(host_copy), kept
         self._recipe = source if isinstance(source, Recipe) else None
-        self._binding = None if isinstance(source, Recipe) else Binding(source, strict=strict)
+        self._binding: Holder | None = None
+        if not isinstance(source, Recipe):
+            self._binding = Binding(source, strict=strict)
         self._last: Changes | None = None  # what was last committed, without its values
         self._unsettled: Changes | None = None  # a commit that the host copy does not have yet
         # The changes that lead to the versions behind this one and ahead of it, the nearest last.
@@ -117,7 +119,7 @@ class LiveModel:
         changes = self._host.changes_to(self._home, target)
         key = self._changed_setting(changes.files)
         if self._recipe and (key or not self._binding or not changes.keeps_tensors):
-            return Move(changes, build(changes, self._recipe), None)
+            return Move(changes, (self._recipe.build or build)(changes, self._recipe), None)
         if key:
             raise BadInput(
                 f"version {target.version} changes {key!r} in {CONFIG}; "
@@ -153,7 +155,7 @@ class LiveModel:
 
     def audit(self, *, repair: bool) -> list[str]:
         """Compare every bit of the model with the last commit, and name the tensors that differ."""
-        assert self._binding and self._last
+        assert isinstance(self._binding, Binding) and self._last
         self.settle()
         checked = self._host.changes_to(self._home, self._last.manifest)
         self._host.apply(checked)  # this repairs the host copy too
@@ -171,7 +173,9 @@ class LiveModel:
     def _changed_setting(self, files: Files) -> str | None:
         """Name a setting that differs from the model's, once defaults have been filled in."""
         old, new = self.files.get(CONFIG), files.get(CONFIG)
-        if not (old and new and old != new and self._binding and is_pretrained(self.model)):
+        if not (old and new and old != new and self._binding):
+            return None
+        if not (self._recipe or is_pretrained(self.model)):
             return None
         kind = None if self._recipe else type(self.model.config)  # the caller's may be its own code
         with explained():
@@ -181,23 +185,26 @@ class LiveModel:
         if move.update:
             move.binding.commit(move.update)
         else:
-            self._replace(move.binding)
+            self._replace(move.binding, move.changes)
         self._last, self._unsettled = replace(move.changes, changed={}), move.changes
 
-    def _replace(self, new: Binding) -> None:
+    def _replace(self, new: Holder, changes: Changes) -> None:
         """The device never holds both models. If the new one does not fit, the old one returns."""
-        assert self._recipe
         old, self._binding = self._binding, None
         self._behind, self._ahead = [], []  # they are for the old model, which may be lost
         with explained():
             if old:
-                old.model.cpu()
+                old.vacate()
             try:
-                new.model.to(self._recipe.device)
-            except RuntimeError:  # each kind of device has its own way to say that it is full
-                new.model.cpu()
-                if old:
-                    old.model.to(self._recipe.device)
+                new.place(changes.new)
+            except (
+                RuntimeError,
+                MemoryError,
+                PulseError,
+            ):  # each has its way to say that it is full
+                new.vacate()
+                if old and changes.old:
+                    old.place(changes.old.__getitem__)
                     self._binding = old
                 raise
         self._binding = new

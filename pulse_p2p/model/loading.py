@@ -5,14 +5,14 @@ A `Subscriber` of a plain module needs no transformers, so it is imported only w
 
 import logging
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from pulse_p2p.errors import BadInput, PulseError, describe
-from pulse_p2p.model.binding import Binding
+from pulse_p2p.model.binding import Binding, Read
 from pulse_p2p.model.differences import OFFLINE, read_config
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import as_torch
@@ -23,16 +23,38 @@ log = logging.getLogger(__name__)
 _BUILDING = threading.Lock()  # transformers changes torch's default dtype while it builds a model
 
 
+class Holder(Protocol):
+    """A model whose weights can be written in place. `Binding` is the one for torch."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the model has what was last committed."""
+
+    def prepare(self, changes: Changes) -> Any:
+        """Work out what `commit` is to write. No value changes, so the model may be in use."""
+
+    def commit(self, update: Any) -> None: ...
+
+    def place(self, read: Read) -> None:
+        """Take its room on its device. `read` gives the tensors of the version that it holds."""
+
+    def vacate(self) -> None: ...
+
+
 class Recipe(NamedTuple):
     """How to build a model. The dtype "auto" is the one that its config or its weights have."""
 
     device: torch.device
     dtype: str = "auto"
     precision: Precision = Precision.FULL
+    build: "Callable[[Changes, Recipe], Holder] | None" = None  # by default, with transformers
 
 
 def build(changes: Changes, recipe: Recipe) -> Binding:
-    """The caller moves the model to the recipe's device, once it has made room there."""
+    """The caller places the model on the recipe's device, once it has made room there."""
     import transformers
 
     with explained():
@@ -56,7 +78,7 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             **OFFLINE,
         )
-        binding = Binding(model, strict=False)
+        binding = Binding(model, strict=False, device=recipe.device)
         binding.adopt(changes.table)
     return binding
 

@@ -9,8 +9,10 @@ batch       which rows read how many tokens in a step
 rows        one sequence of tokens, and which versions have read it
 prefixes    keeps what finished rows have read, for an episode's next turn
 runner      the small interface of a back end, which only turns tokens into logits
+cells       the accounts of a back end's cache
+backends    opens torch or llama.cpp
 
-The two back ends run a transformers model:
+The llama folder is the llama.cpp back end. These run a transformers model:
 
 packed      any mix of rows in one pass, with one reserved cache
 attention   the attention of such a pass

@@ -12,7 +12,7 @@ import torch
 
 from pulse_p2p.engines.builtin.prefixes import Prefixes
 from pulse_p2p.engines.builtin.rows import Row, extended
-from pulse_p2p.engines.builtin.runner import Read, Runner
+from pulse_p2p.engines.builtin.runner import SPARE_ROWS, Read, Runner
 
 _HEADROOM_TOKENS = 256  # a row joins only if all can then grow this much, or it would soon leave
 _PREFIXES_PER_ROW = 8  # for the episodes that wait for a tool while others run
@@ -22,9 +22,10 @@ class Batch:
     """A step is `make_room`, any number of `admit`, then `schedule` and `run`."""
 
     def __init__(self, runner: Runner, max_rows: int) -> None:
-        self.runner, self._max_rows = runner, max_rows
+        usable = runner.most_rows - SPARE_ROWS
+        self.runner, self.max_rows = runner, min(max_rows, usable)
         self.rows: dict[Row, None] = {}  # in the order in which they joined
-        self.prefixes = Prefixes(runner, _PREFIXES_PER_ROW * max_rows)
+        self.prefixes = Prefixes(runner, min(_PREFIXES_PER_ROW * max_rows, usable - self.max_rows))
         self._version = 0
         self._spare = 0  # free cells that no row here has a claim to
 
@@ -39,7 +40,7 @@ class Batch:
 
     def admit(self, row: Row) -> bool:
         """The row must be no longer than the runner's room."""
-        if len(self.rows) >= self._max_rows:
+        if len(self.rows) >= self.max_rows:
             return False
         if not self._loan(row):
             self.prefixes.lend(row, self._version)
@@ -74,7 +75,7 @@ class Batch:
     def schedule(self) -> dict[Row, Read]:
         runner, reads, begun = self.runner, {}, set()
         budget = runner.slice_tokens or 1  # or one whole prompt
-        can_cut = runner.slice_tokens and not self._is_exact
+        is_sliced = runner.slice_tokens and not self._is_exact
         for row in self.rows:
             if not row.is_generating and (budget <= 0 or id(row.prompt) in begun):
                 continue
@@ -84,7 +85,7 @@ class Batch:
                     runner.fork(loan[0], row, loan[1])
             start, end = runner.held(row), len(row)
             if not row.is_generating:
-                end = min(end, start + budget) if can_cut else end
+                end = min(end, start + budget) if is_sliced else end
                 budget -= end - start
                 begun.add(id(row.prompt))
             reads[row] = Read(row, row.tokens(start, end), int(end == len(row)))
@@ -135,7 +136,7 @@ class Batch:
             if _are_twins(other, row) and not other.is_generating:
                 return other, len(row)
             is_current = not other.history or other.history[0][0] == self._version
-            if other.prompt is row.prompt and is_current:
+            if other.prompt is row.prompt and is_current and self.runner.can_cut:
                 return other, len(row.prompt) - 1
         return None
 

@@ -55,8 +55,12 @@ class Prefixes:
         if not (row.reuse and self._kept):
             return
         tokens = np.array(row.tokens(0, len(row) - 1))  # the last one must be read, for its logits
-        best = max(reversed(self._kept), key=lambda each: _usable(each, row, tokens, version))
-        if (length := _usable(best, row, tokens, version)) >= _LEAST_TOKENS:
+
+        def usable(prefix: _Prefix) -> int:
+            length = _usable(prefix, row, tokens, version)
+            return length if self._runner.can_cut or length == len(prefix.tokens) else 0
+
+        if (length := usable(best := max(reversed(self._kept), key=usable))) >= _LEAST_TOKENS:
             self._runner.fork(best, row, length)
             self._kept[best] = self._kept.pop(best)
             whole = tuple(each for each in best.history if each[1] < length)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from numpy.typing import NDArray
 
+SPARE_ROWS = 2  # a back end also holds a prompt that is being scored, and a prefix that is new
+
 
 class Read(NamedTuple):
     row: Hashable  # names one sequence of tokens
@@ -20,6 +22,9 @@ class Read(NamedTuple):
 class Runner(Protocol):
     room: int  # how many tokens the cache can hold
     slice_tokens: int | None  # how much of a prompt to read in one step; None for all of it
+    can_cut: bool  # whether a fork may take fewer tokens than its source holds
+    most_rows: int  # how many it can hold at once, kept prefixes and `SPARE_ROWS` included
+    most_requests: int  # how many share a pass; the others take turns
     # Of a mixture: the experts that read this many of a row's last tokens, in the shape of
     # `Experts.rows`. It is asked right after the row's logits. None if it cannot tell.
     experts: Callable[[Hashable, int], NDArray[Any]] | None
@@ -35,13 +40,15 @@ class Runner(Protocol):
         """The wanted logits, in order. If this raises, the caller drops these rows.
 
         Once a row has been given logits, it reads its next token in every step until it is dropped.
-        `is_exact` gives up any speed that would change the rounding from that of `generate`.
+        `is_exact` gives up any speed that would change the rounding from that of `generate`,
+        in the back ends that run transformers' own code.
         """
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
         """Let a new row share the first tokens of another. `held` tells whether that worked.
 
-        With `slice_tokens`, it must work for any length, and the new row may then lie unread.
+        With `slice_tokens`, it works for all of the source's tokens, or with `can_cut` for any
+        number of them, and the new row may then lie unread.
         """
 
     def drop(self, row: Hashable) -> None:

@@ -164,9 +164,10 @@ class Scheduler:
         self.counts.waiting = sum(not task.has_started for task in self._tasks)
         sizes = [_size(task, row) for task in self._tasks for row in task.rows if row in rows]
         usual_size = max(statistics.fmean(each or [1]) for each in (sizes, self._sizes))
-        fitting = max(1, int(self.batch.runner.room / usual_size)) if self.batch else 0
+        batch = self.batch
+        fitting = min(max(1, int(batch.runner.room / usual_size)), batch.max_rows) if batch else 0
         taken = sum(len(task.rows) for task in self._tasks if not task.request.for_gateway)
-        self.slots = max(0, min(fitting, self.counts.max_batch) - taken)
+        self.slots = max(0, fitting - taken)
 
     def _must_wait(self, task: Task) -> bool:
         """A request that a draining switch would have to wait for starts only after it."""

@@ -15,16 +15,18 @@ import trio
 from pulse_p2p.api.backend import Capacity, Event, Json, version_fields
 from pulse_p2p.api.requests import BadField, Generation, Question
 from pulse_p2p.api.tokenizer import Texts
+from pulse_p2p.engines.builtin.backends import choose
 from pulse_p2p.engines.builtin.batch import Batch
-from pulse_p2p.engines.builtin.packed import open_runner
 from pulse_p2p.engines.builtin.scheduler import Scheduler
 from pulse_p2p.engines.builtin.task import Loaded, Outcome, Task, check_version
+from pulse_p2p.engines.choices import Backend
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.model.differences import changed_file
 from pulse_p2p.model.live import LiveModel, Move
-from pulse_p2p.model.loading import Recipe, explained, usable_device
+from pulse_p2p.model.loading import explained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 
 
 class ServedModel:
@@ -37,27 +39,35 @@ class ServedModel:
         self,
         home: Home,
         *,
+        backend: Backend = Backend.TORCH,
+        precision: Precision = Precision.FULL,
         device: str | None = None,
         dtype: str = "auto",
+        cache_bytes: int | None = None,
         max_batch: int = 32,
         keeps_requests: bool = False,
         drain_s: float = 30.0,
         host_copy: Path | None = None,
     ) -> None:
         self._home, self._keeps_requests = home, keeps_requests
-        self._live = LiveModel(home, Recipe(usable_device(device), dtype), host_copy=host_copy)
+        self._precision, self._cache_bytes = precision, cache_bytes
+        recipe, self._open_runner = choose(backend, precision, device, dtype)
+        self._live = LiveModel(home, recipe, host_copy=host_copy)
         self._scheduler = Scheduler(max_batch, drain_s)
         self.counts = self._scheduler.counts
 
     def card(self) -> Json:
         loaded = self._require()
-        return version_fields(loaded.manifest) | {"max_model_len": loaded.context}
+        return version_fields(loaded.manifest) | {
+            "max_model_len": loaded.context,
+            "precision": loaded.precision,
+        }
 
     def capacity(self) -> Capacity:
         if not (loaded := self._scheduler.loaded):
             return Capacity(0)
-        is_short = loaded.context < loaded.texts.context
-        return Capacity(self._scheduler.slots, loaded.context if is_short else None, loaded.lacks)
+        context = loaded.context if loaded.context < loaded.texts.context else None
+        return Capacity(self._scheduler.slots, context, loaded.lacks, loaded.precision)
 
     async def ask(self, question: Question) -> Json:
         loaded = self._require()
@@ -149,8 +159,11 @@ class ServedModel:
     def _serve(self, manifest: Manifest, texts: Texts) -> None:
         scheduler, max_batch = self._scheduler, self.counts.max_batch
         if not scheduler.batch:
-            runner = open_runner(self._live.model, max_batch, texts.context)
+            runner = self._open_runner(
+                self._live.model, max_batch, texts.context, self._cache_bytes
+            )
             scheduler.batch = Batch(runner, max_batch)
         runner = scheduler.batch.runner
         lacks = frozenset(["routed_experts"] if texts.mixture and not runner.experts else [])
-        scheduler.loaded = Loaded(manifest, texts, min(texts.context, runner.room), lacks)
+        context = min(texts.context, runner.room)
+        scheduler.loaded = Loaded(manifest, texts, context, lacks, self._precision)

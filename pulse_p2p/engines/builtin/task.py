@@ -17,6 +17,7 @@ from pulse_p2p.engines.builtin.rows import Reuse, Row
 from pulse_p2p.engines.builtin.runner import Runner
 from pulse_p2p.errors import BadInput, Unavailable
 from pulse_p2p.protocols.records.signed import Manifest
+from pulse_p2p.weights.precision import Precision
 
 Outcome = Event | Exception | None  # None or an exception comes last
 
@@ -26,6 +27,7 @@ class Loaded(NamedTuple):
     texts: Texts
     context: int  # the model's, or less if the cache is smaller
     lacks: frozenset[str]  # names from `Generation.needs`
+    precision: Precision
 
 
 def check_version(request: Generation | Question, served: Manifest) -> None:
@@ -110,7 +112,7 @@ class Task:
                 row.told = ((loaded.manifest.version, 0),)
         if self._named is not loaded.manifest:
             self._named, self._texts = loaded.manifest, loaded.texts
-            self._send(Start.of(loaded.manifest, self._prompts))
+            self._send(Start.of(loaded.manifest, self._prompts, loaded.precision))
 
     def must_show(self, prompt: list[int]) -> bool:
         return id(prompt) in self._unshown
