@@ -72,8 +72,8 @@ def _room(device: torch.device, context: int, token_bytes: int, cap: int | None)
 
 
 class Packed:
-    can_cut = True
-    most_rows = most_requests = sys.maxsize
+    can_cut = mixes_prompts = True
+    most_rows = sys.maxsize
 
     def __init__(self, model: Any, room: int, recorder: Recorder | None, *, is_eager: bool) -> None:
         self.room, self._model, self._table = room, model, Table(model, room, is_eager)

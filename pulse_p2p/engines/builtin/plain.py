@@ -33,7 +33,7 @@ class _Group:
 
 class Plain:
     room = free = most_rows = sys.maxsize  # each cache grows as it needs to
-    can_cut, most_requests = False, 1
+    can_cut = mixes_prompts = False
     slice_tokens: int | None = None  # not every kind of cache can take several tokens at once
 
     def __init__(self, model: Any, recorder: Recorder | None = None) -> None:

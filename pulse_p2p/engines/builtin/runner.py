@@ -24,7 +24,7 @@ class Runner(Protocol):
     slice_tokens: int | None  # how much of a prompt to read in one step; None for all of it
     can_cut: bool  # whether a fork may take fewer tokens than its source holds
     most_rows: int  # how many it can hold at once, kept prefixes and `SPARE_ROWS` included
-    most_requests: int  # how many share a pass; the others take turns
+    mixes_prompts: bool  # whether rows with different prompts share a pass, or take turns
     # Of a mixture: the experts that read this many of a row's last tokens, in the shape of
     # `Experts.rows`. It is asked right after the row's logits. None if it cannot tell.
     experts: Callable[[Hashable, int], NDArray[Any]] | None

@@ -50,6 +50,7 @@ class Scheduler:
         self._thread = ThreadPoolExecutor(1, "pulse-p2p model")
         self._tasks: list[Task] = []  # in order of arrival
         self._sizes: deque[float] = deque(maxlen=_SIZE_SAMPLES)
+        self._job_choices = 1  # for each prompt of the gateway's latest job
         self._switch: _Switch | None = None
         self._is_ticking = False
 
@@ -166,6 +167,10 @@ class Scheduler:
         usual_size = max(statistics.fmean(each or [1]) for each in (sizes, self._sizes))
         batch = self.batch
         fitting = min(max(1, int(batch.runner.room / usual_size)), batch.max_rows) if batch else 0
+        jobs = [task.request for task in self._tasks if task.request.for_gateway]
+        self._job_choices = jobs[-1].n if jobs else self._job_choices
+        if batch and not batch.runner.mixes_prompts:  # further jobs would only slow the first
+            fitting = min(fitting, self._job_choices)
         taken = sum(len(task.rows) for task in self._tasks if not task.request.for_gateway)
         self.slots = max(0, fitting - taken)
 

@@ -154,6 +154,15 @@ def test_a_gateway_is_offered_only_the_slots_that_memory_and_other_clients_leave
     assert slots_during(request(prompt=[1] * 60, for_gateway=True)) == 2
 
 
+def test_a_model_whose_requests_take_turns_offers_slots_for_one_job(start):
+    server = start(model=tiny("mamba", state_size=4))
+    server.advance()
+    backend = server.api.backend
+    assert backend.capacity().slots == 1
+    trio.run(backend.run, request(prompt=[1], n=4, for_gateway=True), lambda _: None)
+    assert backend.capacity().slots == 4
+
+
 def test_choices_start_as_there_is_room_for_them_and_share_the_prompt(start):
     server, read = start(model=tiny(dtype=torch.float32), max_batch=3), []
     server.advance()

@@ -27,6 +27,7 @@ class Llama:
     # Reading the experts back would stop the graph at every layer.
     experts: Callable[[Hashable, int], NDArray[Any]] | None = None
     slice_tokens: int | None = _SLICE_TOKENS
+    mixes_prompts = True
 
     def __init__(self, weights: Weights, max_rows: int, context: int, cap: int | None) -> None:
         assert weights.loaded
@@ -43,7 +44,7 @@ class Llama:
         room_bytes = cache_bytes_for(free_bytes, context * token_bytes, cap, is_host=is_host)
         wanted = (2 if state_bytes else 4) * max_rows + SPARE_ROWS  # the rest keep prefixes
         fitting = max(room_bytes // 2 // max(state_bytes, 1), 1 + SPARE_ROWS)
-        self.most_rows = self.most_requests = min(wanted, fitting, _MOST_SEQUENCES)
+        self.most_rows = min(wanted, fitting, _MOST_SEQUENCES)
         cells = (room_bytes - self.most_rows * state_bytes) // max(token_bytes, 1)
         cells = min(cells if device else cells * _GROWTH // (_GROWTH + 2), max_rows * context)
         self.room = max(cells - cells % _CELL_STEP, min(cells, _CELL_STEP), 1)
