@@ -80,7 +80,8 @@ class Task:
                 row = Row(prompt, made, request.limit(len(prompt), context), is_exact, reuse)
             self.rows.setdefault(row, []).append(choice)
         if loaded.lacks and (lacking := request.needs & loaded.lacks):
-            raise BadInput(f"this server cannot give {min(lacking)} of this model")
+            remedy = "if its back end is llama.cpp, start it with --backend torch"
+            raise BadInput(f"this server cannot give {min(lacking)} of this model; {remedy}")
         shows_prompts = request.echoes or request.prompt_logprobs is not None
         is_new = not any(request.resume or [])
         self._unshown = set(map(id, self._prompts)) if shows_prompts and is_new else set()

@@ -5,6 +5,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import openai
 import torch
@@ -78,12 +79,15 @@ class Server:
         """Holds `request` after `steps`, until the body has given the model's thread a call."""
         counter, is_held = itertools.count(1), threading.Event()
 
-        def hold(*_):
+        def read_and_hold(*arguments, **options):
+            logits = read(*arguments, **options)
             if next(counter) == steps:
                 is_held.set()
                 eventually(self.scheduler._thread._work_queue.qsize)
+            return logits
 
-        with ThreadPoolExecutor(1) as pool, self.model.register_forward_hook(hold):
+        read = (runner := self.scheduler.batch.runner).read
+        with ThreadPoolExecutor(1) as pool, mock.patch.object(runner, "read", read_and_hold):
             reply = pool.submit(request)
             assert is_held.wait(PATIENCE_S)
             yield reply
