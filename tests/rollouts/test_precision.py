@@ -42,6 +42,7 @@ async def test_the_swarm_the_checker_and_every_dialect_learn_the_precision(swarm
     assert ann.role._connection._node.directory.notice.precision == "8bit"
     root, limit = swarm.gateway.url.removesuffix("/v1"), {"sampling_params": {"max_tokens": 2}}
     async with swarm.client() as client:
+        assert (await client.get(f"{root}/v1/volunteers")).json()["precision"] == "8bit"
         vllm = await client.post(f"{root}/inference/v1/generate", json={"token_ids": [1]} | limit)
         sglang = await client.post(f"{root}/generate", json={"input_ids": [1]} | limit)
     replies = [await swarm.ask(), vllm.json(), sglang.json()["meta_info"]]

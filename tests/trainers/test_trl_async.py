@@ -86,6 +86,7 @@ def test_it_raises_the_reward_on_a_volunteers_rollouts_and_resumes(tmp_path):
     assert logs[0]["pulse/checked_share"] == 1 and logs[0]["pulse/wait_s"] > 0
     assert {job.n for job in first_jobs} == {8}
     assert steps(tmp_path / "run") == [*range(21), 20, 21]
+    assert min(job.min_version for job in ann.jobs if job.top_k == 5) == 21
     replayed = resumed.state.log_history[-2]  # its ratios are over the five likeliest tokens
     assert replayed["sampling/sampler_mass"] == pytest.approx(1, abs=0.01)
     assert replayed["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.05)
@@ -135,6 +136,7 @@ def test_an_episodes_turns_share_a_session_and_its_reward(tmp_path):
     callback = PublishCallback(tmp_path / "run", seed=False)
     with FakeGateway() as gateway, callback.publisher:
         gateway.tokens, gateway.context = reply, 4096
+        gateway.takes = gateway.precision = "8bit"  # which TRL's loss corrects for
         gateway.weights_id = lambda: callback.publisher.stored.weights_id.hex()
         settings = {"max_steps": 1, "token_budget": 1500, "score_centering": False}
         trainer = new_trainer(

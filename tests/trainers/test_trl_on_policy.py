@@ -211,3 +211,11 @@ def test_what_volunteers_cannot_do_is_refused_by_name(tmp_path):
         setattr(trainer, name, value)
         with pytest.raises(PulseError, match=cause):
             rollout_func(PROMPTS, trainer)
+
+
+def test_8bit_volunteers_are_refused_since_trl_would_not_weigh_their_rollouts(tmp_path):
+    with FakeGateway() as gateway, Publisher(tmp_path / "run", seed=False) as publisher:
+        gateway.takes = "8bit"
+        trainer = new_trainer(tmp_path, [PublishCallback(publisher)])
+        with pytest.raises(PulseError, match=r"full`, or use pulse_p2p\.AsyncGRPOTrainer$"):
+            rollout_func(["a", "a"], trainer, url=gateway.url)

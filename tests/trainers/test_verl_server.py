@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pulse_p2p.errors import BadInput
-from pulse_p2p.trainers.verl.server import Run, Server
+from pulse_p2p.trainers.verl.server import Run, Server, weighs_logprobs
 from tests.processes import eventually
 from tests.rollouts.client.gateways import FakeGateway, refusal
 
@@ -97,3 +97,36 @@ def test_a_refusal_reaches_the_trainer_which_would_otherwise_try_other_prompts_f
         turn(server)
     with pytest.raises(BadInput, match="no such field"):
         server.report([])
+
+
+REINFORCE = {"loss_type": "reinforce"}
+
+
+@pytest.mark.parametrize(
+    ("correction", "loss", "is_taken"),
+    [
+        ({"rollout_is": "token"}, {"loss_mode": "gpg"}, True),
+        ({"rollout_rs": "token_k1"}, {}, False),
+        ({"bypass_mode": True}, {}, True),
+        ({"bypass_mode": True, "rollout_is": "token"}, {"loss_mode": "gpg"}, False),
+        ({"bypass_mode": True}, {"loss_mode": "bypass_mode", "rollout_correction": {}}, True),
+        (
+            {"bypass_mode": True},
+            {"loss_mode": "bypass_mode", "rollout_correction": REINFORCE},
+            False,
+        ),
+    ],
+)
+def test_8bit_rollouts_end_training_unless_the_loss_weighs_them(
+    gateway, correction, loss, is_taken
+):
+    gateway.takes = gateway.precision = "8bit"
+    server = Server(Run(gateway.url, None), 1, weighs_logprobs=weighs_logprobs(correction, loss))
+    server.published(10, 3)
+    with server._rollouts:
+        if is_taken:
+            assert turn(server).rollout.logprobs == [-1, -2]
+            return
+        for call in (lambda: turn(server), lambda: server.report([])):
+            with pytest.raises(BadInput, match=r"8-bit volunteers; .* or set algorithm\.rollout"):
+                call()

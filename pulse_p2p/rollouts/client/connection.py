@@ -71,6 +71,7 @@ class Swarm(Struct):
     volunteers: list[_Volunteer] = []
     version: int | None = None
     waiting: int = 0  # requests that wait for a volunteer or a check
+    precision: str = "full"  # the lowest at which the gateway takes work
 
     @property
     def working_count(self) -> int:

@@ -18,6 +18,10 @@ from pulse_p2p.rollouts.client.tally import Loss, Provenance, Tally
 TIMEOUT_S = 3600.0  # a volunteer's first download can take this long
 
 
+class Unweighed(BadInput):
+    """A trainer that would learn badly from 8-bit volunteers has a gateway that takes them."""
+
+
 class Publishing(Protocol):
     """The part of `Publisher` that is used here."""
 
@@ -56,6 +60,9 @@ class Rollouts:
     count from the first token would drop long rollouts more often than short ones, and so teach the
     model to be brief. A long rollout's earlier tokens are older, as `Rollout.versions` shows.
 
+    So weigh each token by its logprob. That also corrects for 8-bit volunteers, if the gateway takes
+    them. A loop that does not should pass `weighs_logprobs=False`, which refuses such a gateway.
+
     A request that fails for any reason but its own fault is sent again for `timeout_s`.
     """
 
@@ -67,6 +74,7 @@ class Rollouts:
         url: str | None = None,
         api_key: str | None = None,
         timeout_s: float = TIMEOUT_S,
+        weighs_logprobs: bool = True,
         **fields: Any,
     ) -> None:
         if not (isinstance(max_staleness, int) and max_staleness >= 0):
@@ -81,7 +89,8 @@ class Rollouts:
         else:
             raise BadInput(f"Rollouts needs a Publisher or a gateway's URL, not {run!r:.100}")
         self.max_staleness, self.tally = max_staleness, Tally()
-        self._publisher, self._fields = publisher, fields
+        self._publisher, self._fields, self._weighs_logprobs = publisher, fields, weighs_logprobs
+        self._first_version: int | None = None  # the Publisher's, at the first request
         self._weights_ids: dict[int, str] = {}  # of the Publisher's versions
         self._connection = Connection(
             lambda: url or (publisher.gateway_url if publisher else None), api_key, timeout_s
@@ -178,11 +187,12 @@ class Rollouts:
         """Asks for a row's group. Nothing is tallied, since the trainer may never get it."""
         if isinstance(row, Mapping) and "prompt" not in row:
             raise BadInput(f"a row needs a 'prompt', and this one has {list(row)!r:.200}")
+        self._admit(self._connection.swarm.precision)  # now, and not hours into the run
         fields = dict(self.fields_of(row))
         if "version" not in fields:
-            fields.setdefault("min_version", oldest_to_start_on(self.version, self.max_staleness))
+            fields.setdefault("min_version", self._oldest_to_start_on())
         route, body = request_of(row["prompt"] if isinstance(row, Mapping) else row, fields)
-        read = partial(group_of, with_top=bool(fields.get("top_logprobs")))
+        read = partial(self._read, with_top=bool(fields.get("top_logprobs")))
         post = partial(self._connection.post, route, body, read, self.check_publisher)
         return self._connection.start(post)
 
@@ -210,6 +220,23 @@ class Rollouts:
             return "dropped_suspect"
         is_stale = self.version - made.version > self.max_staleness
         return "dropped_stale" if is_stale and not may_be_stale else None
+
+    def _oldest_to_start_on(self) -> int:
+        """Versions before the first may be from steps that a restarted trainer has gone back on."""
+        if self._first_version is None and self._publisher:
+            self._first_version = self._publisher.version
+        return max(oldest_to_start_on(self.version, self.max_staleness), self._first_version or 0)
+
+    def _read(self, reply: bytes, *, with_top: bool) -> Group:
+        self._admit((group := group_of(reply, with_top=with_top)).precision)
+        return group
+
+    def _admit(self, precision: str) -> None:
+        if precision != "full" and not self._weighs_logprobs:
+            raise Unweighed(
+                "this trainer does not weigh rollouts by their logprobs, so it cannot learn from "
+                "8-bit volunteers; run the gateway with `--precision full`"
+            )
 
     def _review(self, made: Provenance) -> None:
         self.tally.review(self._connection.suspects)

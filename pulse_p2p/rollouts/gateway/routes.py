@@ -12,6 +12,7 @@ from pulse_p2p.api.requests import MAX_CHOICES
 from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.core import events
 from pulse_p2p.rollouts.gateway.backend import GatewayBackend
+from pulse_p2p.weights.precision import Precision
 
 _Value = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]  # so that a sum cannot overflow
 
@@ -25,9 +26,9 @@ class _Rewards(msgspec.Struct):
     rewards: list[_Reward]
 
 
-def add_routes(api: Api, backend: GatewayBackend) -> None:
+def add_routes(api: Api, backend: GatewayBackend, precision: Precision) -> None:
     api.add_route("POST", "/v1/rewards", partial(_take_rewards, backend))
-    api.add_route("GET", "/v1/volunteers", partial(_list_volunteers, backend))
+    api.add_route("GET", "/v1/volunteers", partial(_list_volunteers, backend, precision))
 
 
 async def _take_rewards(backend: GatewayBackend, body: bytes) -> Json:
@@ -42,7 +43,7 @@ async def _take_rewards(backend: GatewayBackend, body: bytes) -> Json:
     return {"received": len(rewards)}
 
 
-async def _list_volunteers(backend: GatewayBackend, _: bytes) -> Json:
+async def _list_volunteers(backend: GatewayBackend, precision: Precision, _: bytes) -> Json:
     suspects, dispatcher = await backend.tally.suspects(), backend.dispatcher
     backend.look_at_run()
     rows = []
@@ -64,4 +65,5 @@ async def _list_volunteers(backend: GatewayBackend, _: bytes) -> Json:
             }
         )
     version = dispatcher.run.head if dispatcher.run.line else None
-    return {"volunteers": rows, "version": version, "waiting": dispatcher.waiting_count}
+    waiting = dispatcher.waiting_count
+    return {"volunteers": rows, "version": version, "waiting": waiting, "precision": precision}

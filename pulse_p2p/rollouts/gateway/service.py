@@ -92,7 +92,7 @@ class Gateway:
         await trio.to_thread.run_sync(node.home.index.set, work.GATEWAY_URL(self.url))
         tally = await trio.to_thread.run_sync(Tally, path)
         api.backend = self.backend = GatewayBackend(node, self._policy, self._checker, tally)
-        add_routes(api, backend := self.backend)
+        add_routes(api, backend := self.backend, self._policy.precision)
         backend.look_at_run()
         async with background_tasks() as nursery:
             node.host.serve(WORK_PROTOCOL, backend.sessions.attend, max_per_peer=2)

@@ -66,6 +66,8 @@ class SwarmLoop(AsyncRolloutLoop):  # type: ignore[misc]
             "return_sampling_mask": self.sampling_replay or None,
         }
         self._rollouts = Rollouts(client["url"], **client, **sampling)
+        # Earlier versions may be from steps that a restarted trainer has gone back on.
+        self._first_version = self.model_version
         self._episodes = defaultdict[int, list[_Episode]](list)  # by group, until it is scored
         # Without a first guess at a rollout's size, TRL would wait for one group before the next.
         self._tokens_per_rollout = float(config.max_completion_length)
@@ -91,10 +93,11 @@ class SwarmLoop(AsyncRolloutLoop):  # type: ignore[misc]
     ) -> Group:
         """A new task starts after those that were ready, so by now they have all joined."""
         self._joinable.pop(key, None)
+        oldest = oldest_to_start_on(self.model_version, self.config.max_staleness)
         sampling = {
             "n": shared.choice_count,
             "session_id": episode.session_id,
-            "min_version": oldest_to_start_on(self.model_version, self.config.max_staleness),
+            "min_version": max(oldest, self._first_version),
         }
         try:
             future = self._rollouts.start({"prompt": prompt_ids, "sampling": sampling})

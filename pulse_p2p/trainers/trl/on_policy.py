@@ -14,7 +14,7 @@ from trl.data_utils import prepare_multimodal_messages
 from pulse_p2p.api.requests import MAX_CHOICES
 from pulse_p2p.errors import BadInput, PulseError
 from pulse_p2p.rollouts.client import Group, Rollout, Rollouts
-from pulse_p2p.rollouts.client.rollouts import TIMEOUT_S
+from pulse_p2p.rollouts.client.rollouts import TIMEOUT_S, Unweighed
 from pulse_p2p.trainers.callback import PublishCallback
 
 _RENAMED = {
@@ -120,7 +120,12 @@ class _Link(TrainerCallback):
     def connect(self, callback: PublishCallback, **options: Any) -> None:
         if options != self._options:
             self.on_train_end()
-            self._rollouts = Rollouts(callback.publisher, max_staleness=0, **options)
+            self._rollouts = Rollouts(
+                callback.publisher,
+                max_staleness=0,
+                weighs_logprobs=False,  # TRL does so only with `use_vllm`
+                **options,
+            )
             self._options = options
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -136,12 +141,10 @@ class _Link(TrainerCallback):
                 fields = {**sampling, "n": min(left, MAX_CHOICES)}
                 rows.append({"prompt": prompt, "sampling": fields, "place": place})
                 place += fields["n"]
-        groups = next(self._rollouts.batches(rows, len(rows)), [])
-        if any(group.precision != "full" for group in groups):
-            raise BadInput(
-                "GRPOTrainer does not weigh rollouts by their logprobs, so it cannot learn from "
-                "8-bit volunteers; use pulse_p2p.AsyncGRPOTrainer, or --precision full"
-            )
+        try:
+            groups = next(self._rollouts.batches(rows, len(rows)), [])
+        except Unweighed as error:
+            raise BadInput(f"{error}, or use pulse_p2p.AsyncGRPOTrainer") from None
         self._unscored = [(group, group.row["place"]) for group in groups]
         outcome: Outcome = [None] * len(prompts)
         for group, place in self._unscored:

@@ -20,11 +20,39 @@ from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.client import Overlong, Rollout, Rollouts
 from pulse_p2p.rollouts.client.batches import are_all_overlong
 from pulse_p2p.rollouts.client.pace import Pace, oldest_to_start_on
+from pulse_p2p.rollouts.client.rollouts import Unweighed
 from pulse_p2p.rollouts.client.tally import Provenance
 
 log = logging.getLogger(__name__)
 
 Notes = list[str]  # a `Provenance` in JSON for each turn, since verl's queue stores plain values
+
+_WEIGHING = "algorithm.rollout_correction.rollout_is=token and its bypass_mode=False"
+# verl's losses that multiply by the ratio to the old logprobs. Its `gpg` and `dro` do not.
+_RATIO_LOSSES = {
+    "vanilla",
+    "dppo_tv",
+    "dppo_kl",
+    "gspo",
+    "sapo",
+    "clip_cov",
+    "kl_cov",
+    "geo_mean",
+    "cispo",
+}
+
+
+def weighs_logprobs(correction: Mapping[str, Any], loss: Mapping[str, Any]) -> bool:
+    """Whether verl does, given its `rollout_correction` and the actor's `policy_loss`.
+
+    Its rejection sampling only masks the tokens that are furthest off.
+    """
+    if not correction.get("bypass_mode"):  # the trainer then computes the old logprobs itself
+        return bool(correction.get("rollout_is"))
+    if (mode := loss.get("loss_mode", "vanilla")) != "bypass_mode":
+        return mode in _RATIO_LOSSES
+    own = loss.get("rollout_correction") or {}
+    return own.get("loss_type", "ppo_clip") == "ppo_clip" or bool(own.get("rollout_is"))
 
 
 class Run(Struct):
@@ -87,6 +115,9 @@ class Server:
         except Overlong as error:
             self._skip(error)
             return None
+        except Unweighed as error:
+            self.fail(refusal := BadInput(f"{error}, or set {_WEIGHING}"))
+            raise refusal from None
         except PulseError as error:
             self.fail(error)
             raise

@@ -27,7 +27,7 @@ from pulse_p2p.errors import BadInput
 from pulse_p2p.rollouts.client.rollouts import TIMEOUT_S
 from pulse_p2p.trainers.verl import NAME, engine
 from pulse_p2p.trainers.verl.replica import NOTES, SwarmClient, SwarmReplica
-from pulse_p2p.trainers.verl.server import Notes
+from pulse_p2p.trainers.verl.server import Notes, weighs_logprobs
 
 _POLL_S = 0.5
 _SETTINGS = {
@@ -73,6 +73,10 @@ class SwarmTrainer(PPOTrainer):  # type: ignore[misc]
         publishing = msgspec.structs.asdict(self._options)
         serving = {name: publishing.pop(name) for name in ("max_staleness", "url", "timeout_s")}
         serving["batch_size"] = self.config.data.train_batch_size
+        serving["weighs_logprobs"] = weighs_logprobs(
+            self.config.algorithm.rollout_correction,
+            self.config.actor_rollout_ref.actor.policy_loss,
+        )
         publishing["home"] = Path(self._options.home).expanduser().absolute()
         publishing["gateway"] = False if self._options.url else self._options.gateway
         publishing["dtype"] = PrecisionType.to_dtype(rollout.dtype)

@@ -21,6 +21,7 @@ class FakeGateway:
     def __init__(self):
         self.requests, self.rewards, self.faults, self.suspect = [], [], [], []
         self.version, self.port, self.weights_id = 0, 0, lambda: "00"
+        self.takes = self.precision = "full"  # as the gateway says, and as its replies do
         self.hold = lambda request: None  # runs before a reply is made
         self.tokens, self.context = lambda prompt, choice: [prompt[-1], choice], 100
         self._numbers = count()
@@ -32,7 +33,7 @@ class FakeGateway:
             def do_GET(self):
                 volunteer = {"worker": "ann", "state": "proven", "suspect": gateway.suspect}
                 swarm = {"version": gateway.version, "waiting": 0, "volunteers": [volunteer]}
-                self.wfile.write(answer(200, json.dumps(swarm)))
+                self.wfile.write(answer(200, json.dumps(swarm | {"precision": gateway.takes})))
 
             def do_POST(self):
                 request = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -75,6 +76,6 @@ class FakeGateway:
             for choice in range(request.get("n", 1))
         ]
         request["id"] = f"cmpl-{next(self._numbers)}"
-        reply = {"id": request["id"], "worker": "ann", "checked": True}
+        reply = {"id": request["id"], "worker": "ann", "checked": True, "precision": self.precision}
         reply |= {"version": first, "system_fingerprint": self.weights_id(), "choices": choices}
         return answer(200, json.dumps(reply))

@@ -12,6 +12,7 @@ import pytest
 from pulse_p2p import Overlong, PulseError, Rollouts
 from pulse_p2p.api.replay import as_npy
 from pulse_p2p.errors import BadInput, Unavailable
+from pulse_p2p.trainers.verl.server import Run
 from tests.processes import eventually
 from tests.rollouts.client.gateways import FakeGateway, answer, refusal
 
@@ -261,3 +262,23 @@ def test_routed_experts_come_as_an_array(gateway, rollouts):
     gateway.faults = [answer(200, msgspec.json.encode(reply).decode())]
     (rollout,) = rollouts.generate([5, 6], return_routed_experts=True).rollouts
     assert np.array_equal(rollout.routed_experts, rows)
+
+
+def test_8bit_rollouts_are_marked_and_a_loop_that_does_not_weigh_them_refuses(gateway, rollouts):
+    with Rollouts(gateway.url, weighs_logprobs=False) as plain:
+        assert plain.generate([5]).precision == "full"
+        gateway.precision = "8bit"  # as after a restart with another flag
+        with pytest.raises(BadInput, match="8-bit volunteers; run the gateway with `--precision"):
+            next(plain.batches([[5]], 1))
+    gateway.takes, gateway.requests = "8bit", []
+    with Rollouts(gateway.url, weighs_logprobs=False) as plain, pytest.raises(BadInput):
+        plain.generate([5])
+    assert not gateway.requests and rollouts.generate([5]).precision == "8bit"
+
+
+def test_a_restarted_trainer_starts_nothing_on_the_versions_from_before(gateway):
+    run = Run(gateway.url, None, version=10)
+    with Rollouts(run, max_staleness=4) as rollouts:
+        for run.version in (10, 11, 14):
+            rollouts.generate([5])
+    assert [request["min_version"] for request in gateway.requests] == [10, 10, 12]
