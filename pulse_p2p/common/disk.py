@@ -8,6 +8,7 @@ import fcntl
 import os
 import resource
 import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ T = TypeVar("T")
 FOLDER_LOCK = ".lock"
 _FILLING = ".pulse-p2p.partial"
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.ENOTTY  # how a file system declines a sync
+_CALL_BYTES = 1 << 30  # one call moves less than 2 GiB, and a tensor may be larger
 _kept_open: set[int] = set()  # the descriptors of all handles
 
 
@@ -58,13 +60,15 @@ class Handle:
 
     def read_array(self, offset: int, size_bytes: int) -> npt.NDArray[np.uint8]:
         data = np.empty(size_bytes, np.uint8)
-        self._expect(self._call(os.preadv, [data.data], offset), size_bytes)
+        for start in range(0, size_bytes, _CALL_BYTES):
+            part = data[start : start + _CALL_BYTES]
+            self._expect(self._call(os.preadv, [part.data], offset + start), part.size)
         return data
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            done = self._call(os.pwrite, rest, offset)
+            done = self._call(os.pwrite, rest[:_CALL_BYTES], offset)
             offset, rest = offset + done, rest[done:]
 
     def _call(self, function: Callable[..., T], *arguments: object) -> T:
@@ -81,6 +85,15 @@ class Handle:
     def _expect(self, got_bytes: int, size_bytes: int) -> None:
         if got_bytes != size_bytes:
             raise Damaged(f"{self.path} is cut short")
+
+
+class UnnamedFile(Handle):
+    """A new file in a folder. It is gone with its last reference, however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            self.path, self._fd = folder, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._fd)
 
 
 def _close(fd: int) -> None:

@@ -35,7 +35,9 @@ def select(changes: Changes) -> dict[Tensor, Change] | None:
                 if "/" not in path and _SHARD_INDEX not in files:
                     return None
                 del changed[tensor]
-    size_bytes = sum(new.nbytes + _INDEX_BYTES * new.size for _, new in changed.values())
+    size_bytes = sum(
+        (new := change.values).nbytes + _INDEX_BYTES * new.size for change in changed.values()
+    )
     has_whole_bytes = all(DTYPES[tensor.dtype].element_bits >= 8 for tensor in changed)
     is_smaller = size_bytes < changes.table.layout.size_bytes
     return changed if changes.keeps_tensors and has_whole_bytes and is_smaller else None
@@ -64,7 +66,8 @@ def write(path: Path, changed: Mapping[Tensor, Change]) -> None:
     file = Handle(path, write=True)
     file.write(0, header)
     for (indices, values), tensors in zip(columns, groups.values(), strict=True):
-        for where, new in map(changed.__getitem__, tensors):
+        for change in map(changed.__getitem__, tensors):
+            where, new = change.indices, change.values
             where = np.arange(new.size) if where is None else where
             narrowed = where.astype(f"<i{DTYPES[indices.dtype].word_bytes}")
             for column, part in ((indices, narrowed), (values, new)):

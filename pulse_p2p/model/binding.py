@@ -1,22 +1,28 @@
 """Write a version's changes into a live torch model, in place, on whatever devices it is on.
 
 All the work of finding, converting and checking is done in `prepare`, on the host. `commit` only
-scatters, one tensor at a time, so a device needs room for only one tensor's changes.
+scatters, one tensor at a time, so a device needs room for only one tensor's changes. A tensor that
+is held in 8 bits is written in the same ways, with a block where another has a value.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pulse_p2p.errors import BadInput, describe
-from pulse_p2p.model.host_copy import SPARSE_SHARE, Changes
+from pulse_p2p.model.coded import Coded
+from pulse_p2p.model.eight_bits import Quantised, Touched, quantise, touched_blocks
+from pulse_p2p.model.host_copy import SPARSE_SHARE, Change, Changes
 from pulse_p2p.model.placement import Placement, Plain, Pretrained
+from pulse_p2p.model.stored import elements
 from pulse_p2p.model.tensors import (
     TORCH_DTYPES,
     as_torch,
+    describe_tensor,
     is_pretrained,
     torch_shape,
     unwrap,
@@ -29,6 +35,7 @@ from pulse_p2p.weights.table import Block, Table, Tensor, blocks_of
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_WRITABLE = torch.Tensor, torch.nn.Parameter, Coded
 
 Read = Callable[[Tensor], Block]
 
@@ -43,7 +50,7 @@ class _Feed(NamedTuple):
 class _Scatter(NamedTuple):
     name: str
     indices: torch.Tensor
-    values: torch.Tensor
+    values: torch.Tensor | Quantised  # with the latter, the indices count blocks
 
 
 class Update(NamedTuple):
@@ -120,10 +127,10 @@ class Binding:
         wrong = []
         feeds = self._plan(table, expected.files)
         for name, value in self._results(feeds, expected.arrays.__getitem__):
-            if not torch.equal((live := _bits(self._live(name))).cpu(), _bits(value)):
+            if not _holds(self._live(name), value):
                 wrong.append(name)
                 if repair:
-                    live.copy_(_bits(value))
+                    _write(self._live(name), value)
         if repair:
             self._held = table, expected.files
         return wrong
@@ -135,41 +142,54 @@ class Binding:
 
     def _copy(self, feeds: Iterable[_Feed], read: Read) -> None:
         for name, value in self._results(feeds, read):
-            _bits(self._live(name)).copy_(_bits(value))
+            _write(self._live(name), value)
         if torch.accelerator.is_available():
             for device in {self._live(name).device for name in self._slots}:
                 if device.type != "cpu":  # so that every stream sees the new weights
                     torch.accelerator.synchronize(device)
 
     def _results(self, feeds: Iterable[_Feed], read: Read) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole live tensors, on the host, as loading would make them."""
+        """Whole live tensors, on the host, as loading would make them. 8 bits come later."""
         for placement, results in feeds:
-            dtype = self._live(placement.target).dtype
-            made = _convert(placement, [as_torch(read(t), t).to(dtype) for t in placement.sources])
+            target = self._live(placement.target)
+            sources = [_cast(as_torch(read(t), t), target) for t in placement.sources]
+            made = _convert(placement, sources)
             for name, result in results.items():
-                yield name, made[result].to(self._live(name).dtype)
+                live, value = self._live(name), _cast(made[result], self._live(name))
+                yield name, live.oriented(value) if isinstance(live, Coded) else value
 
     def _scatters(self, feed: _Feed, changes: Changes) -> list[_Scatter] | None:
         """The sparse writes for one feed, or None if so much changed that copying is quicker."""
         if not feed.placement.convert:
             source = feed.placement.sources[0]
-            where, new = changes.changed[source]
-            if where is None:
+            if (change := changes.changed[source]).indices is None:
                 return None
-            values = torch.from_numpy(new.view(np.uint8)).view(TORCH_DTYPES[source.dtype])
-            indices = torch.from_numpy(where).long()
-            return [
-                _Scatter(name, indices, values.to(self._live(name).dtype)) for name in feed.results
-            ]
+            old = partial(changes.old.__getitem__, source)
+            each = [self._scatter_for(name, source, change, old) for name in feed.results]
+            return list(filter(None, each)) if all(each) else None
         # A converter is a black box, so both versions go through it, and the results are compared.
         scatters, olds = [], dict(self._results([feed], changes.old.__getitem__))
         for name, value in self._results([feed], changes.new):
-            flat, old = _bits(value).reshape(-1), _bits(olds.pop(name)).reshape(-1)
-            indices = torch.from_numpy(np.flatnonzero(flat.numpy() != old.numpy()))
-            if len(indices) > SPARSE_SHARE * len(flat):
+            made = describe_tensor(name, value.dtype, value.shape)
+            new, before = (elements(_bytes(each), made) for each in (value, olds.pop(name)))
+            if len(indices := np.flatnonzero(new != before)) > SPARSE_SHARE * new.size:
                 return None
-            scatters.append(_Scatter(name, indices, flat[indices].view(value.dtype)))
+            change, old = Change(indices, new[indices]), partial(before.view, np.uint8)
+            if not (scatter := self._scatter_for(name, made, change, old)):
+                return None
+            scatters.append(scatter)
         return scatters
+
+    def _scatter_for(
+        self, name: str, tensor: Tensor, change: Change, old: Callable[[], Block]
+    ) -> _Scatter | None:
+        """`tensor` describes the bits that changed. Only blocks need `old`, which may be slow."""
+        if isinstance(live := self._live(name), Coded):
+            touched = touched_blocks(tensor, old(), change)
+            return _Scatter(name, *touched) if touched else None
+        assert change.indices is not None
+        values = torch.from_numpy(change.values.view(np.uint8)).view(TORCH_DTYPES[tensor.dtype])
+        return _Scatter(name, torch.from_numpy(change.indices).long(), values.to(live.dtype))
 
     def _plan(self, table: Table, files: Files) -> list[_Feed]:
         """Decide what fills each live tensor. Tied tensors are written only once."""
@@ -257,7 +277,7 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, tuple[torch.nn.Module,
             continue
         path, _, attribute = (name := unwrap_name(key)).rpartition(".")
         is_own = getattr(modules.get(path), attribute, None) is tensor
-        if not is_own or tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if not is_own or tensor.is_meta or type(tensor) not in _WRITABLE:
             raise BadInput(
                 f"the model's {name!r} is sharded, quantised, offloaded or computed, "
                 "so it cannot be updated in place"
@@ -269,7 +289,29 @@ def _convert(placement: Placement, values: list[torch.Tensor]) -> dict[str, torc
     return placement.convert(values) if placement.convert else {placement.target: values[0]}
 
 
+def _cast(value: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
+    """8-bit weights are derived from the published bits, whatever type the model computes in."""
+    return value if isinstance(live, Coded) else value.to(live.dtype)
+
+
+def _write(live: torch.Tensor, value: torch.Tensor) -> None:
+    if isinstance(live, Coded):
+        quantise(value, into=live.held)
+    else:
+        _bits(live).copy_(_bits(value))
+
+
+def _holds(live: torch.Tensor, value: torch.Tensor) -> bool:
+    if isinstance(live, Coded):
+        return all(map(_holds, live.held, quantise(value)))
+    return torch.equal(_bits(live).cpu(), _bits(value))
+
+
 def _scatter(live: torch.Tensor, scatter: _Scatter) -> None:
+    if isinstance(scatter.values, Quantised):
+        assert isinstance(live, Coded)
+        Touched(scatter.indices, scatter.values).write(live.held)
+        return
     if live.dtype != scatter.values.dtype:
         raise BadInput(f"the model's {scatter.name!r} changed its dtype; prepare again")
     indices, values = scatter.indices.to(live.device), _bits(scatter.values).to(live.device)
@@ -284,8 +326,13 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(_BITS[tensor.element_size()])
 
 
+def _bytes(tensor: torch.Tensor) -> Block:
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
 def _memory(tensor: torch.Tensor) -> object:
     """A key that is equal for tensors that share their memory."""
+    tensor = tensor.codes if isinstance(tensor, Coded) else tensor
     start = tensor.data_ptr() if tensor.numel() else id(tensor)
     return tensor.device, start, tensor.shape, tensor.stride()
 

@@ -5,19 +5,21 @@ its values over that scale, rounded half away from zero. A block depends on noth
 deriving again only the blocks that a step touches gives the same bits as deriving them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from pulse_p2p.model.host_copy import Change, elements
+from pulse_p2p.model.host_copy import Change
+from pulse_p2p.model.stored import elements
 from pulse_p2p.model.tensors import TORCH_DTYPES
-from pulse_p2p.weights.precision import Q8_BLOCK_BYTES, Q8_BLOCK_VALUES
+from pulse_p2p.weights.precision import BLOCKS_SHARE, Q8_BLOCK_BYTES, Q8_BLOCK_VALUES
 from pulse_p2p.weights.table import Block, Tensor
 
 _CPU_SLICE_BLOCKS = 1 << 12  # a slice in FP32 and its temporaries stay in a core's cache
 _DEVICE_SLICE_BLOCKS = 1 << 18  # 32 MB in FP32, which hides the cost of launching kernels
+_FEW_BLOCKS = 1 << 10  # a small tensor may have any number of its blocks kept
 _LARGEST_CODE = 127
 _BELOW_HALF = 0.49999997  # adding this and truncating is C's roundf; 0.5 would round it up too
 
@@ -50,35 +52,79 @@ class Touched(NamedTuple):
     numbers: torch.Tensor
     blocks: Quantised
 
+    def write(self, held: Quantised) -> None:
+        """Put them into a whole tensor, on whatever device it is."""
+        numbers = self.numbers.to(held.codes.device)
+        for whole, new in zip(_words(held), _words(self.blocks), strict=True):
+            whole.index_copy_(0, numbers, new.to(whole.device))
 
-def quantise(values: torch.Tensor) -> Quantised:
-    """The last axis must be a multiple of 32. The result is on the same device."""
-    blocks = values.reshape(-1, Q8_BLOCK_VALUES)
-    scales = blocks.new_empty((len(blocks), 1), dtype=torch.float16)
-    codes = torch.empty_like(blocks, dtype=torch.int8, memory_format=torch.contiguous_format)
-    # CUDA would divide by a plain number by multiplying with its inverse, which rounds otherwise.
-    largest = blocks.new_tensor(_LARGEST_CODE, dtype=torch.float32)
+
+def quantise(values: torch.Tensor, into: Quantised | None = None) -> Quantised:
+    """The last axis must be a multiple of 32. `into` may be on another device."""
+    blocks, into = values.reshape(-1, Q8_BLOCK_VALUES), into or room(values.shape, values.device)
+    scales, codes = into.scales.view(-1, 1), into.codes.view(-1, Q8_BLOCK_VALUES)
     for part in _slices(blocks):
         wide = blocks[part].float()
         sizes = wide.abs()
-        scales[part] = scale = sizes.amax(1, keepdim=True).div_(largest)
-        # A scale that is zero, too small to invert or not finite leaves every code at zero.
-        sizes.mul_(scale.reciprocal_()).nan_to_num_(0, 0, 0)
-        codes[part] = sizes.add_(_BELOW_HALF).copysign_(wide)
-    *rows, width = values.shape
-    return Quantised(scales.view(*rows, width // Q8_BLOCK_VALUES), codes.view(values.shape))
+        scales[part] = scale = _scales(sizes.amax(1, keepdim=True))
+        codes[part] = _codes(wide, sizes, scale)
+    return into
 
 
-def touched_blocks(tensor: Tensor, old: Block, change: Change) -> Touched:
-    """The blocks that a sparse change touches, as they are after it. `old` is only read."""
+def room(shape: Sequence[int], device: torch.device) -> Quantised:
+    """On a CPU it takes no memory until it is written."""
+    *rows, width = shape
+    scales = torch.empty(*rows, width // Q8_BLOCK_VALUES, dtype=torch.float16, device=device)
+    return Quantised(scales, torch.empty(shape, dtype=torch.int8, device=device))
+
+
+def touched_blocks(tensor: Tensor, old: Block, change: Change) -> Touched | None:
+    """The blocks that differ after a sparse change, or None if they are too many to keep.
+
+    Most changes are too small to move a code, so few blocks differ. `old` is only read.
+    """
     assert change.indices is not None
+    dtype, blocks = TORCH_DTYPES[tensor.dtype], elements(old, tensor).reshape(-1, Q8_BLOCK_VALUES)
     owners, places = np.divmod(change.indices, Q8_BLOCK_VALUES)
     is_first = np.diff(owners, prepend=-1) != 0
-    numbers = owners[is_first].astype(np.int64)
-    bits = elements(old, tensor).reshape(-1, Q8_BLOCK_VALUES).take(numbers, axis=0)
-    bits[np.cumsum(is_first) - 1, places] = change.values
-    values = torch.from_numpy(bits).view(TORCH_DTYPES[tensor.dtype])
-    return Touched(torch.from_numpy(numbers), quantise(values))
+    numbers, rows = owners[is_first].astype(np.int64), np.cumsum(is_first) - 1
+    values = torch.from_numpy(bits := blocks.take(numbers, axis=0)).view(dtype)
+    before, olds = _largest(values), bits[rows, places]
+    bits[rows, places] = change.values
+    differs = (_largest(values) != before).numpy()
+    # In a block that keeps its scale, only the codes of the changed values can move.
+    wide = torch.from_numpy(np.stack([olds, change.values])).view(dtype).float()
+    codes = _codes(wide, wide.abs(), _scales(before[torch.from_numpy(rows)]))
+    differs[rows[(codes[0] != codes[1]).numpy()]] = True
+    if len(kept := np.flatnonzero(differs)) > max(BLOCKS_SHARE * len(blocks), _FEW_BLOCKS):
+        return None
+    values = torch.from_numpy(bits.take(kept, axis=0)).view(dtype)
+    return Touched(torch.from_numpy(numbers[kept]), quantise(values))
+
+
+def _largest(blocks: torch.Tensor) -> torch.Tensor:
+    largest = blocks.new_empty(len(blocks), dtype=torch.float32)
+    for part in _slices(blocks):
+        largest[part] = blocks[part].float().abs().amax(1)
+    return largest
+
+
+def _scales(largest: torch.Tensor) -> torch.Tensor:
+    # CUDA would divide by a plain number by multiplying with its inverse, which rounds otherwise.
+    return largest / largest.new_tensor(_LARGEST_CODE)
+
+
+def _codes(values: torch.Tensor, sizes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """It overwrites `sizes`, the magnitudes of the values. All three are in FP32."""
+    # A scale that is zero, too small to invert or not finite leaves every code at zero.
+    sizes.mul_(scales.reciprocal()).nan_to_num_(0, 0, 0)
+    return sizes.add_(_BELOW_HALF).copysign_(values).to(torch.int8)
+
+
+def _words(held: Quantised) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same memory with a row for each block, as the few integers that are quickest to move."""
+    codes = held.codes.view(-1, Q8_BLOCK_VALUES).view(torch.int64)
+    return held.scales.view(-1, 1).view(torch.int16), codes
 
 
 def _slices(blocks: torch.Tensor) -> Iterator[slice]:

@@ -4,48 +4,46 @@ Finding the changes only reads the copy, and verifies their result by its weight
 applied to the copy only after the model or engine has them, so the copy can undo a failed update.
 """
 
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from pulse_p2p.codec.block import NOWHERE
 from pulse_p2p.codec.chain import Chain
-from pulse_p2p.common.disk import require_space
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import Damaged
 from pulse_p2p.model.head_start import HeadStart
+from pulse_p2p.model.stored import Elements, Shelf, Stored, StoredTensor, elements, whole
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import read_version
-from pulse_p2p.weights.dtypes import DTYPES
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.parallel import map_blocks
-from pulse_p2p.weights.snapshot import InMemory, Snapshot, hash_blocks
-from pulse_p2p.weights.table import BLOCK_BYTES, Block, BlockRef, Positions, Table, Tensor
+from pulse_p2p.weights.precision import CHANGES_SHARE
+from pulse_p2p.weights.snapshot import Snapshot, hash_blocks
+from pulse_p2p.weights.table import Block, BlockRef, Positions, Table, Tensor, blocks_of
 
 SPARSE_SHARE = 1 / 8  # with more of a tensor changed, copying it whole beats scattering
-_ALIGNMENT = 64
-
-Elements = npt.NDArray[np.unsignedinteger[Any]]
-
-
-def elements(data: Block, tensor: Tensor) -> Elements:
-    """Bytes as the bit patterns of a tensor's elements. Packed types stay bytes."""
-    return data.view(f"<u{max(1, DTYPES[tensor.dtype].element_bits // 8)}")
 
 
 class Change(NamedTuple):
     """New values for a tensor: at these rising flat indices or, without any, for all of it."""
 
     indices: Positions | None
-    values: Elements
+    held: Elements | StoredTensor
+
+    @property
+    def values(self) -> Elements:
+        held = self.held
+        return held if isinstance(held, np.ndarray) else elements(whole(held), held.tensor)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.values.nbytes + (0 if self.indices is None else self.indices.nbytes)
 
     def apply(self, data: Block) -> None:
         where = slice(None) if self.indices is None else self.indices
@@ -59,6 +57,7 @@ class Changes:
     files: Files
     old: Mapping[Tensor, Block]  # empty if there was no intact copy
     changed: Mapping[Tensor, Change]
+    is_on_disk: bool = False  # whether the copy is, so that each tensor takes memory when read
 
     @property
     def keeps_tensors(self) -> bool:
@@ -67,7 +66,7 @@ class Changes:
 
     @property
     def size_bytes(self) -> int:
-        return sum(part.nbytes for c in self.changed.values() for part in c if part is not None)
+        return sum(change.size_bytes for change in self.changed.values())
 
     def overwritten(self) -> dict[Tensor, Change]:
         """The changes that would undo these. Call it before they are applied."""
@@ -76,9 +75,8 @@ class Changes:
             old = elements(self.old[tensor], tensor)
             if where is None:
                 undone[tensor] = Change(None, old.copy())
-            else:  # many of these are kept, so the indices are as narrow as they can be
-                narrow: Any = where.astype(np.int32 if old.size < 2**31 else np.int64)
-                undone[tensor] = Change(narrow, old[where])
+            else:
+                undone[tensor] = Change(_narrow(where, tensor), old[where])
         return undone
 
     def new(self, tensor: Tensor) -> Block:
@@ -87,16 +85,16 @@ class Changes:
             return self.old[tensor]
         if change.indices is None:
             return change.values.view(np.uint8)
-        change.apply(data := self.old[tensor].copy())
+        change.apply(data := self.old[tensor] if self.is_on_disk else self.old[tensor].copy())
         return data
 
 
 class HostCopy:
-    """With a `folder`, the copy is an unnamed file there, which the system may page out."""
+    """With a `folder`, the copy is an unnamed file there, and takes little memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.manifest: Manifest | None = None
-        self.weights = InMemory({}, {})
+        self.weights = Stored({}, {})
         self._folder = folder
         self._head_start: HeadStart[Decoded] | None = None
 
@@ -116,23 +114,27 @@ class HostCopy:
         return read_version(home, target, self.at_hand, lambda new: self._prepare(new, target))
 
     def apply(self, changes: Changes) -> None:
-        self._head_start, arrays = None, {}
+        self._head_start, tensors = None, {}
         for tensor in changes.table.layout.tensors:
+            change = changes.changed.get(tensor)
             if tensor not in changes.old:
-                arrays[tensor] = changes.new(tensor)
+                assert change and isinstance(change.held, StoredTensor)
+                tensors[tensor] = change.held
                 continue
-            arrays[tensor] = changes.old[tensor]
-            if change := changes.changed.get(tensor):
-                change.apply(arrays[tensor])
-        self.weights, self.manifest = InMemory(arrays, changes.files), changes.manifest
+            tensors[tensor] = stored = self.weights.tensors[tensor]
+            if change and change.indices is None:
+                stored.write(0, change.values.view(np.uint8))
+            elif change and change.indices is not None:
+                stored.scatter(change.indices, change.values)
+        self.weights, self.manifest = Stored(tensors, changes.files), changes.manifest
 
     def begin(self, new: Chain) -> "Preparation":
         """Start on the changes to `new`. They are void once others are applied to this copy."""
         # If `new` patches our copy, the final hash checks the copy too. If not, check it here.
         is_patched = new.start is self.weights
-        old = self.weights.arrays if is_patched or self._is_intact() else {}
-        added = self._allocate([tensor for tensor in new.layout.tensors if tensor not in old])
-        return Preparation(new, old, added, is_patched)
+        old = self.weights if is_patched or self._is_intact() else Stored({}, {})
+        added = Shelf(self._folder).rooms([t for t in new.layout.tensors if t not in old.layout])
+        return Preparation(new, old, added, is_patched, self._folder)
 
     def _prepare(self, new: Chain, target: Manifest) -> Changes:
         preparation, blocks = self.begin(new), new.layout.blocks
@@ -149,18 +151,6 @@ class HostCopy:
         expected = self.manifest and self.manifest.weights_id
         return hash_blocks(self.weights).weights_id == expected
 
-    def _allocate(self, tensors: Sequence[Tensor]) -> dict[Tensor, Block]:
-        if not self._folder or not any(tensor.size_bytes for tensor in tensors):
-            return {tensor: np.empty(tensor.size_bytes, np.uint8) for tensor in tensors}
-        *starts, end = accumulate(
-            (tensor.size_bytes + -tensor.size_bytes % _ALIGNMENT for tensor in tensors), initial=0
-        )
-        self._folder.mkdir(parents=True, exist_ok=True)
-        require_space(self._folder, end)
-        with tempfile.TemporaryFile(dir=self._folder) as file:
-            arena = np.asarray(np.memmap(file, np.uint8, "w+", shape=end))
-        return {t: arena[at : at + t.size_bytes] for t, at in zip(tensors, starts, strict=True)}
-
 
 class Decoded(NamedTuple):
     """A new block's hash, how many of its elements changed, and their new values."""
@@ -176,18 +166,20 @@ class Preparation:
     """Finds the changes block by block. Nothing in them can be trusted until `finish` returns."""
 
     new: Chain
-    old: Mapping[Tensor, Block]
-    added: Mapping[Tensor, Block]  # room for the tensors that `old` lacks
+    old: Stored
+    added: Mapping[Tensor, StoredTensor]  # room for the tensors that `old` lacks
     is_patched: bool  # whether `new` starts from `old`, so that its hunks say what changed
+    folder: Path | None  # that of a copy on disk
 
     def decode(self, block: BlockRef) -> Decoded:
         """Any thread may decode any block, in any order, and more than once."""
         tensor, (data, where) = block.tensor, self.new.trace(block)
-        values, place = elements(data, tensor), slice(block.offset, block.offset + block.size_bytes)
+        values = elements(data, tensor)
         if tensor in self.added:
-            self.added[tensor][place], where = data, NOWHERE
+            self.added[tensor].write(block.offset, data)
+            where = NOWHERE
         elif where is None or not self.is_patched:
-            where = np.flatnonzero(values != elements(self.old[tensor][place], tensor))
+            where = np.flatnonzero(values != elements(self.old.read(block), tensor))
         if where.size > SPARSE_SHARE * values.size:
             return Decoded(digest_of(data.data), where.size, None, values)
         indices, values = where + block.offset // values.itemsize, values[where]
@@ -198,36 +190,64 @@ class Preparation:
         layout, digests = self.new.layout, bytearray()
         if decoded is None:
             decoded = map_blocks(self.decode, layout.blocks, "preparing")
-        changed = {t: Change(None, elements(data, t)) for t, data in self.added.items()}
-        parts: list[Decoded] = []
-        for block, part in zip(layout.blocks, decoded, strict=True):
-            digests += part.digest
-            parts.append(part)
-            if block.offset + block.size_bytes == block.tensor.size_bytes:
-                if any(part.changes for part in parts):
-                    changed[block.tensor] = _join(parts, self.old[block.tensor])
-                parts = []
+        changed = {t: Change(None, stored) for t, stored in self.added.items()}
+
+        def joined() -> Iterator[tuple[Tensor, Change]]:
+            parts: list[Decoded] = []
+            for block, part in zip(layout.blocks, decoded, strict=True):
+                digests.extend(part.digest)
+                parts.append(part)
+                if block.offset + block.size_bytes == block.tensor.size_bytes:
+                    if any(part.changes for part in parts):
+                        yield block.tensor, _join(parts, block.tensor, self.old)
+                    parts = []
+
+        changed |= self._within_memory(joined()) if self.folder else joined()
         table = Table(layout, bytes(digests))
         if table.weights_id != target.weights_id:
             raise Damaged(f"the rebuilt weights do not have the id {target.weights_id.hex()}")
-        return Changes(target, table, self.new.files, self.old, changed)
+        return Changes(target, table, self.new.files, self.old.arrays, changed, bool(self.folder))
+
+    def _within_memory(
+        self, changes: Iterator[tuple[Tensor, Change]]
+    ) -> Iterator[tuple[Tensor, Change]]:
+        """The same changes. Those past a share of the model become whole tensors on disk."""
+        shelf, free_bytes = Shelf(self.folder), CHANGES_SHARE * self.new.layout.size_bytes
+        for tensor, change in changes:
+            if change.indices is not None:
+                change = change._replace(indices=_narrow(change.indices, tensor))
+            if change.size_bytes <= free_bytes:
+                free_bytes -= change.size_bytes
+                yield tensor, change
+                continue
+            if change.indices is None:
+                data = change.values.view(np.uint8)
+            else:
+                change.apply(data := self.old.arrays[tensor])  # which is a copy, from the file
+            (room := shelf.rooms([tensor])[tensor]).write(0, data)
+            yield tensor, Change(None, room)
 
 
-def _join(parts: Sequence[Decoded], old: Block) -> Change:
+def _narrow(indices: Positions, tensor: Tensor) -> Any:
+    """For changes that are kept in numbers, or where memory is short."""
+    return indices.astype(np.int32 if tensor.size_bytes < 2**31 else np.int64)
+
+
+def _join(parts: Sequence[Decoded], tensor: Tensor, old: Stored) -> Change:
     """One tensor's change, from those of its blocks."""
     if len(parts) == 1:
         return Change(parts[0].indices, parts[0].values)
-    whole = old.view(parts[0].values.dtype)
-    starts = range(0, whole.size, BLOCK_BYTES // whole.itemsize)
-    if sum(part.changes for part in parts) > SPARSE_SHARE * whole.size:
-        whole = whole.copy()
-        for start, (_, _, where, values) in zip(starts, parts, strict=True):
-            whole[slice(start, start + values.size) if where is None else where] = values
-        return Change(None, whole)
+    blocks, itemsize = blocks_of(tensor), parts[0].values.itemsize
+    if sum(part.changes for part in parts) > SPARSE_SHARE * tensor.size_bytes / itemsize:
+        new = elements(old.arrays[tensor], tensor).copy()
+        for block, (_, _, where, values) in zip(blocks, parts, strict=True):
+            start = block.offset // itemsize
+            new[slice(start, start + values.size) if where is None else where] = values
+        return Change(None, new)
     pairs = []
-    for start, (_, _, where, values) in zip(starts, parts, strict=True):
+    for block, (_, _, where, values) in zip(blocks, parts, strict=True):
         if where is None:
-            differs = values != whole[start : start + values.size]
-            where, values = start + np.flatnonzero(differs), values[differs]
+            differs = values != elements(old.read(block), tensor)
+            where, values = block.offset // itemsize + np.flatnonzero(differs), values[differs]
         pairs.append((where, values))
     return Change(*map(np.concatenate, zip(*pairs, strict=True)))

@@ -23,6 +23,7 @@ from pulse_p2p.model.tensors import is_pretrained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.files import CONFIG, Files
+from pulse_p2p.weights.precision import Precision
 
 # Further ways back are kept while they all take less than this share of the model's size. With a
 # hundredth of the weights changed in each version, that is sixteen versions in BF16.
@@ -66,6 +67,8 @@ class LiveModel:
         strict: bool = True,
         kept: int = 0,
     ) -> None:
+        if isinstance(source, Recipe) and source.precision != Precision.FULL:
+            host_copy = host_copy or home.path  # in memory it would take twice what the model does
         self._home, self._host, self._kept = home, HostCopy(host_copy), kept
         self._recipe = source if isinstance(source, Recipe) else None
         self._binding: Holder | None = None

@@ -14,9 +14,10 @@ import torch
 from pulse_p2p.errors import BadInput, PulseError, describe
 from pulse_p2p.model.binding import Binding, Read
 from pulse_p2p.model.differences import OFFLINE, read_config
+from pulse_p2p.model.hollow import Blank, Hollow
 from pulse_p2p.model.host_copy import Changes
-from pulse_p2p.model.tensors import as_torch
-from pulse_p2p.weights.precision import Precision
+from pulse_p2p.model.tensors import TORCH_DTYPES, as_torch
+from pulse_p2p.weights.precision import Precision, is_quantised
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,14 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
         config = read_config(changes.files)
     if getattr(config, "quantization_config", None):
         raise BadInput("it is quantised; serve it with `node --engine` or `node --out`")
-    state = {t.name: as_torch(changes.new(t), t) for t in changes.table.layout.tensors}
-    if recipe.device.type == "cpu":  # or the model would share its memory with the host copy
-        state = {name: tensor.clone() for name, tensor in state.items()}
+    tensors, is_8bit = changes.table.layout.tensors, recipe.precision == Precision.EIGHT_BIT
+    state, is_hollow = dict[str, torch.Tensor](), is_8bit or changes.is_on_disk
+    for tensor in tensors:
+        if is_hollow and is_quantised(tensor):
+            state[tensor.name] = Blank(tensor.shape, TORCH_DTYPES[tensor.dtype])
+        else:  # on a CPU, the model would otherwise share its memory with the host copy
+            values = as_torch(changes.new(tensor), tensor)
+            state[tensor.name] = values.clone() if recipe.device.type == "cpu" else values
     with _BUILDING, explained():
         kind = _model_class(config)
         if kind.config_class is config.sub_configs.get("text_config"):
@@ -74,11 +80,14 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
             state_dict=state,
             dtype=recipe.dtype,
             attn_implementation=None,  # a config may name a kernel to download and run
-            experts_implementation=None,
+            experts_implementation="eager" if is_8bit else None,  # others would decode them all
             generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
             **OFFLINE,
         )
-        binding = Binding(model, strict=False, device=recipe.device)
+        if is_hollow:
+            binding: Binding = Hollow(model, tensors, recipe.precision, recipe.device)
+        else:
+            binding = Binding(model, strict=False, device=recipe.device)
         binding.adopt(changes.table)
     return binding
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from pulse_p2p.model.eight_bits import quantise, touched_blocks
-from pulse_p2p.model.host_copy import Change, elements
+from pulse_p2p.model.host_copy import Change
+from pulse_p2p.model.stored import elements
 from pulse_p2p.model.tensors import as_torch, describe_tensor
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -56,7 +57,21 @@ def test_a_sparse_change_gives_only_its_blocks_as_quantising_afresh_would(dtype,
 
     numbers, blocks = touched_blocks(tensor, old, change)
 
-    assert numbers.tolist() == sorted(set(where // 32))
     held = quantise(as_torch(old, tensor)).packed().view(-1, 34)
+    assert set(numbers.tolist()) <= set(where // 32)
     held[numbers] = blocks.packed()
     assert np.array_equal(held.view(50, -1).numpy(), reference(as_torch(new, tensor)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tiny_change_is_kept_only_where_it_moves_a_code_or_a_scale(dtype, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.model.eight_bits._FEW_BLOCKS", 1 << 20)
+    tensor = describe_tensor("w", dtype, (values := awkward(dtype)).shape)
+    old = values.view(torch.uint8).numpy().ravel()
+    where, new = np.arange(0, values.numel(), 67), old.copy()
+    (change := Change(where, elements(old, tensor)[where] ^ 1)).apply(new)
+    numbers, blocks = touched_blocks(tensor, old, change)
+    held = quantise(values).packed()
+    held[numbers] = blocks.packed()
+    assert np.array_equal(held.numpy(), reference(as_torch(new, tensor)))
+    assert 0 < len(numbers) < 0.75 * len(where)

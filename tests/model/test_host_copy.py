@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from pulse_p2p.codec.chain import Chain
+from pulse_p2p.common.disk import UnnamedFile
 from pulse_p2p.errors import Damaged
-from pulse_p2p.model.host_copy import HostCopy, elements
+from pulse_p2p.model.host_copy import HostCopy
+from pulse_p2p.model.stored import elements
 from pulse_p2p.owner.publish import publish
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import open_patches
@@ -19,10 +21,10 @@ EMPTY = Tensor("empty", "BF16", (0,))
 class Run:
     """A run, and a host copy that starts at its version 0."""
 
-    def __init__(self, path):
+    def __init__(self, path, folder=None):
         self.home, self.host, self._rng = (
             Home.create(path, []),
-            HostCopy(),
+            HostCopy(folder),
             np.random.default_rng(0),
         )
         self.arrays = {
@@ -89,3 +91,23 @@ def test_blocks_may_be_decoded_in_any_order_and_are_checked_at_the_end(run):
     with pytest.raises(Damaged, match="do not have the id"):
         preparation.finish(target, [*decoded[:-1], decoded[0]._replace(changes=0)])
     run.assert_exact(preparation.finish(target, decoded))
+
+
+def test_a_copy_on_disk_is_exact_seldom_written_and_keeps_few_changes_in_memory(
+    tmp_path, monkeypatch
+):
+    run, written, write = Run(tmp_path / "home", tmp_path / "copy"), [], UnnamedFile.write
+    monkeypatch.setattr(
+        UnnamedFile, "write", lambda f, at, data: written.append(len(data)) or write(f, at, data)
+    )
+    sparse = [np.s_[start % 7 :: 97 + start] for start in range(12)]
+    for where in *sparse, np.s_[::10], np.s_[:], np.s_[::89]:
+        target = run.publish(dict.fromkeys([LARGE, *SMALL], where))
+        changes = run.host.changes_to(run.home, target)
+        held = [c for c in changes.changed.values() if isinstance(c.held, np.ndarray)]
+        assert sum(change.size_bytes for change in held) <= changes.table.layout.size_bytes / 8
+        assert all(np.array_equal(changes.new(t), array) for t, array in run.arrays.items())
+        run.assert_exact(changes)
+        if where == sparse[-1]:
+            assert 0 < sum(written) < 3 * changes.table.layout.size_bytes
+    assert not list((tmp_path / "copy").iterdir())

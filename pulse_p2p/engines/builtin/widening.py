@@ -13,6 +13,8 @@ import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from pulse_p2p.model.coded import Coded
+
 IS_NEEDED = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _HALVES = torch.bfloat16, torch.float16
 _MIN_TOKENS = 4  # for fewer, widening costs more than it saves
@@ -41,7 +43,8 @@ class _Widening(TorchFunctionMode):
     def _linear(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        if weight.dtype not in _HALVES or input.shape[:-1].numel() < _MIN_TOKENS:
+        is_half = weight.dtype in _HALVES and not isinstance(weight, Coded)  # which widens itself
+        if not is_half or input.shape[:-1].numel() < _MIN_TOKENS:
             return linear(input, weight, bias)
         wide = input.float()
         parts = [

@@ -60,8 +60,8 @@ class Rollouts:
     count from the first token would drop long rollouts more often than short ones, and so teach the
     model to be brief. A long rollout's earlier tokens are older, as `Rollout.versions` shows.
 
-    So weigh each token by its logprob. That also corrects for 8-bit volunteers, if the gateway takes
-    them. A loop that does not should pass `weighs_logprobs=False`, which refuses such a gateway.
+    So weigh each token by its logprob. That also corrects for 8-bit volunteers, if the gateway
+    takes them. A loop that does not should pass `weighs_logprobs=False`, which refuses them.
 
     A request that fails for any reason but its own fault is sent again for `timeout_s`.
     """

@@ -109,7 +109,8 @@ def _write(feed: Feed, kind: Kind, changes: Changes) -> _Write:
     if change.indices is None:
         return _Write(feed)
     if kind == Kind.Q8_0:
-        touched = touched_blocks(source, changes.old[source], change)
+        if not (touched := touched_blocks(source, changes.old[source], change)):
+            return _Write(feed)
         numbers, data = touched.numbers.numpy(), touched.blocks.packed().numpy().ravel()
     else:
         values = torch.from_numpy(change.values.view(np.uint8)).view(TORCH_DTYPES[source.dtype])
