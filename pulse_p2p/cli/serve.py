@@ -1,9 +1,10 @@
 """The serve command."""
 
 import logging
+import threading
 from contextlib import closing
 from enum import StrEnum
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,10 +19,11 @@ from pulse_p2p.cli.options import (
     ModelNameOption,
     WorkOption,
     option,
+    parse_option,
 )
 from pulse_p2p.common.releases import require_supported
-from pulse_p2p.common.units import parse_duration
-from pulse_p2p.engines.choices import OnSwitch
+from pulse_p2p.common.units import parse_bytes, parse_duration
+from pulse_p2p.engines.choices import Backend, OnSwitch
 from pulse_p2p.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,27 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+
+
+class PrecisionChoice(StrEnum):
+    AUTO = "auto"
+    FULL = "full"
+    EIGHT_BIT = "8bit"
+
+
+MaxMemoryOption = Annotated[
+    str | None, option("SIZE", "Cap the server's memory, and that on its GPU, or 'none'.")
+]
+
+
+def memory_cap(home: Path, text: str | None) -> int | None:
+    """What `--max-memory` says, or else what the home remembers."""
+    from pulse_p2p.store.home import Home
+    from pulse_p2p.store.state import MAX_MEMORY
+
+    if text is None and Home.has_run(home):
+        return Home(home).index.get(MAX_MEMORY)
+    return parse_option("max-memory", text, parse_bytes)
 
 
 @with_node_options
@@ -46,6 +69,13 @@ def serve(
     host: HostOption = "127.0.0.1",
     api_key: ApiKeyOption = None,
     model_name: ModelNameOption = "pulse-p2p",
+    backend: Annotated[
+        Backend, typer.Option(help="auto takes llama.cpp if it is installed and has the model.")
+    ] = Backend.AUTO,
+    precision: Annotated[
+        PrecisionChoice, typer.Option(help="auto takes 8 bits if the full model does not fit.")
+    ] = PrecisionChoice.AUTO,
+    max_memory: MaxMemoryOption = None,
     device: Annotated[
         str | None, option("NAME", "Such as cpu or cuda:1. Default: the best.")
     ] = None,
@@ -69,40 +99,71 @@ def serve(
     from pulse_p2p.api.app import Api
     from pulse_p2p.api.backend import VolunteerBackend
     from pulse_p2p.cli.running import running
+    from pulse_p2p.engines.builtin.sizing.machine import has_torch
+    from pulse_p2p.engines.builtin.sizing.plan import Wishes
+    from pulse_p2p.engines.builtin.sizing.planner import Planner
     from pulse_p2p.model.follow import Follower
     from pulse_p2p.node import status
     from pulse_p2p.rollouts.volunteer import Volunteer
     from pulse_p2p.store.home import Home
+    from pulse_p2p.store.state import MAX_MEMORY
+    from pulse_p2p.weights.precision import Precision
 
     drain_s, min_interval_s = parse_duration(drain), parse_duration(min_interval)
-    if not (find_spec("torch") and find_spec("transformers")):
+    if not has_torch():
         raise Unavailable("serve needs torch and transformers: pip install 'pulse-p2p[torch]'")
     require_supported("transformers")
     if pin is not None:
         options.every = 1  # or a span could pass over that version
+    wishes = Wishes(
+        backend,
+        None if precision is PrecisionChoice.AUTO else Precision(precision),
+        device,
+        dtype.value,
+        memory_cap(options.home, max_memory),
+        max_batch,
+    )
     api = Api(model_name, key=api_key, max_requests=max_batch + max_queue)
     model: VolunteerBackend | None = None
     role = Volunteer(lambda: model) if work else None
-    with asgi.listening(api.app, host, port) as url, running(options, role=role) as node:
+    may_fetch = threading.Event()
+    if Home.has_run(options.home) and Home(options.home).newest_held():
+        may_fetch.set()
+    with (
+        asgi.listening(api.app, host, port) as url,
+        running(options, role=role, wants_weights=may_fetch.is_set) as node,
+    ):
         node.emit("api", url=f"{url}/v1")
         if not api_key and not asgi.is_loopback(host):
             log.warning("anyone who can reach %s may use this model; set --api-key", url)
-        # The node is already downloading while these load.
+        # The node is fetching the model's outline while these load.
         import transformers
 
         from pulse_p2p.engines.builtin.server import ServedModel
 
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        home = Home(node.home)
-        api.backend = model = ServedModel(
-            home,
-            device=device,
-            dtype=dtype.value,
-            max_batch=max_batch,
-            keeps_requests=on_switch is OnSwitch.CONTINUE,
-            drain_s=drain_s,
-            host_copy=host_copy,
-        )
-        with closing(model), status.reporting(home.path, "serving", model.counts.section):
-            follower = Follower(home, model, node.emit, pin=pin, min_interval_s=min_interval_s)
-            follower.run(node.check, model.decode_ahead)
+        planner = Planner(home := Home(node.home), wishes, host_copy)
+        with status.reporting(home.path, "memory", planner.section):
+            planner.first(node.check, works=work)
+            may_fetch.set()
+            if max_memory is not None:  # only now, so that a cap that was refused is forgotten
+                home.index.set(MAX_MEMORY(wishes.max_bytes))
+            api.backend = model = ServedModel(
+                home,
+                device="cpu",  # until it is planned, since naming no device would open a GPU
+                dtype=dtype.value,
+                planner=planner,
+                max_batch=max_batch,
+                keeps_requests=on_switch is OnSwitch.CONTINUE,
+                drain_s=drain_s,
+            )
+            follower = Follower(
+                home,
+                model,
+                node.emit,
+                pin=pin,
+                min_interval_s=min_interval_s,
+                release=model.release,
+            )
+            with closing(model), status.reporting(home.path, "serving", model.counts.section):
+                follower.run(node.check, model.decode_ahead)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption
+from pulse_p2p.cli.options import DEFAULT_HOME, HomeOption, JsonOption, option
 from pulse_p2p.cli.output import note, print_json, print_table
+from pulse_p2p.cli.serve import MaxMemoryOption, memory_cap
 from pulse_p2p.common.units import show_bytes, show_duration, show_rate
 from pulse_p2p.errors import Unavailable, printable
 
@@ -64,17 +65,30 @@ def peers(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
     note("Names, versions, software and reasons are self-reported: nothing here checks them.")
 
 
-def doctor(home: HomeOption = DEFAULT_HOME, json: JsonOption = False) -> None:
-    """Check this node's health, reachability, link, disk and memory."""
-    from pulse_p2p.observe.doctor import examine
+def doctor(
+    home: HomeOption = DEFAULT_HOME,
+    join: Annotated[
+        str | None, option("INVITE", "Ask about a run before joining it. No weights are fetched.")
+    ] = None,
+    max_memory: MaxMemoryOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Check this node's health, reachability, link, disk and memory, or whether a run would fit."""
+    from pulse_p2p.observe.doctor import examine, examine_memory
     from pulse_p2p.observe.health import Observer
+    from pulse_p2p.observe.joining import foresee
+    from pulse_p2p.store.invites import read_invite
 
-    summary = (observer := Observer(home)).summary()
-    findings = list(examine(observer.home(), summary))
-    if json:
-        print_json([finding._asdict() for finding in findings])
+    max_bytes = memory_cap(home, max_memory)
+    if join is not None:
+        findings = list(foresee(read_invite(join), home, max_bytes))
     else:
-        print_table(findings)
+        summary, held = (observer := Observer(home)).summary(), observer.home()
+        findings = [*examine(held, summary), *examine_memory(held, summary, max_bytes)]
+    if json:
+        print_json([dict(check=c, verdict=v, detail=d, **facts) for c, v, d, facts in findings])
+    else:
+        print_table([finding[:3] for finding in findings])
     if any(finding.verdict == "problem" for finding in findings):
         raise typer.Exit(1)
 
@@ -144,6 +158,7 @@ def _limit_flags(summary: "Summary") -> Iterator[str]:
         ("--max-down", limits.max_down_bytes_per_s, show_rate),
         ("--monthly-data", limits.monthly_bytes, show_bytes),
         ("--max-disk", summary.max_disk_bytes, show_bytes),
+        ("--max-memory", limits.max_memory_bytes, show_bytes),
     ):
         if value is not None:
             yield f"{flag} {show(value).replace(' ', '')}"

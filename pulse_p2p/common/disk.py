@@ -252,11 +252,15 @@ def require_symlinks(folder: Path) -> None:
     probe.unlink()
 
 
+def free_space(path: Path) -> int:
+    """In bytes, on the disk where `path` is or would be."""
+    path = path.resolve()
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+
+
 def require_space(path: Path, size_bytes: int) -> None:
     """Refuse before writing `size_bytes` at `path`, which need not exist yet, if they can't fit."""
-    path = path.resolve()
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
-    if (free_bytes := shutil.disk_usage(existing).free) < size_bytes:
+    if (free_bytes := free_space(path := path.resolve())) < size_bytes:
         raise Unavailable(
             f"{path} needs {show_bytes(size_bytes)}, but its disk has {show_bytes(free_bytes)} free"
         )

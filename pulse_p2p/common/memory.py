@@ -55,11 +55,20 @@ def free_bytes() -> int:
     return min(limit.free_bytes for limit in limits())
 
 
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
 def give_back() -> None:
     """Return freed memory to the system. glibc would keep most of a model's for later use."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    trim()
+
+
+def trim() -> None:
+    """The quick part of `give_back`, which leaves garbage that is in cycles."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -4,6 +4,7 @@ Finding the changes only reads the copy, and verifies their result by its weight
 applied to the copy only after the model or engine has them, so the copy can undo a failed update.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import read_version
 from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.parallel import map_blocks
-from pulse_p2p.weights.precision import CHANGES_SHARE
+from pulse_p2p.weights.precision import CHANGES_SHARE, EARLY_SHARE
 from pulse_p2p.weights.snapshot import Snapshot, hash_blocks
 from pulse_p2p.weights.table import Block, BlockRef, Positions, Table, Tensor, blocks_of
 
@@ -90,12 +91,15 @@ class Changes:
 
 
 class HostCopy:
-    """With a `folder`, the copy is an unnamed file there, and takes little memory."""
+    """With a `folder`, the copy is an unnamed file there, and takes little memory.
 
-    def __init__(self, folder: Path | None = None) -> None:
+    Large changes then go to a file too. With only `overflow`, they go there and the copy does not.
+    """
+
+    def __init__(self, folder: Path | None = None, overflow: Path | None = None) -> None:
         self.manifest: Manifest | None = None
         self.weights = Stored({}, {})
-        self._folder = folder
+        self._folder, self._overflow = folder, folder or overflow
         self._head_start: HeadStart[Decoded] | None = None
 
     @property
@@ -105,8 +109,11 @@ class HostCopy:
     def decode_ahead(self, home: Home) -> bool:
         """Work a little on the next version before it is held. False if there is nothing to do."""
         if self.manifest and not self._head_start:
+            room_bytes = (
+                EARLY_SHARE * self.weights.layout.size_bytes if self._overflow else math.inf
+            )
             self._head_start = HeadStart(
-                home, self.manifest, self.weights, lambda new: self.begin(new).decode
+                home, self.manifest, self.weights, lambda new: self.begin(new).decode, room_bytes
             )
         return bool(self._head_start and self._head_start.advance())
 
@@ -134,7 +141,7 @@ class HostCopy:
         is_patched = new.start is self.weights
         old = self.weights if is_patched or self._is_intact() else Stored({}, {})
         added = Shelf(self._folder).rooms([t for t in new.layout.tensors if t not in old.layout])
-        return Preparation(new, old, added, is_patched, self._folder)
+        return Preparation(new, old, added, is_patched, bool(self._folder), self._overflow)
 
     def _prepare(self, new: Chain, target: Manifest) -> Changes:
         preparation, blocks = self.begin(new), new.layout.blocks
@@ -160,6 +167,10 @@ class Decoded(NamedTuple):
     indices: Positions | None  # in the tensor; None if `values` is the whole block
     values: Elements
 
+    @property
+    def size_bytes(self) -> int:
+        return Change(self.indices, self.values).size_bytes
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -169,7 +180,8 @@ class Preparation:
     old: Stored
     added: Mapping[Tensor, StoredTensor]  # room for the tensors that `old` lacks
     is_patched: bool  # whether `new` starts from `old`, so that its hunks say what changed
-    folder: Path | None  # that of a copy on disk
+    is_on_disk: bool  # whether `old` is
+    overflow: Path | None  # the folder for large changes
 
     def decode(self, block: BlockRef) -> Decoded:
         """Any thread may decode any block, in any order, and more than once."""
@@ -202,17 +214,17 @@ class Preparation:
                         yield block.tensor, _join(parts, block.tensor, self.old)
                     parts = []
 
-        changed |= self._within_memory(joined()) if self.folder else joined()
+        changed |= self._within_memory(joined()) if self.overflow else joined()
         table = Table(layout, bytes(digests))
         if table.weights_id != target.weights_id:
             raise Damaged(f"the rebuilt weights do not have the id {target.weights_id.hex()}")
-        return Changes(target, table, self.new.files, self.old.arrays, changed, bool(self.folder))
+        return Changes(target, table, self.new.files, self.old.arrays, changed, self.is_on_disk)
 
     def _within_memory(
         self, changes: Iterator[tuple[Tensor, Change]]
     ) -> Iterator[tuple[Tensor, Change]]:
         """The same changes. Those past a share of the model become whole tensors on disk."""
-        shelf, free_bytes = Shelf(self.folder), CHANGES_SHARE * self.new.layout.size_bytes
+        shelf, free_bytes = Shelf(self.overflow), CHANGES_SHARE * self.new.layout.size_bytes
         for tensor, change in changes:
             if change.indices is not None:
                 change = change._replace(indices=_narrow(change.indices, tensor))
@@ -223,7 +235,8 @@ class Preparation:
             if change.indices is None:
                 data = change.values.view(np.uint8)
             else:
-                change.apply(data := self.old.arrays[tensor])  # which is a copy, from the file
+                old = self.old.arrays[tensor]  # from a file, that is a copy already
+                change.apply(data := old if self.is_on_disk else old.copy())
             (room := shelf.rooms([tensor])[tensor]).write(0, data)
             yield tensor, Change(None, room)
 

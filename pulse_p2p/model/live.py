@@ -64,12 +64,13 @@ class LiveModel:
         source: nn.Module | Recipe,
         *,
         host_copy: Path | None = None,
+        overflow: Path | None = None,
         strict: bool = True,
         kept: int = 0,
     ) -> None:
         if isinstance(source, Recipe) and source.precision != Precision.FULL:
             host_copy = host_copy or home.path  # in memory it would take twice what the model does
-        self._home, self._host, self._kept = home, HostCopy(host_copy), kept
+        self._home, self._host, self._kept = home, HostCopy(host_copy, overflow), kept
         self._recipe = source if isinstance(source, Recipe) else None
         self._binding: Holder | None = None
         if not isinstance(source, Recipe):

@@ -17,6 +17,7 @@ from pulse_p2p.model.differences import OFFLINE, read_config
 from pulse_p2p.model.hollow import Blank, Hollow
 from pulse_p2p.model.host_copy import Changes
 from pulse_p2p.model.tensors import TORCH_DTYPES, as_torch
+from pulse_p2p.weights.files import Files
 from pulse_p2p.weights.precision import Precision, is_quantised
 
 log = logging.getLogger(__name__)
@@ -59,9 +60,7 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
     import transformers
 
     with explained():
-        config = read_config(changes.files)
-    if getattr(config, "quantization_config", None):
-        raise BadInput("it is quantised; serve it with `node --engine` or `node --out`")
+        config = servable_config(changes.files)
     tensors, is_8bit = changes.table.layout.tensors, recipe.precision == Precision.EIGHT_BIT
     state, is_hollow = dict[str, torch.Tensor](), is_8bit or changes.is_on_disk
     for tensor in tensors:
@@ -90,6 +89,15 @@ def build(changes: Changes, recipe: Recipe) -> Binding:
             binding = Binding(model, strict=False, device=recipe.device)
         binding.adopt(changes.table)
     return binding
+
+
+def servable_config(files: Files) -> Any:
+    """Raises for a model that we could not build, whatever its weights."""
+    config = read_config(files)
+    if getattr(config, "quantization_config", None):
+        raise BadInput("it is quantised; serve it with `node --engine` or `node --out`")
+    _model_class(config)
+    return config
 
 
 def _model_class(config: Any) -> Any:

@@ -56,6 +56,7 @@ class NodeContext:
         self.changed = trio.Event()  # set and replaced when the gateway may have become reachable
         self._addresses = addresses
         self._stored: list[bytes] = []
+        self._stored_notice: bytes | None = None
         self._has_news_for: dict[str, bool] = {}  # has an entry while an exchange is under way
         self._queue, self._queued = trio.open_memory_channel[str](math.inf)
         host.serve(NOTICE_PROTOCOL, self._swap_notices)  # a link may come before `run` is called
@@ -73,6 +74,11 @@ class NodeContext:
                     self.read_home()
                     if (grant := self.directory.known.grant) and grant not in self._stored:
                         await trio.to_thread.run_sync(self.home.index.set, work.HEARD_GRANT(grant))
+                    if (notice := self.directory.known.notice) and notice != self._stored_notice:
+                        await trio.to_thread.run_sync(
+                            self.home.index.set, work.HEARD_NOTICE(notice)
+                        )
+                        self._stored_notice = notice
 
     def read_home(self) -> None:
         if (epoch := self.home.ledger.epoch) and epoch != self.directory.epoch:

@@ -1,11 +1,16 @@
 """Checks a node: its troubles, and whether its machine can be reached and can keep up."""
 
-import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from pulse_p2p.common.units import show_bytes, show_rate
+from pulse_p2p.engines.builtin.sizing import planner
+from pulse_p2p.engines.builtin.sizing.machine import has_torch, why_unservable
+from pulse_p2p.engines.builtin.sizing.plan import Plan, Wishes, decide
+from pulse_p2p.engines.builtin.sizing.sizes import Sizes
+from pulse_p2p.errors import Unavailable
 from pulse_p2p.node.status import Live, Section
 from pulse_p2p.observe import health
 from pulse_p2p.observe.summary import Summary
@@ -13,6 +18,7 @@ from pulse_p2p.protocols.policy.relaying import has_relay
 from pulse_p2p.protocols.records.addresses import Scope, scope_of
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 
 _NODE_BYTES = 300 << 20  # a node's own memory, with some to spare
 _NOT_FOLLOWING = "fork", "paused", "cut_off", "frozen_mirror"
@@ -22,10 +28,11 @@ class Finding(NamedTuple):
     check: str
     verdict: health.Tone
     detail: str
+    facts: Mapping[str, object] = {}  # the same in figures, for JSON
 
 
 def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
-    """`home` is None for a bootstrap node without a run."""
+    """`home` is None for a bootstrap node without a run. This is quick; `examine_memory` is not."""
     for trouble in summary.troubles:
         yield Finding("node", "problem", trouble.detail)
     if not summary.troubles:
@@ -43,8 +50,8 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
             yield _link(summary, live)
             yield from _budget(summary, live)
     if home and (head := home.ledger.head):
-        yield _disk(home, summary, head)
-        yield _memory(head)
+        room_bytes = shutil.disk_usage(home.path).free + summary.disk_bytes
+        yield disk_finding(head, room_bytes, summary.max_disk_bytes)
     for name, section in summary.sections.items():
         yield Finding(name, _tone(summary, name, section), section.text)
 
@@ -129,12 +136,11 @@ def _budget(summary: Summary, live: Live) -> Iterator[Finding]:
         yield Finding("budget", "problem" if forecast > budget else "ok", detail)
 
 
-def _disk(home: Home, summary: Summary, head: Manifest) -> Finding:
+def disk_finding(head: Manifest, room_bytes: int, max_bytes: int | None) -> Finding:
     """A home keeps two bases, each with patches of up to its own size, while it makes a third."""
     usual_bytes, least_bytes = 5 * head.base_bytes, 3 * head.base_bytes
-    room_bytes = shutil.disk_usage(home.path).free + summary.disk_bytes
     have = f"there is room for {show_bytes(room_bytes)}"
-    if room_bytes >= min(usual_bytes, max(summary.max_disk_bytes or usual_bytes, least_bytes)):
+    if room_bytes >= min(usual_bytes, max(max_bytes or usual_bytes, least_bytes)):
         return Finding("disk", "ok", f"The store may grow to {show_bytes(usual_bytes)}; {have}.")
     remedy = f"Set --max-disk {show_bytes(least_bytes).replace(' ', '')}"
     if room_bytes < least_bytes:
@@ -142,11 +148,66 @@ def _disk(home: Home, summary: Summary, head: Manifest) -> Finding:
     return Finding("disk", "problem", f"{remedy}: {have}.")
 
 
-def _memory(head: Manifest) -> Finding:
-    total_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    serving_bytes = 2 * head.model_bytes + _NODE_BYTES
-    detail = (
-        f"Seeding takes under {show_bytes(_NODE_BYTES)}, and serving on the CPU about "
-        f"{show_bytes(serving_bytes)}; this machine has {show_bytes(total_bytes)}."
+def examine_memory(home: Home | None, summary: Summary, max_bytes: int | None) -> Iterator[Finding]:
+    """A server reports its own plan. A node that runs without one has no need of the memory."""
+    if not (home and home.ledger.head) or "memory" in summary.sections:
+        return
+    finding = next(fit_findings(home, Wishes(max_bytes=max_bytes), home.path))
+    if finding.verdict == "problem" and (summary.running or summary.publishes):
+        finding = finding._replace(verdict="note")
+    yield finding._replace(
+        detail=f"{finding.detail} Seeding takes under {show_bytes(_NODE_BYTES)}."
     )
-    return Finding("memory", "ok" if total_bytes >= serving_bytes else "note", detail)
+
+
+def fit_findings(
+    home: Home, wishes: Wishes, path: Path, *, why_no_work: str | None = None
+) -> Iterator[Finding]:
+    """How `serve --work` would run the model in the home `path`, and whether it would get work."""
+    if not (outline := planner.outline_of(home)):
+        yield Finding("memory", "note", "The model's size is not known here yet.")
+        return
+    if reason := why_unservable(outline.files):
+        detail = f"`pulse-p2p serve` cannot run this model, since {reason}."
+        yield Finding("memory", "note", detail, {"fits": None})
+        return
+    sizes, taken = Sizes.of(*outline), planner.taken_precision(home)
+    machine = planner.Planner(home, wishes, near=path).machine(outline)
+    plan, refusal = None, why_no_work
+    try:
+        plan = decide(sizes, machine, wishes)
+        if taken == Precision.FULL:
+            plan = decide(sizes, machine, wishes, may_fall=False)
+    except Unavailable as error:
+        refusal = f"{str(error)[0].upper()}{str(error)[1:]}."
+    if plan:
+        yield _fits(plan)
+    else:
+        yield Finding("memory", "problem", f"It does not fit. {refusal}", {"fits": False})
+        refusal = why_no_work
+    yield _work(taken, refusal)
+
+
+def _fits(plan: Plan) -> Finding:
+    facts = {
+        "fits": True,
+        "precision": plan.precision,
+        "backend": plan.place.backend,
+        "device": plan.place.device,
+        "memory_bytes": plan.host_bytes,
+        "device_bytes": plan.device_bytes,
+        "cache_bytes": plan.cache_bytes,
+    }
+    doubt = "" if has_torch() else " torch is not installed, so only an NVIDIA card would be seen."
+    return Finding("memory", "ok", f"The model {plan.text}.{doubt}", facts)
+
+
+def _work(taken: Precision | None, refusal: str | None) -> Finding:
+    facts = {"lowest_precision": taken}
+    if refusal:
+        return Finding("work", "problem", refusal, facts)
+    if not taken:
+        detail = "No gateway is known yet, so the run has not said what work it takes."
+        return Finding("work", "note", detail, facts)
+    also = "only" if taken == Precision.FULL else "and in 8 bits"
+    return Finding("work", "ok", f"The run takes work at full precision {also}.", facts)

@@ -45,6 +45,7 @@ class Limits(msgspec.Struct):
     monthly_bytes: int | None
     upload: bool
     report: bool
+    max_memory_bytes: int | None = None
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -119,6 +120,7 @@ def _limits(index: Index, live: status.Live | None) -> Limits:
         monthly_bytes=live.monthly_budget_bytes if live else index.get(state.MONTHLY_DATA),
         upload=live.uploads if live else index.get(state.UPLOAD),
         report=index.get(state.REPORT),
+        max_memory_bytes=index.get(state.MAX_MEMORY),
     )
 
 

@@ -60,6 +60,7 @@ IN_DEMAND = Key[int | None]("in_demand", int | None, None)  # a base that a peer
 MAX_UP = Key[float | None]("max_up", float | None, None)  # bytes a second
 MAX_DOWN = Key[float | None]("max_down", float | None, None)
 MONTHLY_DATA = Key[int | None]("monthly_data", int | None, None)  # bytes, up and down together
+MAX_MEMORY = Key[int | None]("max_memory", int | None, None)  # the built-in server's
 UPLOAD = Key("upload", bool, True)
 YIELDS = Key("yields", bool, True)
 REPORT = Key("report", bool, True)

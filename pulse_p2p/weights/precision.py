@@ -19,6 +19,7 @@ Q8_BLOCK_BYTES = 2 + Q8_BLOCK_VALUES
 # The published bits are then in a file, and each of these bounds what a step keeps in memory.
 WAITING_SHARE = 1 / 8  # of a tensor's bytes: changes that are not yet in the file
 CHANGES_SHARE = 1 / 8  # of the model's bytes: the step's own changes
+EARLY_SHARE = 1 / 16  # of the model's bytes: those that were decoded while the patch was arriving
 BLOCKS_SHARE = 1 / 8  # of a tensor's blocks: those that the step has derived again
 
 _FLOATS = {"BF16", "F16", "F32"}

@@ -116,3 +116,12 @@ def test_a_head_start_is_not_used_across_two_versions(server):
     assert server.decode_ahead() == ["embed"]
     server.run.publish()
     assert server.switch() == ["embed", "mlp", "norm"]
+
+
+def test_where_memory_is_short_it_leaves_the_rest_for_the_switch(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.model.host_copy.EARLY_SHARE", 0)
+    server.host = HostCopy(overflow=tmp_path)
+    server.switch()
+    server.run.publish()
+    assert server.decode_ahead() == []
+    assert server.switch() == ["embed", "mlp", "norm"]

@@ -21,10 +21,10 @@ EMPTY = Tensor("empty", "BF16", (0,))
 class Run:
     """A run, and a host copy that starts at its version 0."""
 
-    def __init__(self, path, folder=None):
+    def __init__(self, path, folder=None, overflow=None):
         self.home, self.host, self._rng = (
             Home.create(path, []),
-            HostCopy(folder),
+            HostCopy(folder, overflow),
             np.random.default_rng(0),
         )
         self.arrays = {
@@ -111,3 +111,11 @@ def test_a_copy_on_disk_is_exact_seldom_written_and_keeps_few_changes_in_memory(
         if where == sparse[-1]:
             assert 0 < sum(written) < 3 * changes.table.layout.size_bytes
     assert not list((tmp_path / "copy").iterdir())
+
+
+def test_large_changes_overflow_to_disk_and_leave_a_copy_in_memory_as_it_was(tmp_path):
+    run = Run(tmp_path / "home", overflow=tmp_path / "overflow")
+    for where, overflows in (np.s_[::97], False), (np.s_[::10], True), (np.s_[:], True):
+        changes = run.host.changes_to(run.home, run.publish({LARGE: where}))
+        assert isinstance(changes.changed[LARGE].held, np.ndarray) != overflows
+        run.assert_exact(changes)

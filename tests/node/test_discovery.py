@@ -141,4 +141,4 @@ async def test_the_doctor_reports_a_dial_back(tmp_path, start):
     await until(lambda: node.summary().node.reachable and node.summary().lag == 0)
     findings = {f.check: f for f in examine(Home(node.path), node.summary())}
     assert f"127.0.0.1, TCP port {node.node.port}" in findings["reach"].detail
-    assert [findings[check].verdict for check in ("link", "disk", "memory")] == ["ok"] * 3
+    assert [findings[check].verdict for check in ("link", "disk")] == ["ok"] * 2

@@ -20,5 +20,6 @@ plain       the choices of one prompt in a pass, for the models that cannot be p
 experts     notes which experts of a mixture a pass uses
 widening    speeds up half precision on a CPU without instructions for it
 
-`counts` holds the figures for `status` and the metrics.
+The sizing folder decides whether a model fits the machine, and how. `counts` holds the figures for
+`status` and the metrics.
 """

@@ -52,7 +52,7 @@ def open_runner(model: Any, max_rows: int, context: int, cap: int | None = None)
         log.debug("the trial of a batch failed", exc_info=True)
         if model.is_backend_compatible():
             model.set_attn_implementation(usual)
-        return Plain(model, recorder)
+        return Plain(model, recorder, cap)
 
 
 def _try(runner: Runner) -> torch.Tensor:

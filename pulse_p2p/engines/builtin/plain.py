@@ -17,9 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from pulse_p2p.engines.builtin.experts import Recorder
-from pulse_p2p.engines.builtin.runner import Read
+from pulse_p2p.engines.builtin.runner import SPARE_ROWS, Read
+from pulse_p2p.engines.builtin.sizing.sizes import Sizes
 from pulse_p2p.engines.builtin.widening import widened
 from pulse_p2p.model.loading import cache_name
+from pulse_p2p.weights.files import CONFIG
 
 
 @dataclass(eq=False)
@@ -32,11 +34,21 @@ class _Group:
 
 
 class Plain:
-    room = free = most_rows = sys.maxsize  # each cache grows as it needs to
+    """Each cache grows as it needs to, until all of them together take `cap` bytes."""
+
     can_cut = mixes_prompts = False
     slice_tokens: int | None = None  # not every kind of cache can take several tokens at once
 
-    def __init__(self, model: Any, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self, model: Any, recorder: Recorder | None = None, cap: int | None = None
+    ) -> None:
+        self.room = self.most_rows = sys.maxsize
+        if cap is not None:
+            sizes = Sizes.of([], {CONFIG: model.config.to_json_string(use_diff=False).encode()})
+            if sizes.state_bytes:
+                cap //= 2
+                self.most_rows = max(cap // sizes.state_bytes, 1 + SPARE_ROWS)
+            self.room = max(cap // max(sizes.cached_values * model.dtype.itemsize, 1), 1)
         self._model, self._takes = model, inspect.signature(model.forward).parameters
         self._cache_name = cache_name(self._takes)
         self._places: dict[Hashable, tuple[_Group, int]] = {}
@@ -46,6 +58,11 @@ class Plain:
         self.experts: Callable[[Hashable, int], NDArray[Any]] | None = None
         if self._recorder:
             self.experts = lambda row, count: last_read[row][-count:]
+
+    @property
+    def free(self) -> int:
+        """A fork counts in full, since its first pass copies the cache."""
+        return self.room - sum(group.length for group, _ in self._places.values())
 
     def held(self, row: Hashable) -> int:
         return self._places[row][0].length if row in self._places else 0

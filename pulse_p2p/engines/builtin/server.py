@@ -10,14 +10,18 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
+import torch
 import trio
 
 from pulse_p2p.api.backend import Capacity, Event, Json, version_fields
 from pulse_p2p.api.requests import BadField, Generation, Question
 from pulse_p2p.api.tokenizer import Texts
+from pulse_p2p.common import memory
 from pulse_p2p.engines.builtin.backends import choose
 from pulse_p2p.engines.builtin.batch import Batch
 from pulse_p2p.engines.builtin.scheduler import Scheduler
+from pulse_p2p.engines.builtin.sizing.plan import OnDisk, Plan
+from pulse_p2p.engines.builtin.sizing.planner import Planner
 from pulse_p2p.engines.builtin.task import Loaded, Outcome, Task, check_version
 from pulse_p2p.engines.choices import Backend
 from pulse_p2p.errors import Unavailable
@@ -26,13 +30,15 @@ from pulse_p2p.model.live import LiveModel, Move
 from pulse_p2p.model.loading import explained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
+from pulse_p2p.store.pause import current_pause
 from pulse_p2p.weights.precision import Precision
 
 
 class ServedModel:
     """A gateway's requests go on across a switch of weights. With `keeps_requests`, all do.
 
-    The exception is a request for one exact version, which the switch waits for.
+    The exception is a request for one exact version, which the switch waits for. A `planner`
+    chooses the back end, precision, device, cache and host copy afresh for each load.
     """
 
     def __init__(
@@ -48,11 +54,11 @@ class ServedModel:
         keeps_requests: bool = False,
         drain_s: float = 30.0,
         host_copy: Path | None = None,
+        planner: Planner | None = None,
     ) -> None:
-        self._home, self._keeps_requests = home, keeps_requests
-        self._precision, self._cache_bytes = precision, cache_bytes
-        recipe, self._open_runner = choose(backend, precision, device, dtype)
-        self._live = LiveModel(home, recipe, host_copy=host_copy)
+        self._home, self._keeps_requests, self._planner = home, keeps_requests, planner
+        self._dtype = dtype
+        self._set_up(backend, precision, device, cache_bytes, host_copy)
         self._scheduler = Scheduler(max_batch, drain_s)
         self.counts = self._scheduler.counts
 
@@ -102,6 +108,24 @@ class ServedModel:
         return self._live.decode_ahead()
 
     def switch(self, manifest: Manifest) -> None:
+        if self._planner and not self._live.manifest:
+            self._free()  # what a failed load has left
+            self._follow_plan(self._planner.again(manifest), self._planner.folder)
+        self._move_to(manifest)
+        memory.trim()
+
+    def release(self, reason: str) -> None:
+        """Withdraw, and free the model, its cache and its host copy until the next switch."""
+        self.withdraw(reason)
+        self._free()
+
+    def withdraw(self, reason: str) -> None:
+        self._scheduler.unload(reason)
+
+    def close(self) -> None:
+        self.withdraw("the server is stopping")
+
+    def _move_to(self, manifest: Manifest) -> None:
         move, old = self._live.prepare(manifest), self._scheduler.loaded
         with explained():
             is_same_text = bool(old and not changed_file(self._live.files, move.files))
@@ -116,22 +140,45 @@ class ServedModel:
                     return has_same_tokens and task.reads_alike(texts)
                 return self._keeps_requests and move.is_in_place and is_same_text
 
-            gives_up = partial(self._is_disowned, manifest, *([old.manifest] if old else []))
+            gives_up = partial(self._must_give_up, manifest, *([old.manifest] if old else []))
             standing = {v for v in self._home.ledger.line if v <= manifest.version}
             change = partial(self._commit, move, texts, standing)
             self._scheduler.switch(change, spares=spares, gives_up=gives_up)
         self._live.settle()
 
-    def withdraw(self, reason: str) -> None:
-        self._scheduler.unload(reason)
+    def _set_up(
+        self,
+        backend: Backend,
+        precision: Precision,
+        device: str | None,
+        cache_bytes: int | None,
+        host_copy: Path | None,
+        overflow: Path | None = None,
+    ) -> None:
+        self._precision, self._cache_bytes = precision, cache_bytes
+        recipe, self._open_runner = choose(backend, precision, device, self._dtype)
+        self._new_live = partial(
+            LiveModel, self._home, recipe, host_copy=host_copy, overflow=overflow
+        )
+        self._live = self._new_live()
 
-    def close(self) -> None:
-        self.withdraw("the server is stopping")
+    def _follow_plan(self, plan: Plan, folder: Path) -> None:
+        host_copy = folder if plan.on_disk == OnDisk.HOST_COPY else None
+        overflow = None if plan.on_disk == OnDisk.NOTHING else folder
+        backend, device = plan.place.backend, plan.place.device
+        self._set_up(backend, plan.precision, device, plan.cache_cap_bytes, host_copy, overflow)
 
-    def _is_disowned(self, *manifests: Manifest) -> bool:
-        """A drain can be long, and must not delay a withdrawal."""
+    def _free(self) -> None:
+        self._live = self._new_live()
+        memory.give_back()
+        if torch.accelerator.is_available():
+            torch.get_device_module().empty_cache()
+
+    def _must_give_up(self, *manifests: Manifest) -> bool:
+        """A drain can be long, and must not delay a withdrawal or a pause."""
         self._home.refresh()
-        return any(map(self._home.ledger.disowns, manifests))
+        is_paused = current_pause(self._home.index) is not None
+        return is_paused or any(map(self._home.ledger.disowns, manifests))
 
     def _require(self) -> Loaded:
         if not (loaded := self._scheduler.loaded):

@@ -36,6 +36,7 @@ _WAITING = {
     "gateway": "No volunteer can take work",
     "work": "Not taking work now",
     "serving": "No version is served yet",
+    "memory": "No model is loaded yet",
 }
 
 

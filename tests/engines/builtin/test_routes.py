@@ -281,7 +281,7 @@ def test_a_taken_port_is_refused_by_name(tmp_path):
 def test_the_serve_command_answers_and_stops_cleanly(server, start_process, tmp_path):
     (tmp_path / "home").symlink_to(server.training.home)
     flags = "--port", 0, "--api-key", "sesame", "--max-batch", 4, "--on-switch", "continue"
-    node = start_process("home", *flags, "--pin", 0, command="serve")
+    node = start_process("home", *flags, "--pin", 0, "--backend", "torch", command="serve")
     node.wait_for("serving", version=0)
     with openai.OpenAI(base_url=node.wait_for("api")["url"], api_key="sesame") as client:
         options = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "extra_body": IDS}

@@ -1,0 +1,110 @@
+"""Measures this machine for a plan: its memory, and the devices that each back end can use.
+
+Asking a back end about an accelerator costs some of that accelerator's memory for good. So torch is
+asked only if llama.cpp has no card of its own to offer.
+"""
+
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+
+from pulse_p2p.common import memory
+from pulse_p2p.engines.builtin.sizing.plan import Machine, Place, Wishes
+from pulse_p2p.engines.choices import Backend
+from pulse_p2p.errors import BadInput, Unavailable, describe
+from pulse_p2p.weights.files import CONFIG, Files
+from pulse_p2p.weights.precision import Precision
+from pulse_p2p.weights.table import Tensor
+
+_LIBRARIES_BYTES = 400_000_000  # torch and transformers, where they are not loaded
+_CONTEXT_BYTES = 500_000_000  # what CUDA takes of a card as it starts
+_NVIDIA_SMI = "nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"
+
+
+def has_torch() -> bool:
+    return bool(find_spec("torch") and find_spec("transformers"))
+
+
+def survey(tensors: Sequence[Tensor], files: Files, wishes: Wishes, disk_bytes: int) -> Machine:
+    """The libraries are loaded first, so that their memory counts as this process's own."""
+    if not has_torch():
+        limits = [
+            memory.Limit(source, free_bytes - _LIBRARIES_BYTES, used_bytes + _LIBRARIES_BYTES)
+            for source, free_bytes, used_bytes in memory.limits(wishes.max_bytes)
+        ]
+        return Machine(limits, [*_nvidia_card(), Place(Backend.TORCH)], disk_bytes)
+    import_module("transformers.modeling_utils")
+    places, lacks = list[Place](), dict[Precision, str]()
+    if wishes.backend != Backend.TORCH:
+        try:
+            places, lacks = _for_llama(tensors, files, wishes)
+        except (BadInput, Unavailable) as error:
+            lacks = dict.fromkeys(Precision, describe(error))
+    is_settled = any(not p.shares_memory or (wishes.device and not p.is_cpu) for p in places)
+    if wishes.backend != Backend.LLAMA_CPP and (lacks or not is_settled):
+        places += _for_torch(wishes.device)
+    return Machine(memory.limits(wishes.max_bytes), places, disk_bytes, lacks)
+
+
+def why_unservable(files: Files) -> str | None:
+    """What no amount of memory would mend."""
+    if CONFIG not in files:
+        return f"it has no {CONFIG}"
+    if has_torch():
+        from pulse_p2p.model.loading import explained, servable_config
+
+        try:
+            with explained():
+                servable_config(files)
+        except BadInput as error:
+            return describe(error)
+    return None
+
+
+def _for_llama(
+    tensors: Sequence[Tensor], files: Files, wishes: Wishes
+) -> tuple[list[Place], dict[Precision, str]]:
+    if not (find_spec("llama_cpp") and find_spec("gguf")):
+        raise Unavailable("llama.cpp is not installed")
+    if wishes.dtype != "auto":
+        raise BadInput("llama.cpp takes no --dtype")
+    from pulse_p2p.engines.builtin.llama.layout import unsupported
+
+    reasons = {precision: unsupported(files, tensors, precision) for precision in Precision}
+    if len(lacks := {key: reason for key, reason in reasons.items() if reason}) == len(reasons):
+        return [], lacks
+    try:
+        from pulse_p2p.engines.builtin.llama import library
+    except (OSError, RuntimeError, AttributeError) as error:  # another release, or no GPU driver
+        raise Unavailable(f"llama.cpp does not load: {describe(error)[:200]}") from None
+    copies_head = not library.shares_tied_head()
+    cpu = Place(Backend.LLAMA_CPP, copies_head=copies_head)
+    if not (device := library.usable_device(wishes.device)):
+        return [cpu], lacks
+    facts = device.name, device.memory_bytes[0], device.shares_memory, copies_head
+    return [Place(Backend.LLAMA_CPP, *facts), *([] if wishes.device else [cpu])], lacks
+
+
+def _for_torch(name: str | None) -> list[Place]:
+    import torch
+
+    from pulse_p2p.model.loading import usable_device
+
+    if (device := usable_device(name)).type == "cpu":
+        return [Place(Backend.TORCH)]
+    if is_mac := device.type == "mps":
+        free_bytes = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    else:
+        free_bytes = torch.accelerator.get_memory_info(device)[0]
+    accelerator = Place(Backend.TORCH, str(device), free_bytes, shares_memory=is_mac)
+    return [accelerator, *([] if name else [Place(Backend.TORCH)])]
+
+
+def _nvidia_card() -> Iterator[Place]:
+    """The card that torch would use, once it is installed."""
+    with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
+        said = subprocess.run(_NVIDIA_SMI, capture_output=True, check=True, timeout=10).stdout
+        free_bytes = (int(said.split()[0]) << 20) - _CONTEXT_BYTES
+        yield Place(Backend.TORCH, "cuda:0", max(free_bytes, 0), shares_memory=False)
