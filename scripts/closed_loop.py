@@ -101,6 +101,7 @@ def work(
 def serve_command(invite: str, home: Path, listen: str = LOOPBACK) -> list[str]:
     """A volunteer takes one request at a time, as a shared batch would change the rounding."""
     serve = [sys.executable, "-m", "pulse_p2p", "serve", "--work", "--max-batch", "1"]
+    serve += "--backend", "torch"  # which rounds as the trainer's own model does
     return [*serve, "--join", invite, "--home", str(home), "--listen", listen, "--port", "0"]
 
 

@@ -98,6 +98,7 @@ def serve_all(folders: list[Path], root: Path) -> tuple[list[Answer], list[Excep
     cli("publish", folders[0], "--home", home)
     with closing(NodeProcess(home)) as seed:
         flags = "--join", seed.invite, "--port", 0, "--device", "cpu", "--max-batch", 1
+        flags += "--backend", "torch"  # whose replies are transformers' own, bit for bit
         with (
             closing(NodeProcess(root / "volunteer", *flags, command="serve")) as server,
             ThreadPoolExecutor(2) as clients,

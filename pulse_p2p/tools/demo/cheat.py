@@ -4,6 +4,7 @@ It rounds its model to 4 bits a weight, as if to fit a smaller GPU, and claims t
 """
 
 import runpy
+import sys
 from typing import Any
 
 import torch
@@ -33,4 +34,5 @@ def _build_in_4_bits(*arguments: Any) -> Binding:
 
 if __name__ == "__main__":
     loading.build = _build_in_4_bits  # type: ignore[assignment]
+    sys.argv += "--backend", "torch"  # which is the one that calls it
     runpy.run_module("pulse_p2p", run_name="__main__")

@@ -163,6 +163,16 @@ def test_a_model_whose_requests_take_turns_offers_slots_for_one_job(start):
     assert backend.capacity().slots == 4
 
 
+def test_a_model_whose_requests_take_turns_keeps_within_its_cap(start):
+    model = tiny("lfm2", dtype=torch.float32, layer_types=["conv", "full_attention"])
+    server, free = start(model=model, cache_bytes=100 * 128), []  # a token takes 128 bytes
+    server.advance()
+    runner = server.scheduler.batch.runner
+    with server.model.register_forward_hook(lambda *_: free.append(runner.free)):
+        assert_true_to_the_model(server, [request(prompt=[1] * 30, n=4, max_tokens=30, seed=1)])
+    assert runner.room == 100 and 0 <= min(free) < 10
+
+
 def test_choices_start_as_there_is_room_for_them_and_share_the_prompt(start):
     server, read = start(model=tiny(dtype=torch.float32), max_batch=3), []
     server.advance()
