@@ -7,19 +7,14 @@ vLLM's Python imports this too, so it must need only what vLLM itself has instal
 
 import math
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
 from pulse_p2p.api import seeded
 from pulse_p2p.api.backend import LEAST_LOGPROB, LogitsNotFinite, Token
@@ -30,6 +25,7 @@ if TYPE_CHECKING:
     from pulse_p2p.api.tokenizer import Texts
 
 _NO_IDS: Any = None  # transformers' warpers take the ids so far, and ignore them
+_NUCLEUS_FLOORS = 1e-3, 2e-5
 _SCORED_AT_ONCE = 64  # rows of FP32 logprobs, which are as long as the vocabulary
 
 
@@ -74,29 +70,31 @@ def truncate(scores: Any, request: Generation) -> torch.Tensor:
     """Turns what `shift` gave into the scores to sample from. It may change its argument."""
     if request.is_greedy:
         return scores  # type: ignore[no-any-return]
-    scores /= request.temperature
+    if request.temperature != 1:
+        scores /= request.temperature
     if request.min_p:
         scores = MinPLogitsWarper(request.min_p)(_NO_IDS, scores)
     if request.top_k > 0:
         scores = TopKLogitsWarper(request.top_k)(_NO_IDS, scores)
     if request.top_p < 1:
-        for row in scores:
-            kept = row[nucleus := _nucleus(row, request.top_p)]
+        for row, chances in zip(scores, scores.softmax(1), strict=True):
+            kept = row[nucleus := _nucleus(row, chances, request.top_p)]
             row.fill_(-math.inf)[nucleus] = kept
     return scores  # type: ignore[no-any-return]
 
 
-def _nucleus(scores: Any, top_p: float) -> Any:
+def _nucleus(scores: Any, chances: Any, top_p: float) -> Any:
     """The ids that top-p keeps. Among ties those are the lowest, so that all devices agree.
 
-    Tokens so unlikely that a whole vocabulary of them would be cut need not be sorted.
+    Sorting is slow, so only the tokens above a floor are sorted, once those add up to `top_p`. The
+    last floor leaves out only tokens so unlikely that a whole vocabulary of them would be cut.
     """
-    chances = scores.softmax(0)
-    likely = (chances > (1 - top_p) / (2 * len(scores))).nonzero()[:, 0]
-    ranked, order = scores[likely].sort(descending=True, stable=True)
-    share = min(1.0, top_p / chances[likely].sum().item())
-    count = TopPLogitsWarper(share)(_NO_IDS, ranked[None]).isfinite().sum()
-    return likely[order[:count]]
+    for floor in (*_NUCLEUS_FLOORS, (1 - top_p) / (2 * len(scores))):
+        likely = (chances > floor).nonzero()[:, 0]
+        if chances[likely].sum() >= top_p:
+            break
+    ranked = likely[scores[likely].argsort(descending=True, stable=True)]
+    return ranked[: 1 + (chances[ranked].cumsum(0) < top_p).sum()]
 
 
 def check_finite(logits: torch.Tensor) -> None:
@@ -126,36 +124,63 @@ def logprobs_of(logits: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1).clamp_(min=LEAST_LOGPROB)
 
 
+class Turn(NamedTuple):
+    """Some choices of one prompt that are each due a token."""
+
+    sampler: "Sampler"
+    prompt: list[int]
+    made: dict[int, list[int]]  # their tokens so far, by their numbers
+
+
+def pick(logits: torch.Tensor, turns: Sequence[Turn]) -> list[Token]:
+    """The next token of each choice, from its row of `logits`. The turns must be of one `kind`."""
+    sampler, prompt, made = turns[0]
+    request = sampler.request
+    check_finite(logits)
+    allowed = sampler.grammar.allowed(made) if sampler.grammar else None
+    draws = [
+        seeded.Draw(turn.sampler.seed, number, len(turn.prompt) + len(ids))
+        for turn in turns
+        for number, ids in turn.made.items()
+    ]
+    so_far = [ids for turn in turns for ids in turn.made.values()]
+    picked, scores = draw(logits, request, prompt, so_far, draws, sampler.texts.ends, allowed)
+    return sampler.describe(picked, logits, scores)
+
+
 class Sampler:
-    """Draws one request's tokens. A seed gives the same draws on every device and in any batch."""
+    """Draws one request's tokens. A seed gives the same draws on every device and in any batch.
+
+    Samplers of one `kind` treat all rows alike, so they can draw together, which is much faster.
+    The kind is None where the prompt, or a state of the request's own, bears on a draw.
+    """
 
     def __init__(self, request: Generation, texts: "Texts") -> None:
-        self._request, self._texts = request, texts
-        self._seed = secrets.randbits(63) if request.seed is None else request.seed
-        self._grammar, self._mask_ids = texts.grammar(request), 0
+        self.request, self.texts = request, texts
+        self.seed = secrets.randbits(63) if request.seed is None else request.seed
+        self.grammar, self._mask_ids = texts.grammar(request), 0
+        self.kind: Hashable = None
+        if not (self.grammar or request.shifts_logits or request.return_sampling_mask):
+            truncation = request.temperature, request.top_p, request.top_k, request.min_p
+            self.kind = id(texts), truncation, request.top_count, request.wants_processed_logprobs
 
-    def pick(
-        self, logits: torch.Tensor, prompt: list[int], made: dict[int, list[int]]
+    def describe(
+        self, ids: torch.Tensor, logits: torch.Tensor, scores: torch.Tensor
     ) -> list[Token]:
-        """The next token of each choice in `made`, which has their tokens so far by number."""
-        request = self._request
-        check_finite(logits)
-        allowed = self._grammar.allowed(made) if self._grammar else None
-        draws = [seeded.Draw(self._seed, n, len(prompt) + len(ids)) for n, ids in made.items()]
-        so_far, ends = list(made.values()), self._texts.ends
-        picked, scores = draw(logits, request, prompt, so_far, draws, ends, allowed)
+        """Tokens that were drawn from `scores`, with all that the request asks to know of them."""
+        request = self.request
         if request.top_count is None:
-            tokens = [Token(each) for each in picked.tolist()]
+            tokens = [Token(each) for each in ids.tolist()]
         else:
             shown = scores if request.wants_processed_logprobs else logits
-            tokens = self._tokens(shown, picked, request.top_count)
+            tokens = self._tokens(shown, ids, request.top_count)
         if request.return_sampling_mask:
             self._add_masks(tokens, scores)
         return tokens
 
     def _add_masks(self, tokens: list[Token], scores: torch.Tensor) -> None:
         for token, is_kept in zip(tokens, scores.isfinite().cpu().numpy(), strict=True):
-            ids = np.array([token.id]) if self._request.is_greedy else np.flatnonzero(is_kept)
+            ids = np.array([token.id]) if self.request.is_greedy else np.flatnonzero(is_kept)
             token.mask, self._mask_ids = pack_mask(ids), self._mask_ids + len(ids)
         if self._mask_ids > MAX_MASK_IDS:
             raise BadField("top_k", f"the sampling masks have over {MAX_MASK_IDS:,} ids; set top_k")
@@ -165,11 +190,11 @@ class Sampler:
 
         `logits` has those after each token but the last, in slices of any size.
         """
-        request = self._request
+        request = self.request
         if request.prompt_top_count is None:
             return [Token(each) for each in prompt]
         top_count = max(request.prompt_top_count, (request.echoes and request.top_count) or 0)
-        tokens = [self._texts.token(prompt[0], None)]
+        tokens = [self.texts.token(prompt[0], None)]
         for rows in (
             rows.float() for each in logits for rows in torch.split(each, _SCORED_AT_ONCE)
         ):
@@ -185,7 +210,7 @@ class Sampler:
         logprobs = logprobs_of(logits)
         own = logprobs.gather(1, ids[:, None])[:, 0]
         top = logprobs.topk(min(top_count, logprobs.shape[1]))
-        tokens = list(map(self._texts.token, ids.tolist(), own.tolist()))
+        tokens = list(map(self.texts.token, ids.tolist(), own.tolist()))
         for token, *best in zip(tokens, top.indices.tolist(), top.values.tolist(), strict=True):
-            token.top = list(map(self._texts.token, *best))
+            token.top = list(map(self.texts.token, *best))
         return tokens

@@ -26,10 +26,11 @@ class Draw(NamedTuple):
 
 def pick(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     """One token id for each row of FP32 `scores`, which are logits after every processor."""
-    groups = _grouped(scores)
-    noise = _gumbel(draws, GROUP_SIZE + groups.shape[1]).to(scores.device)
-    group = (groups.logsumexp(2) + noise[:, GROUP_SIZE:]).argmax(1)
-    members = groups[torch.arange(len(draws), device=scores.device), group]
+    # A chance that FP32 rounds to 0 is too small for any noise to make it win.
+    totals = _grouped(scores.softmax(1), 0).sum(2).log_()
+    noise = _gumbel(draws, GROUP_SIZE + totals.shape[1]).to(scores.device)
+    group = (totals + noise[:, GROUP_SIZE:]).argmax(1)
+    members = _grouped(scores, -math.inf)[torch.arange(len(draws), device=scores.device), group]
     return group * GROUP_SIZE + (members + noise[:, :GROUP_SIZE]).argmax(1)
 
 
@@ -56,9 +57,10 @@ def margins(
     return torch.maximum(between, within).clamp(min=0)
 
 
-def _grouped(scores: torch.Tensor) -> torch.Tensor:
-    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % GROUP_SIZE), value=-math.inf)
-    return torch.unflatten(padded, 1, (-1, GROUP_SIZE))
+def _grouped(values: torch.Tensor, filler: float) -> torch.Tensor:
+    if lacking := -values.shape[1] % GROUP_SIZE:
+        values = torch.nn.functional.pad(values, (0, lacking), value=filler)
+    return torch.unflatten(values, 1, (-1, GROUP_SIZE))
 
 
 def _gumbel(draws: Sequence[Draw], count: int) -> torch.Tensor:

@@ -11,15 +11,16 @@ were due.
 
 import statistics
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from pulse_p2p.api.backend import NO_MODEL
+from pulse_p2p.api.backend import NO_MODEL, Token
+from pulse_p2p.api.sampling import Turn, pick
 from pulse_p2p.common.units import show_duration
 from pulse_p2p.engines.builtin.batch import Batch
 from pulse_p2p.engines.builtin.counts import Counts
@@ -120,12 +121,12 @@ class Scheduler:
         with _failing(readers):
             for task in readers:
                 task.announce(loaded)
-            logits = batch.run(reads)
+            tokens = _draw(readers, batch.run(reads))
             self.counts.read_tokens += sum(len(read.tokens) for read in reads.values())
             for task in readers:
                 with _failing([task]):
                     rows = list(task.rows)
-                    self.counts.tokens += task.advance(logits, batch.runner)
+                    self.counts.tokens += task.advance(tokens, batch.runner)
                     self._sizes += (_size(task, row) for row in rows if row.is_done)
 
     def _admit(self, loaded: Loaded, batch: Batch) -> None:
@@ -209,6 +210,28 @@ class Scheduler:
         self.absence = NO_MODEL
         self._count()
         switch.done.set_result(None)
+
+
+def _draw(tasks: Iterable[Task], logits: dict[Row, torch.Tensor]) -> dict[Row, Token]:
+    """Requests that sample alike draw together. If that fails, each learns its own fate alone."""
+    kinds: dict[Hashable, list[tuple[Task, Turn, list[Row]]]] = defaultdict(list)
+    for task in tasks:
+        for turn, rows in task.turns(logits):
+            kinds[turn.sampler.kind or rows[0]].append((task, turn, rows))
+    tokens: dict[Row, Token] = {}
+    groups = list(kinds.values())
+    while groups:
+        group = groups.pop()
+        rows = [row for _, _, own in group for row in own]
+        try:
+            picked = pick(torch.stack([logits[row] for row in rows]), [each[1] for each in group])
+            tokens.update(zip(rows, picked, strict=True))
+        except Exception as error:
+            if len(group) == 1:
+                group[0][0].end(error)
+            else:
+                groups += ([each] for each in group)
+    return tokens
 
 
 def _pins(task: Task, loaded: Loaded) -> bool:

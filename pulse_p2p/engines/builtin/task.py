@@ -2,15 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
-from pulse_p2p.api.backend import Event, Piece, Start
+from pulse_p2p.api.backend import Event, Piece, Start, Token
 from pulse_p2p.api.replay import Experts
 from pulse_p2p.api.requests import Generation, Question
-from pulse_p2p.api.sampling import Sampler
+from pulse_p2p.api.sampling import Sampler, Turn
 from pulse_p2p.api.text import Choice
 from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.engines.builtin.rows import Reuse, Row
@@ -130,25 +130,28 @@ class Task:
         row.is_done = True
         self._give([Piece(choice.number, "", [], "length") for choice in self.rows[row]])
 
-    def advance(self, logits: dict[Row, torch.Tensor], runner: Runner) -> int:
-        """Add a token to each of this task's rows that has logits. Returns how many were made."""
+    def turns(self, ready: Container[Row]) -> Iterator[tuple[Turn, list[Row]]]:
+        """For each prompt, those of its rows that are ready for a token."""
         by_prompt: dict[int, list[Row]] = defaultdict(list)
-        for row in filter(logits.__contains__, self.rows):
+        for row in filter(ready.__contains__, self.rows):
             by_prompt[id(row.prompt)].append(row)
-        pieces: list[Piece] = []
         for rows in by_prompt.values():
             made = {self.rows[row][0].number: row.made for row in rows}
-            stacked = torch.stack([logits[row] for row in rows])
-            tokens = self._sampler.pick(stacked, rows[0].prompt, made)
-            for row, token in zip(rows, tokens, strict=True):
-                if self.request.return_routed_experts:
-                    token.experts = self._experts(row, runner)
-                row.made.append(token.id)
-                read_by = row.tell()
-                for choice in self.rows[row]:
-                    pieces.append(piece := choice.add(token, is_last=len(row.made) == row.limit))
-                    piece.read_by, row.is_done = read_by, piece.finish is not None
-                row.has_finished = row.is_done
+            yield Turn(self._sampler, rows[0].prompt, made), rows
+
+    def advance(self, tokens: Mapping[Row, Token], runner: Runner) -> int:
+        """Add to this task's rows the tokens that were drawn for them. Returns how many."""
+        pieces: list[Piece] = []
+        for row in filter(tokens.__contains__, self.rows):
+            token = tokens[row]
+            if self.request.return_routed_experts:
+                token.experts = self._experts(row, runner)
+            row.made.append(token.id)
+            read_by = row.tell()
+            for choice in self.rows[row]:
+                pieces.append(piece := choice.add(token, is_last=len(row.made) == row.limit))
+                piece.read_by, row.is_done = read_by, piece.finish is not None
+            row.has_finished = row.is_done
         if pieces:
             self._give(pieces)
         return len(pieces)

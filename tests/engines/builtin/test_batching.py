@@ -1,6 +1,7 @@
 import random
 from concurrent.futures import Future
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -214,6 +215,27 @@ def test_with_a_batch_of_one_load_changes_no_bit_of_a_reply(start):
         request(prompt=["ab", "c" * n], n=2, seed=n, top_p=0.9, max_tokens=5) for n in (1, 2, 3)
     ]
     assert generate(server, *requests) == [generate(server, each)[0] for each in requests]
+
+
+def test_requests_that_draw_together_keep_their_own_seeds_and_settings(server):
+    settings = [{}, {}, {"top_p": 0.5}, {"top_p": 0.5}, {"top_k": 2}, {"frequency_penalty": 2}]
+    requests = [request(prompt=[n] * (n + 1), seed=n, **each) for n, each in enumerate(settings)]
+    together = [ids(choices[0]) for choices in generate(server, *requests)]
+    assert together == [ids(generate(server, each)[0][0]) for each in requests]
+
+
+def test_one_rows_broken_logits_spare_the_requests_that_draw_with_it(server):
+    def spoil_the_short_prompt(reads, **options):
+        logits = read(reads, **options)
+        logits[[len(reads) > 1 and len(each.row.prompt) == 1 for each in reads]] = torch.nan
+        return logits
+
+    read = (runner := server.scheduler.batch.runner).read
+    spared = partial(server.complete, [1, 2], temperature=1, extra_body=LONG)
+    with mock.patch.object(runner, "read", spoil_the_short_prompt):
+        with server.interrupted(spared, 2) as reply:
+            spoilt = server.http("/v1/completions", prompt=[1], logprobs=2)
+        assert (spoilt.status_code, len(reply.result().choices[0].token_ids)) == (500, 8)
 
 
 def test_a_gateways_request_can_be_checked_and_resumed_in_any_batch(server):

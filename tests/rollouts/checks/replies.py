@@ -7,7 +7,7 @@ import torch
 
 from pulse_p2p.api.backend import Start
 from pulse_p2p.api.requests import Completion
-from pulse_p2p.api.sampling import Sampler
+from pulse_p2p.api.sampling import Sampler, Turn, pick
 from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.model.live import LiveModel
 from pulse_p2p.model.loading import Recipe, cache_name
@@ -62,7 +62,9 @@ class Volunteer:
             unread = [prompt[read:] + ids if is_whole else ids[-1:] for ids in made.values()]
             (logits, cache), read = self._step(unread, cache, read), len(prompt) + count
             events.append([])
-            for number, token in zip(made, sampler.pick(logits, prompt, made), strict=True):
+            for number, token in zip(
+                made, pick(logits, [Turn(sampler, prompt, made)]), strict=True
+            ):
                 made[number].append(token.id)
                 events[-1].append(piece := choices[number].add(token, is_last=count + 1 == limit))
                 piece.read_by = [] if count in rereads else None if count else list(cached) or None

@@ -203,7 +203,7 @@ class Context:
             raise _failure("make room for its cache")
         weakref.finalize(self, _free_context, self._handle, model).atexit = False
         self._memory = c.llama_get_memory(self._handle)
-        self._vocabulary = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model.handle))
+        self.vocabulary = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model.handle))
 
     def decode(self, batch: NDArray[np.int32]) -> NDArray[np.float32]:
         """`batch` has rows of tokens, positions, sequences, and whether logits are wanted.
@@ -224,8 +224,8 @@ class Context:
             raise _failure("run the model")
         c.llama_synchronize(self._handle)  # the weights may be written as soon as we return
         if not (count := int(wanted.sum())):
-            return np.empty((0, self._vocabulary), np.float32)
-        return np.ctypeslib.as_array(c.llama_get_logits(self._handle), (count, self._vocabulary))
+            return np.empty((0, self.vocabulary), np.float32)
+        return np.ctypeslib.as_array(c.llama_get_logits(self._handle), (count, self.vocabulary))
 
     def copy(self, source: int, sequence: int, length: int) -> None:
         c.llama_memory_seq_cp(self._memory, source, sequence, 0, length)

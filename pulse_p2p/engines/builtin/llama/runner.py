@@ -1,7 +1,7 @@
 """Turns tokens into logits with llama.cpp. Each row is one of its sequences."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -66,15 +66,19 @@ class Llama:
             larger = self._open(needed)
             larger.take_over(self._context)
             self._context = larger
-        logits: dict[Hashable, list[NDArray[np.float32]]] = {}
+        ends = accumulate(read.logit_count for read in reads)
+        places = {
+            r.row: range(end - r.logit_count, end) for r, end in zip(reads, ends, strict=True)
+        }
+        logits = np.empty((sum(map(len, places.values())), self._context.vocabulary), np.float32)
         # llama.cpp attends to each sequence's own cells only if all of them read as many tokens.
         ordered = sorted(reads, key=lambda read: len(read.tokens))
         for _, group in groupby(ordered, key=lambda read: len(read.tokens) == 1):
             alike = list(group)
-            made = np.concatenate([self._context.decode(b).copy() for b in self._batches(alike)])
-            ends = np.cumsum([read.logit_count for read in alike])
-            logits |= zip((read.row for read in alike), np.split(made, ends[:-1]), strict=True)
-        return torch.from_numpy(np.concatenate([logits[read.row] for read in reads]))
+            due = (place for read in alike for place in places[read.row])
+            for made in map(self._context.decode, self._batches(alike)):
+                logits[list(islice(due, len(made)))] = made
+        return torch.from_numpy(logits)
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
         if self.can_cut or length == self.held(source):
