@@ -9,12 +9,13 @@ run again, and a change of rules repeats only the checking. Granite needs about 
 
 import argparse
 import gc
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +24,13 @@ from blake3 import blake3
 from pulse_p2p.api.backend import Event
 from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.api.requests import Completion
+from pulse_p2p.engines.choices import Backend
 from pulse_p2p.rollouts import checks
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core import verdicts
 from pulse_p2p.rollouts.core.verdicts import TESTS, Reply
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 from scripts.bench.spot_checks import prompts
 from scripts.bench.spot_checks.runs import MIXTURE, SMALL, kept, published, real
 from scripts.bench.spot_checks.volunteers import Answer, by_server, by_transformers
@@ -42,69 +45,69 @@ class Model(NamedTuple):
     name: str
     load: Callable[[], tuple[Any, Any]]
     versions: int
-    lengths: tuple[int, ...]  # of the replies, in turn
     is_real: bool = True
+
+
+class Load(NamedTuple):
+    """Requests that are answered together."""
+
+    lengths: tuple[int, ...]
+    choices: int
 
 
 class Row(NamedTuple):
     model: Model
     volunteer: str
-    answers: tuple[Answer, ...]  # in turn
     tokens: int  # at full scale
-    choices: int
-    at_once: int = 1  # requests
-    fields: dict[str, Any] | None = None
+    loads: tuple[Load, ...]  # in turn
+    answers: tuple[Answer, ...]  # in turn
+    wants_experts: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.model.name}, {self.volunteer}"
 
 
-_BF16, _FP32, _EAGER = (
-    by_transformers(),
-    by_transformers("float32"),
-    by_transformers(attention="eager"),
-)
 _ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
 _ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-_SMALL = Model("SmolLM2", partial(real, SMALL), 5, (250, 1000, 500))
-_GRANITE = Model("Granite", partial(real, MIXTURE), 3, (150, 600, 300))
-_EXPERTS = {"return_routed_experts": True}
+_LONG_ROPE = partial(tiny, "phi3", original_max_position_embeddings=128, rope_parameters=_ROPE)
+_SMALL, _GRANITE = (
+    Model("SmolLM2", partial(real, SMALL), 5),
+    Model("Granite", partial(real, MIXTURE), 3),
+)
+_TRANSFORMERS = by_transformers(attention="eager"), by_transformers(), by_transformers("float32")
+_TORCH, _TORCH_8 = (by_server(),), (by_server(precision=Precision.EIGHT_BIT),)
+_LLAMA = (by_server(backend=Backend.LLAMA_CPP),)
+_LLAMA_8 = (by_server(backend=Backend.LLAMA_CPP, precision=Precision.EIGHT_BIT),)
+_LONG = Load((500,) * 6, 4), Load((1000, 1000, 2000), 2), Load((250,) * 8, 4)
+_MEDIUM, _SHORT = (Load((400,) * 4, 4), Load((150,) * 8, 4)), (Load((6,) * 8, 8),)
 
 
 def _tiny(name: str, tokens: int, make: Callable[[], Any] | None = None) -> Row:
     make = make or ARCHITECTURES[name]
-    model = Model(
-        f"tiny {name}", lambda: (make(), byte_tokenizer()), 21, (4096, 1000, 200, 1000), False
-    )
-    return Row(model, "transformers", (_BF16, _FP32, _EAGER), tokens, 16)
+    model = Model(f"tiny {name}", lambda: (make(), byte_tokenizer()), 21, is_real=False)
+    loads = Load((4096,), 8), Load((200,), 64), Load((1000,), 48), Load((400,), 64)
+    return Row(model, "transformers", tokens, loads, _TRANSFORMERS)
 
 
 ROWS = (
     _tiny("mixtral", 230_000),
-    _tiny("llama", 160_000),
-    _tiny(
-        "longrope",
-        80_000,
-        partial(tiny, "phi3", original_max_position_embeddings=128, rope_parameters=_ROPE),
-    ),
-    _tiny("gpt-oss", 100_000),
-    _tiny("qwen3.5", 130_000),
-    _tiny("lfm2", 100_000),
-    _tiny("bamba", 80_000),
-    Row(_SMALL, "transformers", (_EAGER, _BF16, _FP32), 20_000, 16),
-    Row(_GRANITE, "torch", (by_server(),), 14_000, 4, 6),
-    Row(_GRANITE, "torch, with its experts", (by_server(),), 6_000, 4, 6, _EXPERTS),
-    Row(_SMALL, "llama.cpp", (by_server(backend="llama.cpp"),), 30_000, 4, 6),
-    Row(
-        _SMALL,
-        "llama.cpp, 8 bits",
-        (by_server(backend="llama.cpp", precision="8bit"),),
-        30_000,
-        4,
-        6,
-    ),
-    Row(_SMALL, "torch, 8 bits", (by_server(precision="8bit"),), 10_000, 4, 6),
+    _tiny("llama", 230_000),
+    _tiny("longrope", 100_000, _LONG_ROPE),
+    _tiny("gpt-oss", 70_000),
+    _tiny("qwen3.5", 90_000),
+    _tiny("lfm2", 130_000),
+    _tiny("bamba", 50_000),
+    Row(_SMALL, "llama.cpp, 8 bits", 30_000, _LONG, _LLAMA_8),
+    Row(_SMALL, "llama.cpp, 8 bits, short replies", 3_000, _SHORT, _LLAMA_8),
+    Row(_SMALL, "llama.cpp", 30_000, _LONG, _LLAMA),
+    Row(_SMALL, "torch, short replies", 3_000, _SHORT, _TORCH),
+    Row(_GRANITE, "llama.cpp, 8 bits", 11_000, _MEDIUM, _LLAMA_8),
+    Row(_GRANITE, "llama.cpp", 6_000, _MEDIUM, _LLAMA),
+    Row(_GRANITE, "llama.cpp, short replies", 1_500, _SHORT, _LLAMA),
+    Row(_GRANITE, "torch, with its experts", 4_000, _MEDIUM[::-1], _TORCH, wants_experts=True),
+    Row(_SMALL, "transformers", 9_000, (Load((200,), 16),), _TRANSFORMERS),
+    Row(_SMALL, "torch, 8 bits", 4_000, _MEDIUM[::-1], _TORCH_8),
 )
 
 
@@ -122,15 +125,18 @@ def make(row: Row, home: Path, number: int, most_tokens: int) -> Made:
     gc.collect()  # the last volunteer's model must be gone before the next is loaded
     model, rng, requests = row.model, random.Random(f"{row.name} {number}"), []
     tokenizer = SmallFiles(home).texts(Home(home).newest_held()).tokenizer
-    longest = max(most_tokens // row.choices, 2 * model.versions)
-    for length in islice(cycle(model.lengths), number, number + row.at_once):
-        fields = {"n": row.choices, "max_tokens": min(length, longest), "seed": rng.getrandbits(63)}
+    lengths, choices = row.loads[number % len(row.loads)]
+    share = most_tokens / (sum(lengths) * choices)
+    for length in lengths:
+        length = min(length, max(math.ceil(share * length), 2 * model.versions))
+        fields = {"n": choices, "max_tokens": length, "seed": rng.getrandbits(63)}
         if model.is_real:
             fields["prompt"] = prompts.chat(tokenizer, prompts.question(rng))
-            fields["ignore_eos"] = rng.random() < 0.6  # or few replies would be long
+            fields["ignore_eos"] = rng.random() < 0.75  # or few replies would be long
         else:
             fields["prompt"] = rng.choices(range(256), k=rng.randint(8, 90))
-        requests.append(request_of(**fields | rng.choice(prompts.SAMPLERS) | (row.fields or {})))
+        fields["return_routed_experts"] = row.wants_experts
+        requests.append(request_of(**fields | rng.choice(prompts.SAMPLERS)))
     answer = row.answers[number % len(row.answers)]
     return list(zip(requests, answer(home, requests, rng), strict=True))
 
