@@ -122,6 +122,12 @@ class Binding:
         self._held = update.changes.table, update.changes.files
 
     @torch.inference_mode()
+    def refill(self, read: Read) -> None:
+        """Write every tensor of the version that the model is meant to hold."""
+        assert self._held
+        self._copy(self._plan(*self._held), read)
+
+    @torch.inference_mode()
     def audit(self, expected: InMemory, table: Table, *, repair: bool) -> list[str]:
         """The live tensors that differ in any bit from the version that was last committed."""
         wrong = []

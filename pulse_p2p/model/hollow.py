@@ -29,16 +29,15 @@ class Hollow(Binding):
     ) -> None:
         state = model.state_dict(keep_vars=True)
         self._blanks = [name for name, live in state.items() if isinstance(live, Blank)]
-        self._axes = _block_axes(model, tensors) if precision == Precision.EIGHT_BIT else {}
+        self._axes = block_axes(model, tensors) if precision == Precision.EIGHT_BIT else {}
         self._empty(model, _HOST)
         super().__init__(model, strict=False, device=device)
 
     def place(self, read: Read) -> None:
-        assert self._held and self._device
+        assert self._device
         self._empty(self.model, self._device)
         super().place(read)
-        with torch.inference_mode():
-            self._copy(self._plan(*self._held), read)
+        self.refill(read)
 
     def vacate(self) -> None:
         """The weights are dropped, since the host may have no room for them."""
@@ -89,7 +88,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _block_axes(model: Any, tensors: Sequence[Tensor]) -> dict[str, int]:
+def block_axes(model: Any, tensors: Sequence[Tensor]) -> dict[str, int]:
     """The live tensors that 8 bits hold, each with the axis along which its blocks run."""
     state, axes = model.state_dict(keep_vars=True), dict[int, int]()
     for placement in Pretrained(model).place(tensors, state):

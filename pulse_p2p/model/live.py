@@ -24,6 +24,7 @@ from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.files import CONFIG, Files
 from pulse_p2p.weights.precision import Precision
+from pulse_p2p.weights.table import Tensor
 
 # Further ways back are kept while they all take less than this share of the model's size. With a
 # hundredth of the weights changed in each version, that is sixteen versions in BF16.
@@ -99,6 +100,11 @@ class LiveModel:
         return self._last.files if self._last else {}
 
     @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The tensors of the version that was last committed."""
+        return self._last.table.layout.tensors if self._last else ()
+
+    @property
     def model(self) -> Any:
         """A commit that is not in place puts another model here."""
         assert self._binding, "no version has been committed"
@@ -164,6 +170,12 @@ class LiveModel:
         checked = self._host.changes_to(self._home, self._last.manifest)
         self._host.apply(checked)  # this repairs the host copy too
         return self._binding.audit(self._host.weights, checked.table, repair=repair)
+
+    def refill(self) -> None:
+        """Undo whatever the caller has written into the model."""
+        assert isinstance(self._binding, Binding)
+        self.settle()
+        self._binding.refill(self._host.weights.arrays.__getitem__)
 
     def close(self) -> None:
         """Free the host copy. The model stays as it is."""

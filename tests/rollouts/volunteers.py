@@ -24,7 +24,7 @@ class Recording(ServedModel):
 
 
 @contextmanager
-def volunteer(path, invite):
+def volunteer(path, invite, kind=Recording):
     def check():
         if is_over.is_set():
             raise StopIteration
@@ -36,7 +36,7 @@ def volunteer(path, invite):
     models, is_over = [None], Event()
     settings = Settings(listen=(), role=Volunteer(lambda: models[-1]))
     with closing(BackgroundNode(path, settings, Invite.decode(invite))):
-        models.append(Recording(Home(path)))
+        models.append(kind(Home(path)))
         with closing(models[-1]), ThreadPoolExecutor(1) as pool:
             following = pool.submit(follow)
             try:

@@ -8,8 +8,10 @@ claims      what can be checked exactly: the prompt, the text and the ending
 tracks      which version read each token of a choice
 passes      our model's logits for those tracks, version by version, through a cache
 forward     one pass over a slice of tokens, for any architecture
+rounding    makes the model compute as an 8-bit volunteer's does
 routing     makes a mixture use the experts that its volunteer reports
 readings    how far each claimed token is from those logits
+scores      the sums over a vocabulary that those readings need
 truncation  which tokens an honest top-k, top-p or min-p surely kept, and may have kept
 noise       how far rounding moves the logits between two honest machines
 devices     where there is room for all that

@@ -13,21 +13,19 @@ import torch
 
 _NUDGE = 0.75 * 2**-8  # at most, as a share of a value; its effect is that of one BF16 rounding
 _POOL_VALUES = 1 << 16  # random numbers cost more than the layers do, so we reuse a pool of them
-_CLASSES = 64
+_CLASSES = 64  # this divides the length of a row of `Scores`
 _MEASURED_LOGITS = 8  # the highest of each row, since the others are seldom picked
 _LEAST_LOGIT = -1e4  # in place of minus infinity
 
 
-def peaks_of(logits: torch.Tensor) -> torch.Tensor:
-    """For each row, the highest logit in each class of ids. This is far quicker than a top-k."""
-    classes = min(_CLASSES, logits.shape[1])
-    whole = logits[:, : logits.shape[1] // classes * classes]
-    return torch.unflatten(whole, 1, (-1, classes)).amax(1).float().clamp(min=_LEAST_LOGIT)
+def peaks_of(scores: torch.Tensor) -> torch.Tensor:
+    """For each row, the highest score in each class of ids. This is far quicker than a top-k."""
+    return torch.unflatten(scores, 1, (-1, _CLASSES)).amax(1).clamp(min=_LEAST_LOGIT)
 
 
 def noise_between(peaks: torch.Tensor, nudged: torch.Tensor) -> torch.Tensor:
     """For each row, the spread of the change in its highest logits."""
-    top = peaks.topk(min(_MEASURED_LOGITS, peaks.shape[1]))
+    top = peaks.topk(_MEASURED_LOGITS)
     return (nudged.gather(1, top.indices) - top.values).std(1)
 
 

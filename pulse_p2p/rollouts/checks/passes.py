@@ -5,7 +5,8 @@ track. It reads a slice at a time through a cache, so memory is linear in a trac
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from itertools import product
 
 import torch
 
@@ -16,9 +17,11 @@ from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.checks.devices import free_bytes
 from pulse_p2p.rollouts.checks.forward import SLICE_TOKENS, Cursor, Forward
 from pulse_p2p.rollouts.checks.noise import dithered
+from pulse_p2p.rollouts.checks.rounding import EightBits
 from pulse_p2p.rollouts.checks.routing import replayed
 from pulse_p2p.rollouts.checks.tracks import Track
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 
 _BATCH_TOKENS = 1 << 14  # in the cache of a batch of short choices, which each copy the prompt's
 _CACHE_SHARE = 0.5  # of a device's free memory, for the caches that wait for a later version
@@ -29,13 +32,16 @@ Failures = dict[Track, PulseError]
 
 
 class Reader:
-    """Our copy of the model on one device, in its own precision. For one thread at a time."""
+    """Our copy of the model on one device, in its own dtype. For one thread at a time."""
 
     def __init__(
         self, home: Home, device: torch.device, kept: int, on_step: Callable[[], None]
     ) -> None:
         self._live, self._device = LiveModel(home, Recipe(device), kept=kept), device
         self._forward: Forward | None = None
+        self._eight_bits: EightBits | None = None
+        self._rounded: Manifest | None = None  # whose 8-bit values the model has, if it has all
+        self._is_overwritten = False
         self._on_step = on_step
 
     @property
@@ -48,11 +54,25 @@ class Reader:
         return self._live.remembered
 
     @torch.no_grad()
-    def move_to(self, manifest: Manifest) -> Forward:
+    def move_to(self, manifest: Manifest, precision: Precision | None = None) -> Forward:
+        """Without a `precision`, whichever takes less work."""
+        if self._forward and self._rounded == manifest and precision != Precision.FULL:
+            return self._forward
         with explained():
+            if self._is_overwritten:  # a patch is for the published values
+                self._rounded = None
+                self._live.refill()
+                self._is_overwritten = False
             self._live.move_to(manifest)
             if not self._forward or self._forward.model is not self._live.model:
-                self._forward = Forward(self._live.model, self._on_step)
+                self._forward, self._eight_bits = Forward(self._live.model, self._on_step), None
+            if precision == Precision.EIGHT_BIT:
+                self._eight_bits = self._eight_bits or EightBits(
+                    self._live.model, self._live.tensors
+                )
+                self._is_overwritten = True
+                self._eight_bits.round_weights()
+                self._rounded = manifest
         self._on_step()
         return self._forward
 
@@ -70,14 +90,19 @@ class Reader:
         while unread:
             count = self._how_many_fit(unread)
             wave, unread = unread[:count], unread[count:]
-            families = _families(wave)
-            for version in sorted({version for track in wave for version in track.versions}):
-                if due := [t for t in wave if version in t.versions and t not in failed]:
-                    with _failing(due, failed):
-                        forward = self.move_to(manifests[version])
-                        with dithered(forward.model, dither) if dither else nullcontext():
-                            for family in families:
-                                family.read(forward, version, see, failed)
+            families = {p: _families([t for t in wave if t.precision == p]) for p in Precision}
+            versions = sorted({version for track in wave for version in track.versions})
+            for version, precision in product(versions, Precision):
+                alike = (t for t in wave if t.precision == precision and t not in failed)
+                if due := [track for track in alike if version in track.versions]:
+                    with _failing(due, failed), ExitStack() as hooks:
+                        forward = self.move_to(manifests[version], precision)
+                        if dither:
+                            hooks.enter_context(dithered(forward.model, dither))
+                        if dither and self._rounded and self._eight_bits:
+                            hooks.enter_context(self._eight_bits.rounding_inputs())
+                        for family in families[precision]:
+                            family.read(forward, version, see, failed)
         return failed
 
     def _how_many_fit(self, tracks: Sequence[Track]) -> int:

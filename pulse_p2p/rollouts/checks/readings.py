@@ -7,9 +7,8 @@ quantity here is a sum over a row, taken for a few rows at a time, and nothing i
 import dataclasses
 import math
 from collections.abc import Collection
-from functools import cached_property
 from itertools import accumulate, count, repeat
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +19,11 @@ from pulse_p2p.api.backend import LEAST_LOGPROB, Token
 from pulse_p2p.api.grammars.masks import Grammar
 from pulse_p2p.api.replay import unpack_mask
 from pulse_p2p.api.requests import MAX_CHOICES, Generation
-from pulse_p2p.api.sampling import check_finite, shift
+from pulse_p2p.api.sampling import shift
 from pulse_p2p.rollouts.checks.noise import noise_between, peaks_of
+from pulse_p2p.rollouts.checks.scores import Scores
 from pulse_p2p.rollouts.checks.tracks import Track
-from pulse_p2p.rollouts.checks.truncation import Cutoffs, cutoffs
+from pulse_p2p.rollouts.checks.truncation import Cutoffs, truncated
 from pulse_p2p.rollouts.core.verdicts import LEAST_LEVER, Reading, Sample
 
 _EDGE = 7.0  # noise units around the edge of a truncation, in which a token may be in or out
@@ -32,59 +32,20 @@ _OTHER_TEMPERATURE = 1.2  # the likelihood tests suspect this factor, either way
 _CUT_CHANCE = 0.01  # and that an end token is forced this often
 _VALUES_AT_ONCE = {"cpu": 1 << 21}  # these stay in its cache
 _VALUES_AT_ONCE_ELSEWHERE = 1 << 24
-_LOG2_E = math.log2(math.e)
 # Rounding moves a router's scores by about the same share of their spread as it moves the logits.
 # We allow for this many times as much.
 _ROUTER_NOISE = 2.0
 _walks = count(MAX_CHOICES)  # each reading of a track follows its grammar under a new number
 
 
-class _Scores:
-    """Rows of FP32 scores whose best is 0, filled up with minus infinity to whole groups."""
-
-    def __init__(self, values: torch.Tensor) -> None:
-        self.values = values
-
-    @classmethod
-    def of(cls, logits: torch.Tensor, temperature: float = 1.0) -> Self:
-        rows, count = logits.shape
-        values = logits.new_empty(rows, count + -count % seeded.GROUP_SIZE, dtype=torch.float32)
-        values[:, :count], values[:, count:] = logits, -math.inf
-        check_finite(best := values.amax(1, keepdim=True))
-        values -= best
-        return cls(values if temperature == 1 else values.div_(temperature))
-
-    @cached_property
-    def weights(self) -> torch.Tensor:
-        return self.powers(1.0)
-
-    @cached_property
-    def groups(self) -> torch.Tensor:
-        return torch.unflatten(self.weights, 1, (-1, seeded.GROUP_SIZE)).sum(2)
-
-    @property
-    def total(self) -> torch.Tensor:
-        return self.groups.sum(1, keepdim=True)
-
-    def powers(self, factor: float) -> torch.Tensor:
-        return (self.values * (factor * _LOG2_E)).exp2_()  # exp is slow on minus infinity
-
-    def at_least(self, least: torch.Tensor) -> "_Scores":
-        return _Scores(self.values.masked_fill(self.values < least, -math.inf))
-
-    def members(self, ids: torch.Tensor) -> torch.Tensor:
-        """The scores in the group of each row's token."""
-        groups = torch.unflatten(self.values, 1, (-1, seeded.GROUP_SIZE))
-        return groups[torch.arange(len(ids), device=ids.device), ids // seeded.GROUP_SIZE]
-
-
 class _Drawn(NamedTuple):
     """What a volunteer's sampler drew from."""
 
-    scores: _Scores  # before any truncation
-    kept: _Scores  # those that it surely kept
-    cutoffs: Cutoffs | None
-    unit: float  # how far a score moves when a logit moves by 1
+    scores: Scores  # before any truncation
+    kept: Scores  # those that it surely kept
+    possible: Scores  # those that it may have kept
+    unit: float = 1.0  # how far a score moves when a logit moves by 1
+    cutoffs: Cutoffs | None = None
 
 
 class Findings:
@@ -123,21 +84,21 @@ class Findings:
         """Take the logits of the tokens from `position` on. The track's first starts afresh."""
         if position == self.track.first:
             self._peaks, self._columns, self._walk = {}, {}, next(_walks)
-        most = _VALUES_AT_ONCE.get(logits.device.type, _VALUES_AT_ONCE_ELSEWHERE)
-        for rows in torch.split(logits, max(most // logits.shape[1], 1)):
-            self._peaks[position] = peaks_of(rows).cpu()
-            self._columns[position] = torch.stack(self._compare(position, rows)).cpu()
+        for rows in _few_rows(logits):
+            raw = Scores.of(rows)
+            self._peaks[position] = peaks_of(raw.values).cpu()
+            self._columns[position] = torch.stack(self._compare(position, rows, raw)).cpu()
             position += len(rows)
 
     def measure(self, position: int, nudged: torch.Tensor) -> None:
         """Take the logits of a dithered pass. Each token keeps the highest noise found for it."""
-        check_finite(nudged)
+        peaks = torch.cat([peaks_of(Scores.of(rows).values) for rows in _few_rows(nudged)])
         if self._noises is None:
             self._noises = torch.zeros(len(self.track.tokens))
         if len(self._peaks) > 1:
             self._peaks = {self.track.first: torch.cat(list(self._peaks.values()))}
         rows = self._rows(position, len(nudged))
-        found = noise_between(self._peaks[self.track.first][rows], peaks_of(nudged).cpu())
+        found = noise_between(self._peaks[self.track.first][rows], peaks.cpu())
         self._noises[rows] = self._noises[rows].maximum(found)
 
     def sample(self, *, is_routed: bool) -> Sample:
@@ -167,11 +128,11 @@ class Findings:
     def _rows(self, position: int, count: int) -> slice:
         return slice(position - self.track.first, position - self.track.first + count)
 
-    def _compare(self, position: int, logits: torch.Tensor) -> list[torch.Tensor]:
+    def _compare(self, position: int, logits: torch.Tensor, raw: Scores) -> list[torch.Tensor]:
         """The fields of a `Reading` from `gap` on, without its noise."""
-        request, raw = self._request, _Scores.of(logits)
+        request = self._request
         tokens = self.track.tokens[self._rows(position, len(logits))]
-        model = _Drawn(raw, raw, None, 1.0)
+        model = _Drawn(raw, raw, raw)
         if self.track.choice is None:
             return _gaps(model, tokens)
         drawn = self._drawn_from(position, logits, raw)
@@ -187,7 +148,7 @@ class Findings:
             of_logprobs = _gaps(drawn if request.wants_processed_logprobs else model, tokens)
         return [*of_logprobs, *self._of_sampler(drawn, ids, position)]
 
-    def _drawn_from(self, position: int, logits: torch.Tensor, raw: _Scores) -> _Drawn:
+    def _drawn_from(self, position: int, logits: torch.Tensor, raw: Scores) -> _Drawn:
         request, scores = self._request, raw
         temperature = 1.0 if request.is_greedy else request.temperature
         unit = max(request.repetition_penalty, 1 / request.repetition_penalty) / temperature
@@ -196,18 +157,18 @@ class Findings:
             made = [ids[length : position + row] for row in range(len(logits))]
             allowed = self._allowed(position, len(logits))
             shifted = shift(logits.float(), request, ids[:length], made, self._ends, allowed)
-            scores = _Scores.of(shifted, temperature)
+            scores = Scores.of(shifted, temperature)
         elif temperature != 1:
-            scores = _Scores(raw.values / temperature)
+            scores = Scores(raw.values / temperature)
         if not request.truncates:
-            return _Drawn(scores, scores, None, unit)
+            return _Drawn(scores, scores, scores, unit)
         noises = torch.full((len(logits),), self.noise)
         if self._noises is not None:
             usual = max(self.noise, float(self._noises.square().mean().sqrt()))
             noises = self._noises[self._rows(position, len(logits))].clamp(min=usual)
         edges = (_EDGE * unit * noises[:, None]).to(logits.device)
-        found = cutoffs(scores.values, scores.weights, request, edges)
-        return _Drawn(scores, scores.at_least(found.surely), found, unit)
+        cutoffs, kept, possible = truncated(scores, request, edges)
+        return _Drawn(scores, kept, possible, unit, cutoffs)
 
     def _allowed(self, position: int, count: int) -> NDArray[np.bool_] | None:
         if not self._grammar:
@@ -219,7 +180,7 @@ class Findings:
     def _of_sampler(self, drawn: _Drawn, ids: torch.Tensor, position: int) -> list[torch.Tensor]:
         """The fields of a `Reading` from `margin` on."""
         request, choice = self._request, self.track.choice
-        own = drawn.scores.values.gather(1, ids[:, None])
+        own = drawn.scores.at(ids[:, None])
         if request.is_greedy:
             return [-own[:, 0] / drawn.unit]
         maybe = drawn.cutoffs.maybe if drawn.cutoffs else torch.full_like(own, -math.inf)
@@ -237,15 +198,19 @@ class Findings:
         return [margins, torch.full_like(margins, request.temperature), *ratios]
 
 
+def _few_rows(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    most = _VALUES_AT_ONCE.get(logits.device.type, _VALUES_AT_ONCE_ELSEWHERE)
+    return torch.split(logits, max(most // logits.shape[1], 1))
+
+
 def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     """Each logprob's gap and lever, or the mean of its alternatives' if those are further off."""
-    scores, width = drawn.scores, max(len(token.top) for token in tokens)
+    scores, possible, width = drawn.scores, drawn.possible, max(len(token.top) for token in tokens)
     rows = [[token, *token.top, *[token] * (width - len(token.top))] for token in tokens]
     ids = torch.tensor([[token.id for token in row] for row in rows], device=scores.values.device)
     claimed = scores.values.new_tensor([[token.logprob for token in row] for row in rows])
-    own, claimed = scores.values.gather(1, ids), claimed.clamp(min=LEAST_LOGPROB)
+    own, claimed = scores.at(ids), claimed.clamp(min=LEAST_LOGPROB)
     # After a truncation, the total lies between that of what was surely kept and what may be.
-    possible = scores.at_least(drawn.cutoffs.maybe) if drawn.cutoffs else scores
     least = (own - possible.total.log()).clamp(min=LEAST_LOGPROB)
     most = (own - drawn.kept.total.log()).nan_to_num(LEAST_LOGPROB).clamp(LEAST_LOGPROB, 0)
     gaps = (least - claimed).maximum(claimed - most).clamp(min=0)
@@ -271,7 +236,7 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
     return [gap.where(is_worse, gaps[:, 0]), lever.where(is_worse, levers[:, 0])]
 
 
-def _misfits(scores: _Scores, edge: Cutoffs, tokens: list[Token]) -> torch.Tensor:
+def _misfits(scores: Scores, edge: Cutoffs, tokens: list[Token]) -> torch.Tensor:
     """How far the worst of the ids that each mask wrongly has or lacks is from the edge."""
     has = torch.zeros_like(scores.values, dtype=torch.bool)
     for row, token in zip(has, tokens, strict=True):
@@ -292,19 +257,21 @@ def _log_odds(logprobs: torch.Tensor) -> torch.Tensor:
     return capped - (-capped.expm1()).log()
 
 
-def _likelihood_ratios(kept: _Scores, ids: torch.Tensor, ends: set[int]) -> list[torch.Tensor]:
+def _likelihood_ratios(kept: Scores, ids: torch.Tensor, ends: set[int]) -> list[torch.Tensor]:
     """`colder`, `hotter` and `cut` of a `Reading`.
 
     Among the tokens that were surely kept, the chances are the same wherever the edge fell. Any
     other token says nothing.
     """
-    own, total = kept.values.gather(1, ids[:, None])[:, 0], kept.total[:, 0].log()
+    own, total = kept.at(ids[:, None])[:, 0], kept.total[:, 0].log()
     colder, hotter = (
         own * (factor - 1) + total - kept.powers(factor).sum(1).log()
         for factor in (_OTHER_TEMPERATURE, 1 / _OTHER_TEMPERATURE)
     )
-    end_ids = ids.new_tensor(sorted(end for end in ends if end < kept.values.shape[1]))
-    forced = math.log(_CUT_CHANCE) + total - kept.values[:, end_ids].logsumexp(1)
+    end_ids = ids.new_tensor(
+        sorted(end for end in ends if end < kept.groups.shape[1] * seeded.GROUP_SIZE)
+    )
+    forced = math.log(_CUT_CHANCE) + total - kept.at(end_ids.expand(len(ids), -1)).logsumexp(1)
     forced = forced.where(torch.isin(ids, end_ids), -math.inf)
     cut = forced.logaddexp(own.new_tensor(math.log1p(-_CUT_CHANCE)))
     return [ratio.where(own.isfinite(), 0.0) for ratio in (colder, hotter, cut)]

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_p2p.api.backend import Piece, Token
+from pulse_p2p.weights.precision import Precision
 
 # These two bound what a reply can make us do, since each version costs a move of the whole model
 # and each track costs a pass over its tokens.
@@ -50,6 +51,7 @@ class Track:
     stretches: list[Stretch]  # they cover all of `ids` but the last, which nothing was drawn after
     is_long: bool  # whether LongRoPE used its long factors from the first position on
     tokens: list[Token] = field(default_factory=list)  # those that were drawn with this cache
+    precision: Precision = Precision.FULL
 
     @property
     def first(self) -> int:

@@ -20,8 +20,9 @@ from pulse_p2p.rollouts.checks.devices import choose
 from pulse_p2p.rollouts.checks.passes import Reader
 from pulse_p2p.rollouts.checks.readings import Findings
 from pulse_p2p.rollouts.checks.tracks import TooCostly, Track, long_ropes
-from pulse_p2p.rollouts.core.verdicts import Judge, Reply, Sample, Verdict
+from pulse_p2p.rollouts.core.verdicts import Judge, Noise, Reply, Sample, Verdict
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 
 _MOST_MEASUREMENTS = 2  # one can miss a rounding that the volunteer's machine happened to make
 
@@ -86,7 +87,8 @@ class Verifier:
         cases = [self._open(reply) for reply in replies]
         self._read(cases, Findings.read)
         self._try_other_ropes(self._alarming([case for case in cases if case.has_long_rope]))
-        routine = _unsettled(cases)[:1] if self.judge.is_due else []
+        firsts = {case.reply.precision: case for case in reversed(_unsettled(cases))}
+        routine = [case for case in firsts.values() if self._noise(case).is_due]
         for _ in range(_MOST_MEASUREMENTS):
             self._measure([*dict.fromkeys([*routine, *self._alarming(cases)])])
             routine = []
@@ -117,6 +119,8 @@ class Verifier:
                 texts = self._small_files.texts(first)
             grammar = texts.grammar(request)
             tracks = check_claims(request, reply.events, texts, grammar)
+            for track in tracks:
+                track.precision = reply.precision
             case.has_long_rope = bool(long_ropes(texts.config))
             case.manifests = {v: self._manifest(v) for track in tracks for v in track.versions}
             case.findings = [
@@ -147,15 +151,18 @@ class Verifier:
 
     def _alarming(self, cases: Sequence[_Case]) -> list[_Case]:
         """The cases of each volunteer whose replies would, together, count against it."""
-        by_volunteer: dict[str, list[_Case]] = {}
+        by_volunteer: dict[tuple[str, Precision], list[_Case]] = {}
         for case in _unsettled(cases):
-            by_volunteer.setdefault(case.reply.volunteer, []).append(case)
+            by_volunteer.setdefault((case.reply.volunteer, case.reply.precision), []).append(case)
         alarming: list[_Case] = []
-        for volunteer, own in by_volunteer.items():
+        for (volunteer, _), own in by_volunteer.items():
             samples = [sample for case in own for sample in case.samples]
-            if self.judge.suspicion(volunteer).is_alarmed_by(samples, self.judge.noise):
+            if self.judge.suspicion(volunteer).is_alarmed_by(samples, self._noise(own[0]).level):
                 alarming += own
         return alarming
+
+    def _noise(self, case: _Case) -> Noise:
+        return self.judge.noises[case.reply.precision]
 
     def _try_other_ropes(self, cases: Sequence[_Case]) -> None:
         """Engines differ on where LongRoPE's long factors begin: vLLM may use them for all."""
@@ -185,7 +192,7 @@ class Verifier:
         manifests = {v: manifest for case in cases for v, manifest in case.manifests.items()}
         findings = {each.track: each for case in cases for each in case.findings}
         for each in findings.values():
-            each.noise = self.judge.noise
+            each.noise = self.judge.noises[each.track.precision].level
 
         def read(reader: Reader, tracks: list[Track]) -> dict[Track, PulseError]:
             dither = None if seed is None else torch.Generator().manual_seed(seed)
@@ -205,7 +212,7 @@ class Verifier:
         if outcome is None and volunteer in at_fault:
             return Verdict(doubt="an earlier reply of its volunteer has just failed")
         if outcome is None:
-            outcome = self.judge.weigh(volunteer, case.samples)
+            outcome = self.judge.weigh(volunteer, case.samples, case.reply.precision)
         if isinstance(outcome, Verdict) and outcome.fault:
             at_fault.add(volunteer)
         return outcome

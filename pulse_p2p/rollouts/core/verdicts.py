@@ -6,12 +6,13 @@ honest. A test adds up its scores over all of a volunteer's replies, but never g
 (Page's CUSUM), so honest work earns no credit that a volunteer could cheat on later.
 
 Distances are in units of noise: how far two honest machines' logits are apart for this model. The
-verifier measures that on some replies, and the `Judge` keeps the run's recent average.
+verifier measures that on some replies, and the `Judge` keeps a recent average for each precision.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -33,6 +34,12 @@ _COLDEST = 4.0  # at a temperature of fewer noise units, noise passes for a high
 # In a mixture of experts, rounding sends some tokens to another expert, which can move their logits
 # by any amount. With each score capped at this, errors of any shape rarely add up to the limit.
 _MOST_IF_ROUTED = 5.0
+
+# A changed prompt shows most in a choice's first tokens, which the rest of a long reply would
+# forgive. They are few, so their own test can be stricter. All the choices share the rounding of
+# their prompt, so it takes several prompts to convict, and many in a mixture.
+_OPENING_TOKENS, _OPENING_ALLOWANCE, _OPENING_LIMIT = 4, 3.0, 40.0
+_MOST_PER_OPENING_TOKEN, _MOST_PER_PROMPT, _MOST_PER_ROUTED_PROMPT = 5.0, 10.0, 2.0
 
 # These three are shares of a test's limit.
 _ALARM = 0.1  # a reply that would leave a sum above this has its own noise measured first
@@ -93,38 +100,71 @@ class Sample(NamedTuple):
     is_routed: bool = False  # whether the model is a mixture of experts
 
 
+Score = Callable[[Reading, float], float]  # takes the noise at that token
+
+
 class _Test(NamedTuple):
     fault: str
     limit: float
-    score: Callable[[Reading, float], float]
+    # Takes the run's noise. Each score comes with the context whose rounding may have caused it.
+    scores: Callable[[Sequence[Sample], float], Iterator[tuple[float, int]]]
     is_of_chance: bool = False  # whether honest scores come from the draws, not from rounding
-    is_of_openings: bool = False  # whether it looks only at the first token after each prompt
 
 
-def _distance_test(fault: str, distance: Callable[[Reading], float]) -> _Test:
+def _scored(sample: Sample, noise: float, score: Score) -> Iterator[tuple[float, int]]:
+    noise = max(noise, _root_mean_square(_measured([sample])))
+    return ((score(r, max(noise, r.noise or 0.0)), r.context) for r in sample.readings)
+
+
+def _excess(distance: Callable[[Reading], float], allowance: float) -> Score:
     def score(reading: Reading, noise: float) -> float:
         # A token that was nearly certain shows little, so it also forgives little.
         leak = _LEAK * reading.lever / (reading.lever + LEAST_LEVER)
-        return max(distance(reading) / noise - _ALLOWANCE, 0) - leak
+        return max(distance(reading) / noise - allowance, 0) - leak
 
-    return _Test(fault, _DISTANCE_LIMIT, score)
+    return score
+
+
+def _distance_test(fault: str, distance: Callable[[Reading], float]) -> _Test:
+    def scores(samples: Sequence[Sample], noise: float) -> Iterator[tuple[float, int]]:
+        for sample in samples:
+            most = _MOST_IF_ROUTED if sample.is_routed else math.inf
+            for score, context in _scored(sample, noise, _excess(distance, _ALLOWANCE)):
+                yield most if most < score < math.inf else score, context
+
+    return _Test(fault, _DISTANCE_LIMIT, scores)
 
 
 def _likelihood_test(fault: str, ratio: Callable[[Reading], float]) -> _Test:
     def score(reading: Reading, noise: float) -> float:
         return ratio(reading) if reading.temperature >= _COLDEST * noise else 0.0
 
-    return _Test(fault, _LIKELIHOOD_LIMIT, score, is_of_chance=True)
+    def scores(samples: Sequence[Sample], noise: float) -> Iterator[tuple[float, int]]:
+        return (each for sample in samples for each in _scored(sample, noise, score))
+
+    return _Test(fault, _LIKELIHOOD_LIMIT, scores, is_of_chance=True)
 
 
-_LOGPROBS = _distance_test(
-    "its logprobs are not this version's for this prompt",
-    lambda r: r.gap / (r.lever + LEAST_LEVER),
-)
+def _logprob_distance(reading: Reading) -> float:
+    return reading.gap / (reading.lever + LEAST_LEVER)
+
+
+def _opening_scores(samples: Sequence[Sample], noise: float) -> Iterator[tuple[float, int]]:
+    """One score for each prompt. A token that several choices begin with counts once."""
+    prompts = defaultdict[int, dict[tuple[int, ...], float]](dict)
+    for sample in samples:
+        contexts = tuple(reading.context for reading in sample.readings[: _OPENING_TOKENS + 1])
+        scored = _scored(sample, noise, _excess(_logprob_distance, _OPENING_ALLOWANCE))
+        for at, (score, _) in enumerate(islice(scored, _OPENING_TOKENS)):
+            prompts[contexts[0]][contexts[at : at + 2]] = min(score, _MOST_PER_OPENING_TOKEN)
+    most = _MOST_PER_ROUTED_PROMPT if any(s.is_routed for s in samples) else _MOST_PER_PROMPT
+    return ((min(sum(scores.values()), most), prompt) for prompt, scores in prompts.items())
+
+
+_WRONG_LOGPROBS = "its logprobs are not this version's for this prompt"
 TESTS = (
-    _LOGPROBS,
-    # A changed prompt shows most in the first token, which the rest of a reply would forgive.
-    _LOGPROBS._replace(is_of_openings=True),
+    _distance_test(_WRONG_LOGPROBS, _logprob_distance),
+    _Test(_WRONG_LOGPROBS, _OPENING_LIMIT, _opening_scores),
     _distance_test("its tokens are not those that the sampler would pick", lambda r: r.margin),
     _likelihood_test("it samples at a lower temperature than was asked", lambda r: r.colder),
     _likelihood_test("it samples at a higher temperature than was asked", lambda r: r.hotter),
@@ -142,23 +182,13 @@ class _Sum:
 
     def add(self, samples: Sequence[Sample], noise: float) -> float:
         """Returns the highest total that these samples brought about."""
-        if self.test.is_of_openings:
-            samples = list({sample.readings[0].context: sample for sample in samples}.values())
-        return max((self._add(sample, noise) for sample in samples), default=0.0)
-
-    def _add(self, sample: Sample, noise: float) -> float:
-        test, peak, noise = self.test, 0.0, max(noise, _root_mean_square(_measured([sample])))
-        for reading in sample.readings[: 1 if test.is_of_openings else None]:
-            score = test.score(reading, max(noise, reading.noise or 0.0))
-            if sample.is_routed and not test.is_of_chance and score < math.inf:
-                score = min(score, _MOST_IF_ROUTED)
+        peak, limit = 0.0, self.test.limit
+        for score, context in self.test.scores(samples, noise):
             if score > 0:
-                self.total += self._unseen(
-                    min(score / test.limit, _MOST_PER_TOKEN), reading.context
-                )
+                self.total += self._unseen(min(score / limit, _MOST_PER_TOKEN), context)
                 peak = max(peak, self.total)
             elif self.total:
-                self.total = max(self.total + score / test.limit, 0.0)
+                self.total = max(self.total + score / limit, 0.0)
                 if not self.total:
                     self._counted.clear()
         return peak
@@ -208,35 +238,48 @@ class Suspicion:
         return False
 
 
+class Noise:
+    """The recent average of the noise that was measured on replies of one precision."""
+
+    def __init__(self) -> None:
+        self.level = _LEAST_NOISE
+        self._measured = deque[float](maxlen=_MEASURED_TOKENS)
+        self._unmeasured_checks = 0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to measure the next reply."""
+        is_new = len(self._measured) < _MEASURED_AT_ONCE
+        return is_new or self._unmeasured_checks >= _MEASURE_EVERY
+
+    def checked(self, found: Sequence[float]) -> None:
+        """Only routine measurements count, so that a cheat cannot loosen the limits."""
+        if self.is_due and found:
+            self._measured += [_root_mean_square(found)] * min(len(found), _MEASURED_AT_ONCE)
+            self.level = max(_root_mean_square(self._measured), _LEAST_NOISE)
+            self._unmeasured_checks = 0
+        self._unmeasured_checks += 1
+
+
 class Judge:
     """The run's noise, and the suspicion of each of its volunteers."""
 
     def __init__(self) -> None:
-        self.noise = _LEAST_NOISE
-        self._measured = deque[float](maxlen=_MEASURED_TOKENS)
-        self._unmeasured_checks = 0
+        self.noises = {precision: Noise() for precision in Precision}
         self._suspicions = LRUCache[str, Suspicion](_REMEMBERED_VOLUNTEERS)
-
-    @property
-    def is_due(self) -> bool:
-        """Whether to measure the noise of the next reply."""
-        is_new = len(self._measured) < _MEASURED_AT_ONCE
-        return is_new or self._unmeasured_checks >= _MEASURE_EVERY
 
     def suspicion(self, volunteer: str) -> Suspicion:
         return self._suspicions.setdefault(volunteer, Suspicion())
 
-    def weigh(self, volunteer: str, samples: Sequence[Sample]) -> Verdict:
+    def weigh(
+        self, volunteer: str, samples: Sequence[Sample], precision: Precision = Precision.FULL
+    ) -> Verdict:
         """After a fault the volunteer is forgotten, so that it starts afresh if it is pardoned."""
-        verdict = self.suspicion(volunteer).add(samples, self.noise)
+        noise = self.noises[precision]
+        verdict = self.suspicion(volunteer).add(samples, noise.level)
         if verdict.fault:
             del self._suspicions[volunteer]
-        # Only routine measurements of replies that pass, so that a cheat cannot loosen the limits.
-        if self.is_due and not (verdict.fault or verdict.doubt) and (found := _measured(samples)):
-            self._measured += [_root_mean_square(found)] * min(len(found), _MEASURED_AT_ONCE)
-            self.noise = max(_root_mean_square(self._measured), _LEAST_NOISE)
-            self._unmeasured_checks = 0
-        self._unmeasured_checks += 1
+        noise.checked([] if verdict.fault or verdict.doubt else _measured(samples))
         return verdict
 
 

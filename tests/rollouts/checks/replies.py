@@ -14,6 +14,7 @@ from pulse_p2p.model.loading import Recipe, cache_name
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply
 from pulse_p2p.store.home import Home
+from pulse_p2p.weights.precision import Precision
 from tests.model.models import Training, byte_tokenizer
 
 names = map(str, itertools.count())
@@ -31,9 +32,9 @@ def pieces(events):
 class Volunteer:
     """It draws a token at a time, and keeps its keys and values across a switch."""
 
-    def __init__(self, home, dtype="auto"):
-        self.home = Home(home)
-        self.live = LiveModel(self.home, Recipe(torch.device("cpu"), dtype), kept=2)
+    def __init__(self, home, dtype="auto", precision=Precision.FULL):
+        self.home, self.precision = Home(home), precision
+        self.live = LiveModel(self.home, Recipe(torch.device("cpu"), dtype, precision), kept=2)
         self.live.move_to(self.home.newest_held())
         self.texts = Texts(self.live.files)
 
@@ -55,7 +56,7 @@ class Volunteer:
         for count in range(limit):
             if count in switches:
                 self.live.move_to(manifest := self.home.ledger.line[switches[count]])
-                events.append(Start.of(manifest, [prompt]))
+                events.append(Start.of(manifest, [prompt], self.precision))
             if count in rereads:
                 cache, read = None, 0
             is_whole = read < len(prompt)

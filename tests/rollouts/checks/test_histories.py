@@ -200,7 +200,7 @@ def test_our_own_trouble_with_one_version_accuses_nobody_and_spares_the_others(t
     claimed = copy.deepcopy(replies[2])
     claimed.events[0].weights_id = overflowing.weights_id
     *passed, revoked, overflowed = run.verifier.check([*replies, claimed])
-    assert passed == [Verdict()] * 2 and math.isfinite(run.verifier.judge.noise)
+    assert passed == [Verdict()] * 2 and math.isfinite(run.verifier.judge.noises["full"].level)
     assert isinstance(revoked, PulseError) and isinstance(overflowed, LogitsNotFinite)
 
 

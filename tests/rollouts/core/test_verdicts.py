@@ -17,7 +17,7 @@ def reply(count=50, size=1.0, noise=None, **fields):
 
 def calibrated():
     judge = Judge()
-    while judge.is_due:
+    while judge.noises["full"].is_due:
         assert judge.weigh("first", reply(noise=NOISE)) == Verdict()
     return judge
 
@@ -59,21 +59,21 @@ def test_the_same_rounding_error_or_the_same_lucky_draw_counts_once():
 
 def test_a_reply_on_which_the_model_is_noisy_is_judged_by_its_own_noise():
     judge = calibrated()
-    assert not judge.suspicion("w").is_alarmed_by(reply(), judge.noise)
-    assert judge.suspicion("w").is_alarmed_by(reply(size=10), judge.noise)
+    assert not judge.suspicion("w").is_alarmed_by(reply(), judge.noises["full"].level)
+    assert judge.suspicion("w").is_alarmed_by(reply(size=10), judge.noises["full"].level)
     assert judge.weigh("w", reply(size=10, noise=10 * NOISE)) == Verdict()
     assert judge.weigh("w", reply(size=10, noise=NOISE)).fault
 
 
 def test_the_noise_follows_the_model_but_not_a_cheat():
     judge = calibrated()
-    while not judge.is_due:
+    while not judge.noises["full"].is_due:
         judge.weigh("w", reply(1))
     assert judge.weigh("cheat", reply(size=1000, noise=1.0)).fault
-    assert math.isclose(judge.noise, NOISE)
+    assert math.isclose(judge.noises["full"].level, NOISE)
     for _ in range(400):
-        judge.weigh("w", reply(200, 0, NOISE / 2) if judge.is_due else reply(1, 0))
-    assert math.isclose(judge.noise, NOISE / 2)
+        judge.weigh("w", reply(200, 0, NOISE / 2) if judge.noises["full"].is_due else reply(1, 0))
+    assert math.isclose(judge.noises["full"].level, NOISE / 2)
 
 
 def test_in_a_mixture_rare_wild_tokens_pass_and_frequent_ones_convict():
@@ -89,8 +89,8 @@ def test_in_a_mixture_rare_wild_tokens_pass_and_frequent_ones_convict():
 
 def test_a_long_reply_is_not_measured_again_for_an_excursion_that_has_died_away():
     judge, wild = calibrated(), reply(1, margin=30 * NOISE)
-    assert judge.suspicion("w").is_alarmed_by(reply(1000) + wild, judge.noise)
-    assert not judge.suspicion("w").is_alarmed_by(wild + reply(1000), judge.noise)
+    assert judge.suspicion("w").is_alarmed_by(reply(1000) + wild, judge.noises["full"].level)
+    assert not judge.suspicion("w").is_alarmed_by(wild + reply(1000), judge.noises["full"].level)
 
 
 def test_errors_in_the_first_token_add_up_however_long_the_replies_are():
@@ -99,7 +99,23 @@ def test_errors_in_the_first_token_add_up_however_long_the_replies_are():
         sample.readings[0] = sample.readings[0]._replace(gap=10 * NOISE)
         return [sample]
 
-    assert checks_until_fault(calibrated(), "w", make) < 25
+    assert checks_until_fault(calibrated(), "w", make) < 12
+
+
+def test_one_prompt_on_which_many_choices_begin_a_little_wrong_is_no_doubt():
+    judge = calibrated()
+    choices = [sample for _ in range(16) for sample in reply(4, size=4) + reply(200)]
+    for sample in choices:
+        sample.readings[0] = sample.readings[0]._replace(context=-1)
+    assert not any(judge.weigh("w", choices).doubt for _ in range(3))
+
+
+def test_each_precision_has_its_own_noise():
+    judge = calibrated()
+    while judge.noises["8bit"].is_due:
+        judge.weigh("first", reply(size=5, noise=5 * NOISE), "8bit")
+    assert judge.weigh("w", reply(500, size=5), "8bit") == Verdict()
+    assert judge.weigh("w", reply(500, size=5), "full").fault
 
 
 def test_a_volunteer_starts_afresh_after_a_fault():
