@@ -1,116 +1,88 @@
-"""How soon spot checks catch each kind of cheat. `honest` and `cost` measure the rest.
+"""How soon spot checks catch each kind of cheat. `honest`, `cost` and `selection` measure the rest.
 
     python -m scripts.bench.spot_checks FOLDER
 
-Each choice counts as one reply of a new volunteer, and they are judged in many random orders. What
-the verifier read is saved in FOLDER, so a second run only repeats the statistics.
+A cheat's replies are all checked, in turn. Once it is dropped it comes back under a new name, so no
+reply is in two trials. The replies are kept in FOLDER, so a second run only repeats the checking.
 """
 
 import argparse
-import math
-import random
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
-
+from pulse_p2p.api.backend import Event
+from pulse_p2p.api.requests import Completion
+from pulse_p2p.engines.choices import Backend
 from pulse_p2p.rollouts.checks.verifier import Verifier
-from pulse_p2p.rollouts.core.verdicts import Judge, Reply, Sample, Suspicion, Verdict
-from scripts.bench.spot_checks.cheats import CHEATS, Bench
-from scripts.bench.spot_checks.runs import SMALL, published, real
+from pulse_p2p.rollouts.core.verdicts import Reply
+from scripts.bench.spot_checks.cheats import CHEATS, Bench, Cheat, Row
+from scripts.bench.spot_checks.runs import SMALL, kept, rules_id
+from tests.rollouts.checks.replies import pieces
 
-Rows = dict[str, tuple[float, list[Sample], list[Sample]]]  # the run's noise; seeded; as an engine
-
-
-class Recorder(Judge):
-    """It learns the run's noise from the first reply, and only records the later ones."""
-
-    samples: Sequence[Sample] = ()
-
-    def weigh(self, volunteer: str, samples: Sequence[Sample]) -> Verdict:
-        self.samples = samples
-        return super().weigh(volunteer, samples) if volunteer == "first" else Verdict()
+_TRIALS = 3
+_names = map(str, count())
 
 
-def tokens_until_caught(samples: list[Sample], noise: float) -> float:
-    suspicion, tokens = Suspicion(), 0
-    for sample in samples:
-        tokens += len(sample.readings)
-        if suspicion.add([sample], noise).fault:
-            return tokens
-    return math.inf
+class Trial(NamedTuple):
+    replies: int
+    tokens: int
+    fault: str | None  # None if the replies ran out
 
 
-def cells(samples: list[Sample], noise: float, orders: int) -> list[str]:
-    rng = random.Random(0)
-    counts = [tokens_until_caught(rng.sample(samples, len(samples)), noise) for _ in range(orders)]
-    caught = [count for count in counts if count < math.inf]
-    spread = f"{statistics.median_low(caught)}, {max(caught)}" if caught else ""
-    return [f"{len(caught) / orders:.0%}", spread]
+def trials(
+    verifier: Verifier, replies: Iterable[tuple[Completion, list[Event]]], *, is_seeded: bool
+) -> list[Trial]:
+    found, trial, name = [], Trial(0, 0, None), next(_names)
+    for request, events in replies:
+        (verdict,) = verifier.check([Reply(name, request, events, is_seeded)])
+        trial = Trial(trial.replies + 1, trial.tokens + len(pieces(events)), verdict.fault)
+        if trial.fault:
+            found.append(trial)
+            trial, name = Trial(0, 0, None), next(_names)
+            if len(found) == _TRIALS:
+                break
+    return [*found, trial] if trial.replies else found
 
 
-def read(verifier: Verifier, bench: Bench, cheat_number: int, request_number: int) -> Rows:
-    while verifier.judge.is_due:
-        request, replies = bench.replies(CHEATS[0], random.Random(verifier.judge.noise))
-        verifier.check([Reply("first", request, replies["is honest"], True)])
-    rng, rows = random.Random(f"{cheat_number} {request_number}"), {}
-    request, replies = bench.replies(CHEATS[cheat_number], rng)
-    for name, events in replies.items():
-        rows[name] = verifier.judge.noise, [], []
-        for samples, is_seeded in zip(rows[name][1:], (True, False), strict=True):
-            (verdict,) = verifier.check([Reply(name, request, events, is_seeded)])
-            assert verdict == Verdict(), verdict  # the exact checks find nothing in these cheats
-            samples.extend(verifier.judge.samples)
-    return rows
+def cells(verifier: Verifier, bench: Bench, cheat: Cheat, row: Row) -> list[str]:
+    noise, honest = verifier.judge.noises[row.claims], CHEATS[row.claims != "full"]
+    for request, events in bench.replies(honest, honest.rows[0]):
+        if not noise.is_due:
+            break
+        verifier.check([Reply("first", request, events, is_seeded=True)])
+    seeded = trials(verifier, bench.replies(cheat, row), is_seeded=True)
+    if not any("sampler" in (trial.fault or "") for trial in seeded):  # the one test that differs
+        return [shown(seeded), "the same"]
+    return [shown(seeded), shown(trials(verifier, bench.replies(cheat, row), is_seeded=False))]
 
 
-def parse_options() -> argparse.Namespace:
+def shown(found: list[Trial]) -> str:
+    each = (f"{'' if t.fault else 'not in '}{t.replies} ({t.tokens:,})" for t in found)
+    return ", ".join(each)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("folder", type=Path, metavar="FOLDER", help="use another for each model and length")
+    add("folder", type=Path, metavar="FOLDER", help="use another for each model")
     add("--model", default=SMALL, help="a folder or a model id")
     add("--other", default="HuggingFaceTB/SmolLM2-135M", help="the model that one cheat runs")
-    add("--requests", type=int, default=3, help="for each cheat")
-    add("--choices", type=int, default=4, help="of each request")
-    add("--tokens", type=int, default=512, help="at most, in each choice")
-    add("--orders", type=int, default=50, help="in which each cheat's replies are judged")
+    add("--backend", type=Backend, default=Backend.LLAMA_CPP, help="that the volunteers use")
     add("--only", default="", metavar="TEXT", help="the cheats with this in their name")
-    return parser.parse_args()
-
-
-def main() -> None:
-    options = parse_options()
-    home = published(options.folder / "home", partial(real, options.model))
-    verifier, bench = (
-        Verifier(home, ["cpu"], 2),
-        Bench(home, options.other, options.choices, options.tokens),
-    )
-    verifier.judge, heading = Recorder(), "Caught | Tokens until then: median, most"
-    print(
-        f"| The volunteer | Replies | Tokens | {heading} | As an engine: {heading} |\n{'|---' * 7}|"
-    )
-    for cheat_number, cheat in enumerate(CHEATS):
-        if not any(options.only in name for name in cheat.rows):
-            continue
-        found = []
-        for number in range(options.requests):
-            if not (path := options.folder / f"{cheat_number}-{number}.readings").exists():
-                path.write_bytes(
-                    msgspec.msgpack.encode(read(verifier, bench, cheat_number, number))
-                )
-            found.append(msgspec.msgpack.decode(path.read_bytes(), type=Rows))
-        for name in cheat.rows:
-            noise = found[0][name][0]
-            seeded, engine = ([s for rows in found for s in rows[name][at]] for at in (1, 2))
-            row = [name, str(len(seeded)), f"{sum(len(sample.readings) for sample in seeded):,}"]
-            row += (
-                cell for each in (seeded, engine) for cell in cells(each, noise, options.orders)
-            )
-            print(f"| {' | '.join(row)} |", flush=True)
+    options = parser.parse_args()
+    bench = Bench(options.folder, options.model, options.other, options.backend)
+    verifier = Verifier(bench.home, ["cpu"], max_lag=2)
+    print("| The volunteer | Replies (tokens) until it is dropped | As an engine |\n|---|---|---|")
+    for cheat in CHEATS:
+        for row in (row for row in cheat.rows if options.only in row.name):
+            path = options.folder / rules_id() / row.name
+            found = kept(path, list[str], partial(cells, verifier, bench, cheat, row))
+            print(f"| {' | '.join([row.name, *found])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,34 +11,25 @@ import argparse
 import gc
 import math
 import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blake3 import blake3
-
-from pulse_p2p.api.backend import Event
 from pulse_p2p.api.files import SmallFiles
-from pulse_p2p.api.requests import Completion
 from pulse_p2p.engines.choices import Backend
-from pulse_p2p.rollouts import checks
 from pulse_p2p.rollouts.checks.verifier import Verifier
-from pulse_p2p.rollouts.core import verdicts
-from pulse_p2p.rollouts.core.verdicts import TESTS, Reply
+from pulse_p2p.rollouts.core.verdicts import TESTS, Judge, Reply, Sample, Verdict
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.precision import Precision
 from scripts.bench.spot_checks import prompts
-from scripts.bench.spot_checks.runs import MIXTURE, SMALL, kept, published, real
-from scripts.bench.spot_checks.volunteers import Answer, by_server, by_transformers
+from scripts.bench.spot_checks.runs import MIXTURE, SMALL, kept, published, real, rules_id
+from scripts.bench.spot_checks.volunteers import Answer, Made, by_server, by_transformers
 from tests.model.models import byte_tokenizer, tiny
 from tests.rollouts.checks.architectures import ARCHITECTURES
 from tests.rollouts.checks.replies import pieces, request_of
-
-Made = list[tuple[Completion, list[Event]]]
 
 
 class Model(NamedTuple):
@@ -115,10 +106,21 @@ class Result(NamedTuple):
     """Of one reply."""
 
     tokens: int
-    fault: str | None
-    doubt: str | None
+    verdict: Verdict
     peaks: list[float]
-    checked_s: float
+    noise: float
+
+
+class Recorder(Judge):
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[Result] = []
+
+    def weigh(self, volunteer: str, samples: Sequence[Sample], precision: Precision) -> Verdict:
+        suspicion, tokens = self.suspicion(volunteer), sum(len(s.readings) for s in samples)
+        verdict = super().weigh(volunteer, samples, precision)
+        self.results.append(Result(tokens, verdict, suspicion.peaks, self.noises[precision].level))
+        return verdict
 
 
 def make(row: Row, home: Path, number: int, most_tokens: int) -> Made:
@@ -141,15 +143,19 @@ def make(row: Row, home: Path, number: int, most_tokens: int) -> Made:
     return list(zip(requests, answer(home, requests, rng), strict=True))
 
 
-def replies_of(row: Row, folder: Path, scale: float) -> Iterator[Reply]:
+def batches_of(row: Row, folder: Path, scale: float) -> Iterator[list[Reply]]:
     home, left = home_of(row, folder), int(scale * row.tokens)
     for number in count():
         if left <= 0:
             return
         path = folder / "replies" / f"{row.name} {number}"
-        for request, events in kept(path, Made, partial(make, row, home, number, left)):
-            left -= len(pieces(events))
-            yield Reply("honest", request, events, is_seeded=True)
+        made = kept(path, Made, partial(make, row, home, number, left))
+        left -= tokens_of(batch := [Reply("honest", *each, is_seeded=True) for each in made])
+        yield batch
+
+
+def tokens_of(replies: list[Reply]) -> int:
+    return sum(len(pieces(reply.events)) for reply in replies)
 
 
 def home_of(row: Row, folder: Path) -> Path:
@@ -158,30 +164,21 @@ def home_of(row: Row, folder: Path) -> Path:
 
 def check(row: Row, folder: Path, scale: float) -> list[Result]:
     gc.collect()
-    verifier, results = Verifier(home_of(row, folder), ["cpu"], row.model.versions), []
-    for reply in replies_of(row, folder, scale):
-        began, suspicion = time.process_time(), verifier.judge.suspicion(reply.volunteer)
-        (verdict,) = verifier.check([reply])
-        if isinstance(verdict, Exception):
-            raise verdict
-        found = verdict.fault, verdict.doubt, suspicion.peaks, time.process_time() - began
-        results.append(Result(len(pieces(reply.events)), *found))
-    return results
-
-
-def rules_id() -> str:
-    paths = *sorted(Path(checks.__file__).parent.glob("*.py")), Path(verdicts.__file__)
-    return blake3(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
+    verifier = Verifier(home_of(row, folder), ["cpu"], row.model.versions)
+    verifier.judge = judge = Recorder()
+    for batch in batches_of(row, folder, scale):
+        found = verifier.check(batch)
+        assert found == [result.verdict for result in judge.results[-len(batch) :]], found
+    return judge.results
 
 
 def line(name: str, results: list[Result]) -> str:
     tokens = sum(result.tokens for result in results)
     cells = [name, len(results), f"{tokens:,}"]
-    cells += sum(bool(r.fault) for r in results), sum(bool(r.doubt) for r in results)
+    cells += (sum(bool(r.verdict[at]) for r in results) for at in (0, 1))
     for of_chance in False, True:
         tests = [at for at, test in enumerate(TESTS) if test.is_of_chance == of_chance]
         cells.append(f"{max(result.peaks[at] for result in results for at in tests):.0%}")
-    cells.append(f"{tokens / sum(result.checked_s for result in results):,.0f}")
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -195,18 +192,18 @@ def main() -> None:
     add("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the rows' names")
     add("--make", action="store_true", help="make the replies, and check none")
     options, every = parser.parse_args(), []
-    heading = "Accused | Doubted | Highest sum: distances | Likelihoods | Checked per CPU-second"
-    print(f"| Volunteer | Replies | Tokens | {heading} |\n{'|---' * 8}|")
+    heading = "Accused | Doubted | Highest sum: distances | Likelihoods"
+    print(f"| Volunteer | Replies | Tokens | {heading} |\n{'|---' * 7}|")
     for row in (row for row in ROWS if any(fnmatch(row.name, each) for each in options.only)):
-        tokens = sum(len(pieces(r.events)) for r in replies_of(row, options.folder, options.scale))
+        tokens = sum(map(tokens_of, batches_of(row, options.folder, options.scale)))
         if options.make:
             print(f"| {row.name} | | {tokens:,} |", flush=True)
             continue
-        path = options.folder / f"verdicts {rules_id()}" / f"{row.name} {tokens}"
+        path = options.folder / rules_id() / f"{row.name} {tokens}"
         results = kept(path, list[Result], partial(check, row, options.folder, options.scale))
         print(line(row.name, results), flush=True)
         every += results
-    if any(result.fault for result in every):
+    if any(result.verdict.fault for result in every):
         raise SystemExit("an honest volunteer was accused")
     if tokens := sum(result.tokens for result in every):
         print(line("all", every))

@@ -20,6 +20,11 @@ _TASKS = (
     "Translate into French: I like {}.",
     "Why do people study {}?",
 )
+_LONG_TASKS = (
+    "Write a long story about {}.",
+    "Write a detailed essay about {}.",
+    "Write a Python program for {}, and explain it step by step.",
+)
 SAMPLERS: tuple[dict[str, Any], ...] = (
     {},
     {},
@@ -33,8 +38,8 @@ SAMPLERS: tuple[dict[str, Any], ...] = (
 )
 
 
-def question(rng: random.Random) -> str:
-    return rng.choice(_TASKS).format(rng.choice(_TOPICS))
+def question(rng: random.Random, *, is_long: bool = False) -> str:
+    return rng.choice(_LONG_TASKS if is_long else _TASKS).format(rng.choice(_TOPICS))
 
 
 def about_another_topic(text: str, rng: random.Random) -> str:

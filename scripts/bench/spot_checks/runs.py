@@ -8,7 +8,10 @@ from typing import Any
 import msgspec
 import torch
 import transformers
+from blake3 import blake3
 
+from pulse_p2p.rollouts import checks
+from pulse_p2p.rollouts.core import verdicts
 from pulse_p2p.store.home import Home
 from pulse_p2p.tools.demo.models import load_model
 from tests.model.following import publish_folder
@@ -18,6 +21,12 @@ MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CHANGED_SHARE, _STEP = 0.01, 0.05  # of the weights in a version, and of each one's size
 
 transformers.logging.disable_progress_bar()
+
+
+def rules_id() -> str:
+    """It changes with the checker's code, and so names a folder for verdicts."""
+    paths = *sorted(Path(checks.__file__).parent.glob("*.py")), Path(verdicts.__file__)
+    return "verdicts " + blake3(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8]
 
 
 def real(name: str) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.store.home import Home
 from tests.rollouts.checks.replies import Volunteer
 
+Made = list[tuple[Completion, list[Event]]]
 # Answers some requests from a home, and meanwhile goes through all of that home's versions.
 Answer = Callable[[Path, Sequence[Completion], random.Random], list[list[Event]]]
 
@@ -43,7 +44,7 @@ def by_transformers(dtype: str = "bfloat16", attention: str | None = None) -> An
 
 
 def by_server(**options: Any) -> Answer:
-    """The built-in server, with all the requests in one batch."""
+    """The built-in server, which is sent all the requests at once."""
     return lambda *arguments: trio.run(partial(_serve, options, *arguments))
 
 
@@ -51,7 +52,7 @@ async def _serve(
     options: dict[str, Any], path: Path, requests: Sequence[Completion], rng: random.Random
 ) -> list[list[Event]]:
     home, replies = Home(path), [list[Event]() for _ in requests]
-    served = ServedModel(home, max_batch=sum(request.n for request in requests), **options)
+    served = ServedModel(home, **options)
     switches = _switches(home, max(request.max_tokens for request in requests), rng)
     served.switch(home.ledger.line[switches.pop(0)])
 
