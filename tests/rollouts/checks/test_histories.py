@@ -144,7 +144,7 @@ def test_replies_go_through_the_versions_together_if_their_caches_fit(
     replies = [Reply(next(names), r, calibrated.answer(r, {0: 4, 6: 7}), True) for r in requests]
     visited, move_to = [], passes.Reader.move_to
     monkeypatch.setattr(
-        passes.Reader, "move_to", lambda self, m: visited.append(m.version) or move_to(self, m)
+        passes.Reader, "move_to", lambda r, m, p: visited.append(m.version) or move_to(r, m, p)
     )
     assert calibrated.verifier.check(replies) == [Verdict()] * 3 and visited == [4, 7]
     monkeypatch.setattr(passes, "free_bytes", lambda _: 0)
