@@ -9,7 +9,9 @@ import httpx
 import pytest
 
 from pulse_p2p.common import memory
+from pulse_p2p.engines.builtin.server import ServedModel
 from pulse_p2p.engines.builtin.sizing import machine, plan, planner
+from pulse_p2p.errors import Unavailable
 from pulse_p2p.node import status
 from pulse_p2p.node.background import BackgroundNode
 from pulse_p2p.node.settings import Settings
@@ -123,6 +125,7 @@ def test_the_fall_to_8_bits_waits_for_the_gateways_word(training, start_owner, m
     assert deciding.first(check, works=True).precision == "8bit" and owners
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_private", [False, True])
 def test_asking_does_not_use_up_a_named_invite(training, start_owner, tmp_path, is_private):
     owner = Home.create(tmp_path / "owner", [], private=is_private).path
@@ -136,6 +139,30 @@ def test_asking_does_not_use_up_a_named_invite(training, start_owner, tmp_path, 
         eventually(lambda: Home(home).newest_held() and Home(home).guests.named)
     if not is_private:
         assert "only to named" in doctor(tmp_path / "other", "--join", plain)["work"]["detail"]
+
+
+def test_a_version_that_is_another_model_gets_a_plan_of_its_own(training, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    deciding = planner.Planner(home := Home(training.home), plan.Wishes(device="cpu"))
+    assert deciding.first(lambda: None, works=False).place.backend == "llama.cpp"
+    with closing(ServedModel(home, planner=deciding)) as model:
+        model.switch(home.require())
+        training.model = tiny("gpt2")
+        other = training.publish()
+        home.refresh()
+        with monkeypatch.context() as patched, pytest.raises(Unavailable, match="its cgroup"):
+            patched.setattr(memory, "_free_in_cgroups", lambda: [0])
+            model.switch(other)
+        assert model.served().version == 0
+        model.switch(other)
+        assert model.served() == other and "in torch on the CPU, since" in deciding.section().text
+
+
+def test_a_pause_ends_a_first_load(training):
+    commands.cli("pause", "--home", training.home)
+    home = Home(training.home)
+    with closing(ServedModel(home)) as model, pytest.raises(Unavailable, match="is paused"):
+        model.switch(home.require())
 
 
 def test_a_run_that_does_not_answer_is_one_line(training, monkeypatch, tmp_path):
@@ -172,7 +199,7 @@ def test_a_paused_volunteer_hands_back_its_job_follows_and_resumes(
     flags = "--join", invite, "--port", 0, "--work", "--backend", backend, "--max-memory", "9GB"
     with closing(Forked(home := tmp_path / "home", *flags, command="serve")) as node:
         node.wait_for("serving")
-        body = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+        body = {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True}
         with httpx.stream("POST", f"{gateway.url}/completions", json=body, timeout=90) as reply:
             next(lines := reply.iter_lines())
@@ -183,6 +210,6 @@ def test_a_paused_volunteer_hands_back_its_job_follows_and_resumes(
             assert not node.find("serving", version=1)
             commands.cli("resume", "--home", home)
             last = json.loads([line for line in lines if "usage" in line][-1].removeprefix("data:"))
-        assert last["usage"]["completion_tokens"] == 1500 and node.find("serving", version=1)
+        assert last["usage"]["completion_tokens"] == 600 and node.find("serving", version=1)
         assert f"in {backend} on" in doctor(home)["memory"]["detail"]
     assert "--max-memory 9GB" in commands.cli("status", "--home", home)

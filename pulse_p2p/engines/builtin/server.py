@@ -31,6 +31,7 @@ from pulse_p2p.model.loading import explained
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.pause import current_pause
+from pulse_p2p.weights.parallel import progress
 from pulse_p2p.weights.precision import Precision
 
 
@@ -108,16 +109,25 @@ class ServedModel:
         return self._live.decode_ahead()
 
     def switch(self, manifest: Manifest) -> None:
-        if self._planner and not self._live.manifest:
-            self._free()  # what a failed load has left
-            self._follow_plan(self._planner.again(manifest), self._planner.folder)
-        self._move_to(manifest)
-        memory.trim()
+        planner, loaded = self._planner, self._live.manifest
+        if planner and loaded and planner.is_outgrown(loaded, manifest):
+            self.release(f"version {manifest.version} is another model, which is being loaded")
+        if planner and not self._live.manifest:
+            self._follow_plan(planner.again(manifest), planner.folder)
+        token = progress.set(self._stop_if_paused)
+        try:
+            self._move_to(manifest)
+        finally:
+            progress.reset(token)
+            memory.trim()
 
     def release(self, reason: str) -> None:
         """Withdraw, and free the model, its cache and its host copy until the next switch."""
         self.withdraw(reason)
-        self._free()
+        self._live = self._new_live()
+        memory.give_back()
+        if torch.accelerator.is_available():
+            torch.get_device_module().empty_cache()
 
     def withdraw(self, reason: str) -> None:
         self._scheduler.unload(reason)
@@ -168,11 +178,10 @@ class ServedModel:
         backend, device = plan.place.backend, plan.place.device
         self._set_up(backend, plan.precision, device, plan.cache_cap_bytes, host_copy, overflow)
 
-    def _free(self) -> None:
-        self._live = self._new_live()
-        memory.give_back()
-        if torch.accelerator.is_available():
-            torch.get_device_module().empty_cache()
+    def _stop_if_paused(self, *_progress: object) -> None:
+        """A first load is long, and must not delay a pause."""
+        if not self._live.manifest and (pause := current_pause(self._home.index)):
+            raise Unavailable(f"this server is {pause.text}")
 
     def _must_give_up(self, *manifests: Manifest) -> bool:
         """A drain can be long, and must not delay a withdrawal or a pause."""

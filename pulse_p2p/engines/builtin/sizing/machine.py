@@ -97,6 +97,7 @@ def _for_torch(name: str | None) -> list[Place]:
     if is_mac := device.type == "mps":
         free_bytes = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
     else:
+        torch.accelerator.empty_cache()  # which may hold what a failed load took
         free_bytes = torch.accelerator.get_memory_info(device)[0]
     accelerator = Place(Backend.TORCH, str(device), free_bytes, shares_memory=is_mac)
     return [accelerator, *([] if name else [Place(Backend.TORCH)])]

@@ -17,7 +17,7 @@ from pulse_p2p.common.disk import free_space
 from pulse_p2p.common.memory import Limit, resident_bytes
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.engines.builtin.sizing.machine import survey, why_unservable
-from pulse_p2p.engines.builtin.sizing.plan import Machine, Plan, Wishes, decide
+from pulse_p2p.engines.builtin.sizing.plan import Machine, OnDisk, Plan, Wishes, decide
 from pulse_p2p.engines.builtin.sizing.sizes import Sizes
 from pulse_p2p.errors import Damaged, PulseError, Unavailable
 from pulse_p2p.node.status import Section
@@ -26,7 +26,7 @@ from pulse_p2p.store import work
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.pause import current_pause
 from pulse_p2p.store.rebuild import open_version
-from pulse_p2p.weights.files import Files
+from pulse_p2p.weights.files import CONFIG, Files
 from pulse_p2p.weights.precision import Precision
 from pulse_p2p.weights.table import Tensor
 
@@ -45,6 +45,11 @@ class Outline(NamedTuple):
 
     tensors: Sequence[Tensor]
     files: Files
+
+    @property
+    def shape(self) -> object:
+        """Equal for versions that one plan suits."""
+        return self.tensors, self.files.get(CONFIG)
 
 
 def outline_of(home: Home, version: Manifest | None = None) -> Outline | None:
@@ -84,6 +89,7 @@ class Planner:
         self._home, self._wishes = home, replace(wishes, has_copy_on_disk=folder is not None)
         self._plan: Plan | None = None
         self._waiting = "waiting to learn the model's size"
+        self._shape: object = None
         self._first_limits: Sequence[Limit] = ()
 
     def machine(self, outline: Outline) -> Machine:
@@ -135,7 +141,27 @@ class Planner:
         assert self._plan
         if not (outline := outline_of(self._home, version)):
             return self._plan  # the load will name the damage
+        self._shape = outline.shape
         return self._adopt(decide(Sizes.of(*outline), self.machine(outline), self._wishes))
+
+    def is_outgrown(self, loaded: Manifest, version: Manifest) -> bool:
+        """Whether the loaded model must go to make way. Raises if this version would not fit."""
+        assert self._plan
+        if (version.files_id, version.model_bytes) == (loaded.files_id, loaded.model_bytes):
+            return False
+        if not (outline := outline_of(self._home, version)) or outline.shape == self._shape:
+            return False
+        machine, old = self.machine(outline), self._plan
+        places = [  # as they would be without the loaded model
+            replace(place, free_bytes=place.free_bytes and place.free_bytes + old.device_bytes)
+            for place in machine.places
+        ]
+        new = decide(Sizes.of(*outline), replace(machine, places=places), self._wishes)
+        is_tight = new.on_disk != OnDisk.NOTHING or self._wishes.max_bytes is not None
+        is_resized = version.model_bytes != loaded.model_bytes
+        if not (is_outgrown := new.place.backend != old.place.backend or (is_tight and is_resized)):
+            self._shape = outline.shape
+        return is_outgrown
 
     def section(self) -> Section:
         if not self._plan:
