@@ -15,7 +15,7 @@ import torch
 
 from pulse_p2p.errors import BadInput, describe
 from pulse_p2p.model.coded import Coded
-from pulse_p2p.model.eight_bits import Quantised, Touched, quantise, touched_blocks
+from pulse_p2p.model.eight_bits import Quantised, ReadPart, Touched, quantise, touched_blocks
 from pulse_p2p.model.host_copy import SPARSE_SHARE, Change, Changes
 from pulse_p2p.model.placement import Placement, Plain, Pretrained
 from pulse_p2p.model.stored import elements
@@ -170,7 +170,7 @@ class Binding:
             source = feed.placement.sources[0]
             if (change := changes.changed[source]).indices is None:
                 return None
-            old = partial(changes.old.__getitem__, source)
+            old = partial(changes.old.part, source)
             each = [self._scatter_for(name, source, change, old) for name in feed.results]
             return list(filter(None, each)) if all(each) else None
         # A converter is a black box, so both versions go through it, and the results are compared.
@@ -180,18 +180,18 @@ class Binding:
             new, before = (elements(_bytes(each), made) for each in (value, olds.pop(name)))
             if len(indices := np.flatnonzero(new != before)) > SPARSE_SHARE * new.size:
                 return None
-            change, old = Change(indices, new[indices]), partial(before.view, np.uint8)
+            change, old = Change(indices, new[indices]), partial(_part, before.view(np.uint8))
             if not (scatter := self._scatter_for(name, made, change, old)):
                 return None
             scatters.append(scatter)
         return scatters
 
     def _scatter_for(
-        self, name: str, tensor: Tensor, change: Change, old: Callable[[], Block]
+        self, name: str, tensor: Tensor, change: Change, old: ReadPart
     ) -> _Scatter | None:
-        """`tensor` describes the bits that changed. Only blocks need `old`, which may be slow."""
+        """`tensor` describes the bits that changed. Only blocks need the `old` ones."""
         if isinstance(live := self._live(name), Coded):
-            touched = touched_blocks(tensor, old(), change)
+            touched = touched_blocks(tensor, old, change)
             return _Scatter(name, *touched) if touched else None
         assert change.indices is not None
         values = torch.from_numpy(change.values.view(np.uint8)).view(TORCH_DTYPES[tensor.dtype])
@@ -334,6 +334,10 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def _bytes(tensor: torch.Tensor) -> Block:
     return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
+def _part(data: Block, offset: int, size_bytes: int) -> Block:
+    return data[offset : offset + size_bytes]
 
 
 def _memory(tensor: torch.Tensor) -> object:

@@ -5,23 +5,26 @@ its values over that scale, rounded half away from zero. A block depends on noth
 deriving again only the blocks that a step touches gives the same bits as deriving them all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pulse_p2p.model.host_copy import Change
-from pulse_p2p.model.stored import elements
+from pulse_p2p.model.stored import Elements, elements
 from pulse_p2p.model.tensors import TORCH_DTYPES
 from pulse_p2p.weights.precision import BLOCKS_SHARE, Q8_BLOCK_BYTES, Q8_BLOCK_VALUES
-from pulse_p2p.weights.table import Block, Tensor
+from pulse_p2p.weights.table import Block, Positions, Tensor
 
 _CPU_SLICE_BLOCKS = 1 << 12  # a slice in FP32 and its temporaries stay in a core's cache
 _DEVICE_SLICE_BLOCKS = 1 << 18  # 32 MB in FP32, which hides the cost of launching kernels
+_PART_VALUES = 1 << 20  # a step goes through a tensor in parts, so that it needs no new memory
 _FEW_BLOCKS = 1 << 10  # a small tensor may have any number of its blocks kept
 _LARGEST_CODE = 127
 _BELOW_HALF = 0.49999997  # adding this and truncating is C's roundf; 0.5 would round it up too
+
+ReadPart = Callable[[int, int], Block]  # gives a tensor's bytes, by their offset and size
 
 
 class Quantised(NamedTuple):
@@ -78,35 +81,43 @@ def room(shape: Sequence[int], device: torch.device) -> Quantised:
     return Quantised(scales, torch.empty(shape, dtype=torch.int8, device=device))
 
 
-def touched_blocks(tensor: Tensor, old: Block, change: Change) -> Touched | None:
-    """The blocks that differ after a sparse change, or None if they are too many to keep.
+def touched_blocks(tensor: Tensor, old: ReadPart, change: Change) -> Touched | None:
+    """The blocks that may differ after a sparse change, or None if they are too many to keep.
 
-    Most changes are too small to move a code, so few blocks differ. `old` is only read.
+    Most changes are too small to move a code, so few blocks differ.
     """
     assert change.indices is not None
+    itemsize, parts, count = change.values.itemsize, [], 0
+    starts = np.arange(0, value_count := tensor.size_bytes // itemsize, _PART_VALUES)
+    cuts = change.indices.searchsorted(starts[1:].astype(change.indices.dtype))
+    shares = starts.tolist(), np.split(change.indices, cuts), np.split(change.values, cuts)
+    for start, indices, values in zip(*shares, strict=True):
+        data = old(start * itemsize, min(_PART_VALUES, value_count - start) * itemsize)
+        numbers, blocks = _differing(tensor, data, indices - start, values)
+        parts.append((numbers + start // Q8_BLOCK_VALUES, *blocks))
+        count += len(numbers)
+        if count > max(BLOCKS_SHARE * value_count / Q8_BLOCK_VALUES, _FEW_BLOCKS):
+            return None
+    numbers, scales, codes = map(torch.cat, zip(*parts, strict=True))
+    return Touched(numbers, Quantised(scales, codes))
+
+
+def _differing(tensor: Tensor, old: Block, indices: Positions, news: Elements) -> Touched:
+    """The same for one part of a tensor, which is only read."""
     dtype, blocks = TORCH_DTYPES[tensor.dtype], elements(old, tensor).reshape(-1, Q8_BLOCK_VALUES)
-    owners, places = np.divmod(change.indices, Q8_BLOCK_VALUES)
+    owners, places = np.divmod(indices, Q8_BLOCK_VALUES)
     is_first = np.diff(owners, prepend=-1) != 0
     numbers, rows = owners[is_first].astype(np.int64), np.cumsum(is_first) - 1
     values = torch.from_numpy(bits := blocks.take(numbers, axis=0)).view(dtype)
-    before, olds = _largest(values), bits[rows, places]
-    bits[rows, places] = change.values
-    differs = (_largest(values) != before).numpy()
-    # In a block that keeps its scale, only the codes of the changed values can move.
-    wide = torch.from_numpy(np.stack([olds, change.values])).view(dtype).float()
-    codes = _codes(wide, wide.abs(), _scales(before[torch.from_numpy(rows)]))
-    differs[rows[(codes[0] != codes[1]).numpy()]] = True
-    if len(kept := np.flatnonzero(differs)) > max(BLOCKS_SHARE * len(blocks), _FEW_BLOCKS):
-        return None
-    values = torch.from_numpy(bits.take(kept, axis=0)).view(dtype)
-    return Touched(torch.from_numpy(numbers[kept]), quantise(values))
-
-
-def _largest(blocks: torch.Tensor) -> torch.Tensor:
-    largest = blocks.new_empty(len(blocks), dtype=torch.float32)
-    for part in _slices(blocks):
-        largest[part] = blocks[part].float().abs().amax(1)
-    return largest
+    largest = values.to(torch.float32, copy=True).abs_().amax(1)[torch.from_numpy(rows)]
+    both = torch.from_numpy(np.stack([bits[rows, places], news])).view(dtype).float()
+    # A change that stays below the block's largest value leaves its scale, and all other codes.
+    is_below = (both.abs() < largest).all(0)
+    before, after = _codes(both, both.abs(), _scales(largest))
+    moved = rows[~(is_below & (before == after)).numpy()]
+    kept = moved[np.diff(moved, prepend=-1) != 0]
+    bits[rows, places] = news
+    return Touched(torch.from_numpy(numbers[kept]), quantise(values[torch.from_numpy(kept)]))
 
 
 def _scales(largest: torch.Tensor) -> torch.Tensor:

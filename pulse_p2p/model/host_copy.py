@@ -18,7 +18,7 @@ from pulse_p2p.codec.chain import Chain
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.errors import Damaged
 from pulse_p2p.model.head_start import HeadStart
-from pulse_p2p.model.stored import Elements, Shelf, Stored, StoredTensor, elements, whole
+from pulse_p2p.model.stored import Arrays, Elements, Shelf, Stored, StoredTensor, elements, whole
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import read_version
@@ -56,7 +56,7 @@ class Changes:
     manifest: Manifest
     table: Table
     files: Files
-    old: Mapping[Tensor, Block]  # empty if there was no intact copy
+    old: Arrays  # empty if there was no intact copy
     changed: Mapping[Tensor, Change]
     is_on_disk: bool = False  # whether the copy is, so that each tensor takes memory when read
 

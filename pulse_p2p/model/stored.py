@@ -117,7 +117,7 @@ class Shelf:
         return rooms
 
 
-class _Arrays(Mapping[Tensor, Block]):
+class Arrays(Mapping[Tensor, Block]):
     """Each tensor's bytes as they are when it is looked up."""
 
     def __init__(self, tensors: Mapping[Tensor, StoredTensor]) -> None:
@@ -125,6 +125,9 @@ class _Arrays(Mapping[Tensor, Block]):
 
     def __getitem__(self, tensor: Tensor) -> Block:
         return whole(self._tensors[tensor])
+
+    def part(self, tensor: Tensor, offset: int, size_bytes: int) -> Block:
+        return self._tensors[tensor].read(offset, size_bytes)
 
     def __contains__(self, tensor: object) -> bool:
         return tensor in self._tensors
@@ -137,10 +140,12 @@ class _Arrays(Mapping[Tensor, Block]):
 
 
 class Stored(InMemory):
+    arrays: Arrays
+
     def __init__(self, tensors: Mapping[Tensor, StoredTensor], files: Files) -> None:
-        super().__init__(_Arrays(tensors), files)
+        super().__init__(Arrays(tensors), files)
         self.tensors = tensors
 
     def view(self, block: BlockRef) -> Block:
         """For reading only, since it may be a copy."""
-        return self.tensors[block.tensor].read(block.offset, block.size_bytes)
+        return self.arrays.part(block.tensor, block.offset, block.size_bytes)

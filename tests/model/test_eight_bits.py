@@ -17,6 +17,11 @@ def reference(values):
         return gguf.quants.quantize(values.float().numpy(), Q8_0)
 
 
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    monkeypatch.setattr("pulse_p2p.model.eight_bits._PART_VALUES", 1 << 12)
+
+
 def awkward(dtype):
     """Blocks of zeros, of ties and their neighbours, and of every magnitude that a float has."""
     torch.manual_seed(0)
@@ -55,7 +60,7 @@ def test_a_sparse_change_gives_only_its_blocks_as_quantising_afresh_would(dtype,
     where = np.sort(np.random.default_rng(0).choice(6400, count, replace=False)).astype(index_type)
     (change := Change(where, elements(other, tensor)[where])).apply(new)
 
-    numbers, blocks = touched_blocks(tensor, old, change)
+    numbers, blocks = touched_blocks(tensor, lambda at, size: old[at : at + size], change)
 
     held = quantise(as_torch(old, tensor)).packed().view(-1, 34)
     assert set(numbers.tolist()) <= set(where // 32)
@@ -66,12 +71,13 @@ def test_a_sparse_change_gives_only_its_blocks_as_quantising_afresh_would(dtype,
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_tiny_change_is_kept_only_where_it_moves_a_code_or_a_scale(dtype, monkeypatch):
     monkeypatch.setattr("pulse_p2p.model.eight_bits._FEW_BLOCKS", 1 << 20)
-    tensor = describe_tensor("w", dtype, (values := awkward(dtype)).shape)
+    values = torch.cat([awkward(dtype), torch.randn(20_000, 32).to(dtype)])
+    tensor = describe_tensor("w", dtype, values.shape)
     old = values.view(torch.uint8).numpy().ravel()
     where, new = np.arange(0, values.numel(), 67), old.copy()
     (change := Change(where, elements(old, tensor)[where] ^ 1)).apply(new)
-    numbers, blocks = touched_blocks(tensor, old, change)
+    numbers, blocks = touched_blocks(tensor, lambda at, size: old[at : at + size], change)
     held = quantise(values).packed()
     held[numbers] = blocks.packed()
     assert np.array_equal(held.numpy(), reference(as_torch(new, tensor)))
-    assert 0 < len(numbers) < 0.75 * len(where)
+    assert 0 < len(numbers) < len(where) / 2

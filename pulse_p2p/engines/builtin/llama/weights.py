@@ -5,6 +5,7 @@ step changes and what they become, while the model runs. `commit` only stores th
 """
 
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import gguf
@@ -109,7 +110,7 @@ def _write(feed: Feed, kind: Kind, changes: Changes) -> _Write:
     if change.indices is None:
         return _Write(feed)
     if kind == Kind.Q8_0:
-        if not (touched := touched_blocks(source, changes.old[source], change)):
+        if not (touched := touched_blocks(source, partial(changes.old.part, source), change)):
             return _Write(feed)
         numbers, data = touched.numbers.numpy(), touched.blocks.packed().numpy().ravel()
     else:
