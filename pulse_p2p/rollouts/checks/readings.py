@@ -226,8 +226,8 @@ def _gaps(drawn: _Drawn, tokens: list[Token]) -> list[torch.Tensor]:
         is_out[:, 0] = False  # the token that was drawn was kept
         gaps = if_out.where(is_out, if_in)
     # A logprob's error is its own logit's, less the average of all, weighted by probability.
-    spread = torch.linalg.vector_norm(possible.weights, dim=1, keepdim=True) / possible.total
-    levers = (1 - 2 * least.exp() + spread.square()).clamp(min=0).sqrt()
+    overlap = possible.total_to(2) / possible.total.square()
+    levers = (1 - 2 * least.exp() + overlap).clamp(min=0).sqrt()
     gaps = gaps / drawn.unit
     if not width:
         return [gaps[:, 0], levers[:, 0]]
@@ -265,7 +265,7 @@ def _likelihood_ratios(kept: Scores, ids: torch.Tensor, ends: set[int]) -> list[
     """
     own, total = kept.at(ids[:, None])[:, 0], kept.total[:, 0].log()
     colder, hotter = (
-        own * (factor - 1) + total - kept.powers(factor).sum(1).log()
+        own * (factor - 1) + total - kept.total_to(factor)[:, 0].log()
         for factor in (_OTHER_TEMPERATURE, 1 / _OTHER_TEMPERATURE)
     )
     end_ids = ids.new_tensor(

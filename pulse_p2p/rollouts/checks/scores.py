@@ -1,6 +1,7 @@
 """Rows of scores over a vocabulary, and the sums that the checks take over them."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +11,11 @@ from pulse_p2p.api.sampling import check_finite
 from pulse_p2p.api.seeded import GROUP_SIZE
 
 _LOG2_E = math.log2(math.e)
+_CACHED_VALUES = 1 << 17  # these and their weights stay in the cache of a CPU's core
+
+
+def weights_of(scores: torch.Tensor, power: float = 1.0) -> torch.Tensor:
+    return (scores * (power * _LOG2_E)).exp2_()  # exp is slow on minus infinity
 
 
 class Scores:
@@ -28,20 +34,17 @@ class Scores:
         return cls(values if temperature == 1 else values.div_(temperature))
 
     @cached_property
-    def weights(self) -> torch.Tensor:
-        return self.powers(1.0)
+    def groups(self) -> torch.Tensor:
+        """The weight of each of the sampler's groups. A token's weight is e to its score."""
+        return torch.cat([torch.unflatten(w, 1, (-1, GROUP_SIZE)).sum(2) for w in self._powers(1)])
 
     @cached_property
-    def groups(self) -> torch.Tensor:
-        """The weight of each of the sampler's groups."""
-        return torch.unflatten(self.weights, 1, (-1, GROUP_SIZE)).sum(2)
-
-    @property
     def total(self) -> torch.Tensor:
         return self.groups.sum(1, keepdim=True)
 
-    def powers(self, factor: float) -> torch.Tensor:
-        return (self.values * (factor * _LOG2_E)).exp2_()  # exp is slow on minus infinity
+    def total_to(self, power: float) -> torch.Tensor:
+        """The total if each weight is raised to this power."""
+        return torch.cat([weights.sum(1, keepdim=True) for weights in self._powers(power)])
 
     def at(self, ids: torch.Tensor) -> torch.Tensor:
         """`ids` has a row of token ids for each row."""
@@ -51,6 +54,10 @@ class Scores:
         """The scores in the group of each row's token."""
         starts = ids[:, None] // GROUP_SIZE * GROUP_SIZE
         return self.at(starts + torch.arange(GROUP_SIZE, device=ids.device))
+
+    def _powers(self, power: float) -> Iterator[torch.Tensor]:
+        rows = _CACHED_VALUES // self.values.shape[1] if self.values.is_cpu else len(self.values)
+        return (weights_of(part, power) for part in torch.split(self.values, max(rows, 1)))
 
 
 class Best(Scores):
@@ -66,7 +73,7 @@ class Best(Scores):
     @cached_property
     def groups(self) -> torch.Tensor:
         sums = torch.zeros_like(self._whole.groups)
-        return sums.index_add_(1, self._ids // GROUP_SIZE, self.weights)
+        return sums.index_add_(1, self._ids // GROUP_SIZE, weights_of(self.values))
 
     def at(self, ids: torch.Tensor) -> torch.Tensor:
         return self._cut(self._whole.at(ids))

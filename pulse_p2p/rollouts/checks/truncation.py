@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from pulse_p2p.api.requests import Generation
-from pulse_p2p.rollouts.checks.scores import Best, Scores
+from pulse_p2p.rollouts.checks.scores import Best, Scores, weights_of
 
 _BINS, _BINS_PER_UNIT = 1024, 32  # the last bin takes every score that is further from the best
-_FLOORS = -8.0, -11.0, -14.0, -math.inf  # of the listed scores; each is tried in turn
+_FLOORS = -10.5, -13.0, -16.0, -math.inf  # of the listed scores; each is tried in turn
 _SUM_ERROR = 1e-4  # of an FP32 sum over a vocabulary, as a share of the total
 
 
@@ -35,7 +35,7 @@ def truncated(
     highest = scores.values.amax(0)
     for floor in _FLOORS:
         ids = (highest >= floor).nonzero()[:, 0]
-        listed = Scores(scores.values.index_select(1, ids))
+        listed = scores.values.index_select(1, ids)
         surely, maybe = _cutoffs(listed, scores.total, request, edges)
         if maybe.min() >= floor:
             break
@@ -44,10 +44,9 @@ def truncated(
 
 
 def _cutoffs(
-    listed: Scores, total: torch.Tensor, request: Generation, edges: torch.Tensor
+    scores: torch.Tensor, total: torch.Tensor, request: Generation, edges: torch.Tensor
 ) -> Cutoffs:
-    """`total` is the weight of all tokens, listed or not."""
-    scores = listed.values
+    """`scores` are those that are listed, and `total` is the weight of all."""
     surely = maybe = torch.full_like(edges, math.log(request.min_p) if request.min_p else -math.inf)
     if 0 < request.top_k < scores.shape[1]:
         best = scores.topk(request.top_k + 1, sorted=False).values
@@ -56,19 +55,19 @@ def _cutoffs(
     surely, maybe = surely + edges, maybe - edges
     if request.top_p == 1:
         return Cutoffs(surely, maybe)
-    nucleus = _nucleus(listed, total, request.top_p, edges, surely)
+    nucleus = _nucleus(scores, total, request.top_p, edges, surely)
     return Cutoffs(surely.maximum(nucleus.surely), maybe.maximum(nucleus.maybe))
 
 
 def _nucleus(
-    listed: Scores,
+    scores: torch.Tensor,
     total: torch.Tensor,
     top_p: float,
     edges: torch.Tensor,
     surely_left: torch.Tensor,
 ) -> Cutoffs:
     """Top-p keeps a token if those that are better weigh less than its share of the total."""
-    scores, weights = listed.values, listed.weights
+    weights = weights_of(scores)
     bins = (scores * -_BINS_PER_UNIT).clamp_(max=_BINS - 1).long()
     above = weights.new_zeros(len(scores), _BINS).scatter_add_(1, bins, weights).cumsum(1)
     above[:, -1:] = total

@@ -3,12 +3,13 @@
     python -m scripts.bench.spot_checks.cost FOLDER [--vocabulary 150000 --top-p 0.95]
 
 Times are the process's CPU time, and memory is its peak. Generating and checking each have a
-process of their own. The generator is transformers' own forward pass with our sampler. The reply
-is kept in FOLDER, so a second run only checks it.
+process of their own. The generator is the built-in server. The reply is kept in FOLDER, so a second
+run only checks it.
 """
 
 import argparse
 import multiprocessing
+import random
 import resource
 import time
 from collections.abc import Callable
@@ -18,16 +19,21 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from pulse_p2p.api.backend import Event
+from pulse_p2p.api.files import SmallFiles
 from pulse_p2p.api.requests import Completion
 from pulse_p2p.common.units import show_bytes
 from pulse_p2p.engines.builtin.widening import widened
+from pulse_p2p.engines.choices import Backend
 from pulse_p2p.rollouts.checks.verifier import Verifier
 from pulse_p2p.rollouts.core.verdicts import Reply
+from pulse_p2p.store.home import Home
 from scripts.bench.spot_checks import prompts
 from scripts.bench.spot_checks.runs import SMALL, published, real
-from tests.rollouts.checks.replies import Volunteer, pieces, request_of
+from scripts.bench.spot_checks.volunteers import by_server
+from tests.rollouts.checks.replies import pieces, request_of
 
 Made = tuple[Completion, list[Event], list[Event], float, int]
 WARM_UP = {"n": 8, "max_tokens": 40}  # enough tokens for the verifier to learn the run's noise
@@ -58,11 +64,13 @@ def publish(home: Path, options: argparse.Namespace) -> None:
 
 
 def generate(home: Path, saved: Path, options: argparse.Namespace) -> None:
-    volunteer = Volunteer(home)
-    prompt = prompts.chat(volunteer.texts.tokenizer, "Write a long story about the sea.")
-    request = request_of(prompt=prompt, n=8, max_tokens=options.tokens, top_p=options.top_p)
-    first = volunteer.answer(msgspec.structs.replace(request, **WARM_UP), {0: 0})
-    events, seconds = timed(lambda: volunteer.answer(request, {0: 0}))
+    tokenizer = SmallFiles(home).texts(Home(home).newest_held()).tokenizer
+    prompt = prompts.chat(tokenizer, "Write a long story about the sea.")
+    fields = {"max_tokens": options.tokens, "top_p": options.top_p}
+    request = request_of(prompt=prompt, n=8, logprobs_mode="processed_logprobs", **fields)
+    answer, rng = by_server(backend=options.backend), random.Random(0)
+    (first,) = answer(home, [replace(request, **WARM_UP)], rng)
+    (events,), seconds = timed(lambda: answer(home, [request], rng))
     saved.write_bytes(msgspec.msgpack.encode((request, first, events, seconds, peak_bytes())))
 
 
@@ -72,7 +80,7 @@ def check(home: Path, saved: Path, options: argparse.Namespace) -> None:
         saved.read_bytes(), type=Made
     )
     verifier = Verifier(home, ["cpu"], max_lag=2)
-    verifier.check([Reply("first", msgspec.structs.replace(request, **WARM_UP), first, True)])
+    verifier.check([Reply("first", replace(request, **WARM_UP), first, True)])
     model = verifier._readers[0]._live.model
     rows = [request.prompt[:] for _ in range(request.n)]
     for piece in pieces(events):
@@ -110,10 +118,11 @@ def main() -> None:
     add("--tokens", type=int, default=1000, help="in each of 8 choices")
     add("--vocabulary", type=int, help="add unlikely tokens up to this many")
     add("--top-p", type=float, default=1.0)
+    add("--backend", type=Backend, default=Backend.TORCH, help="that generates")
     add("--rounds", type=int, default=2, help="the quickest counts")
     options = parser.parse_args()
     home = options.folder / f"home-{options.vocabulary}"
-    saved = options.folder / f"reply-{options.vocabulary}-{options.tokens}-{options.top_p}"
+    saved = options.folder / f"{home.name} {options.tokens} {options.top_p} {options.backend}"
     steps = [partial(publish, home), partial(generate, home, saved)] * (not saved.exists())
     for step in *steps, partial(check, home, saved):
         with multiprocessing.get_context("spawn").Pool(1) as process:

@@ -71,7 +71,7 @@ _TORCH, _TORCH_8 = (by_server(),), (by_server(precision=Precision.EIGHT_BIT),)
 _LLAMA = (by_server(backend=Backend.LLAMA_CPP),)
 _LLAMA_8 = (by_server(backend=Backend.LLAMA_CPP, precision=Precision.EIGHT_BIT),)
 _LONG = Load((500,) * 6, 4), Load((1000, 1000, 2000), 2), Load((250,) * 8, 4)
-_MEDIUM, _SHORT = (Load((400,) * 4, 4), Load((150,) * 8, 4)), (Load((6,) * 8, 8),)
+_MEDIUM, _SHORT = (Load((400,) * 4, 4), Load((150,) * 8, 4)), (Load((6,) * 66, 8),)
 
 
 def _tiny(name: str, tokens: int, make: Callable[[], Any] | None = None) -> Row:
@@ -95,7 +95,7 @@ ROWS = (
     Row(_SMALL, "torch, short replies", 3_000, _SHORT, _TORCH),
     Row(_GRANITE, "llama.cpp, 8 bits", 11_000, _MEDIUM, _LLAMA_8),
     Row(_GRANITE, "llama.cpp", 6_000, _MEDIUM, _LLAMA),
-    Row(_GRANITE, "llama.cpp, short replies", 1_500, _SHORT, _LLAMA),
+    Row(_GRANITE, "llama.cpp, short replies", 1_500, (Load((6,) * 33, 8),), _LLAMA),
     Row(_GRANITE, "torch, with its experts", 4_000, _MEDIUM[::-1], _TORCH, wants_experts=True),
     Row(_SMALL, "transformers", 9_000, (Load((200,), 16),), _TRANSFORMERS),
     Row(_SMALL, "torch, 8 bits", 4_000, _MEDIUM[::-1], _TORCH_8),
