@@ -3,8 +3,8 @@
     python -m scripts.bench.guest CHECKPOINT [--backend torch] [--precision 8bit] [--device cuda]
 
 A real `serve --work` is first refused, and is then given the size that its refusal named. It fills
-its cache for a gateway, scores a prompt, and takes a usual step, a large one and a dense one while
-it generates. It is then paused in the middle of a job, and must finish that job when it resumes.
+its cache for a gateway and scores a prompt. It is paused in the middle of a job, and must finish
+that job when it resumes. Then it takes a usual step, a large one and a dense one, between requests.
 """
 
 import argparse
@@ -87,13 +87,15 @@ class Bench:
             said += f" (all users of the GPU: {show_bytes(total_bytes - free_bytes)})"
         return said
 
-    def load(self, server: NodeProcess) -> None:
+    def fill(self, server: NodeProcess) -> None:
         prompts = range(self.options.prompts)
         tokens = self.options.prompt_tokens
         list(self.clients.map(lambda _: self.ask(tokens, 4, n=4), prompts))
         print(f"after prompts, the peak is {show_bytes(peak_bytes(server))}")
         self.ask(tokens, 1, prompt_logprobs=0)
         print(f"after scoring, {show_bytes(peak_bytes(server))}")
+
+    def take_steps(self, server: NodeProcess) -> None:
         for every in STEPS:
             version = self.step(every)
             self.ask(8, 4, n=4)
@@ -157,8 +159,9 @@ def main() -> None:
         server.wait_for("serving", LONG_PATIENCE_S)
         print(next(line for line in server.log.read_text().splitlines() if "model runs" in line))
         print(f"after loading, the peak is {show_bytes(peak_bytes(server))}")
-        bench.load(server)
+        bench.fill(server)
         bench.pause(server)
+        bench.take_steps(server)
         share = (peak := peak_bytes(server)) / parse_bytes(cap)
         print(f"The peak was {show_bytes(peak)}, or {share:.0%} of --max-memory {cap}.")
     sys.exit(share > 1)
