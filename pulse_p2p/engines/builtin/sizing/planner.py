@@ -71,7 +71,9 @@ def download_bytes(home: Home) -> int:
     head = home.ledger.head
     if not head or home.newest_held():
         return 0
-    return max(head.base_bytes + head.chain_bytes - home.disk_bytes(), 0)
+    base = home.ledger.line.get(head.base_version)
+    index_bytes = base.base_index.size_bytes if base and base.base_index else 0
+    return max(index_bytes + head.base_bytes + head.chain_bytes - home.disk_bytes(), 0)
 
 
 def taken_precision(home: Home) -> Precision | None:
