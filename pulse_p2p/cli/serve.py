@@ -99,7 +99,7 @@ def serve(
     from pulse_p2p.api.app import Api
     from pulse_p2p.api.backend import VolunteerBackend
     from pulse_p2p.cli.running import running
-    from pulse_p2p.engines.builtin.sizing.machine import has_torch
+    from pulse_p2p.engines.builtin.sizing.machine import has_torch, load_libraries
     from pulse_p2p.engines.builtin.sizing.plan import Wishes
     from pulse_p2p.engines.builtin.sizing.planner import Planner
     from pulse_p2p.model.follow import Follower
@@ -136,18 +136,18 @@ def serve(
         node.emit("api", url=f"{url}/v1")
         if not api_key and not asgi.is_loopback(host):
             log.warning("anyone who can reach %s may use this model; set --api-key", url)
-        # The node is fetching the model's outline while these load.
-        import transformers
-
-        from pulse_p2p.engines.builtin.server import ServedModel
-
-        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        load_libraries()  # while the node fetches the model's outline
         planner = Planner(home := Home(node.home), wishes, host_copy)
         with status.reporting(home.path, "memory", planner.section):
             planner.first(node.check, works=work)
             may_fetch.set()
             if max_memory is not None:  # only now, so that a cap that was refused is forgotten
                 home.index.set(MAX_MEMORY(wishes.max_bytes))
+            import transformers
+
+            from pulse_p2p.engines.builtin.server import ServedModel
+
+            transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
             api.backend = model = ServedModel(
                 home,
                 device="cpu",  # until it is planned, since naming no device would open a GPU

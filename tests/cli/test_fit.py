@@ -1,9 +1,11 @@
 """`doctor --join`, and the same test in `serve`, against a real gateway on loopback."""
 
 import json
+import resource
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
 import httpx
 import pytest
@@ -21,7 +23,7 @@ from pulse_p2p.rollouts.gateway.service import Gateway
 from pulse_p2p.rollouts.gateway.settings import GatewaySettings
 from pulse_p2p.store.home import Home
 from pulse_p2p.weights.precision import Precision
-from tests import commands
+from tests import commands, processes
 from tests.model.following import publish_folder
 from tests.model.models import Training, byte_tokenizer, tiny
 from tests.processes import LOOPBACK, Forked, eventually
@@ -77,7 +79,7 @@ def test_doctor_foresees_a_run_and_leaves_nothing_behind(training, start_owner, 
     found = doctor(tmp_path / "home", "--join", invite)
     assert {each["verdict"] for each in found.values()} == {"ok"}
     assert found["download"]["model_bytes"] == head.model_bytes
-    assert 0.9 < found["download"]["download_bytes"] / (head.base_bytes + head.chain_bytes) <= 1
+    assert found["download"]["download_bytes"] == head.base_bytes + head.chain_bytes
     assert found["memory"]["precision"] == "full" and found["work"]["lowest_precision"] == "8bit"
     assert not (tmp_path / "home").exists()
     assert status.fleet(training.home) == []
@@ -187,6 +189,15 @@ def test_doctor_answers_where_torch_cannot_be_imported(training, start_owner, tm
     words = "doctor", "--home", tmp_path / "home", "--join", start_owner(training.home)[0]
     said = subprocess.check_output([sys.executable, "-c", code, *words], text=True)
     assert "The model runs at full precision" in said and "No gateway is known" in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_ulimit_too_low_for_torch_is_named_with_the_size_needed(training):
+    limit = partial(resource.setrlimit, resource.RLIMIT_AS, (1_400_000_000,) * 2)
+    flags = "--home", training.home, "--listen", "none", "--port", 0
+    said = processes.run("serve", *flags, preexec_fn=limit).stderr
+    assert "GB of memory, and ulimit -v allows 1.4 GB; raise" in said and "Traceback" not in said
 
 
 @pytest.mark.slow

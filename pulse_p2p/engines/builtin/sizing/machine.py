@@ -4,7 +4,9 @@ Asking a back end about an accelerator costs some of that accelerator's memory f
 asked only if llama.cpp has no card of its own to offer.
 """
 
+import os
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -18,7 +20,6 @@ from pulse_p2p.weights.files import CONFIG, Files
 from pulse_p2p.weights.precision import Precision
 from pulse_p2p.weights.table import Tensor
 
-_LIBRARIES_BYTES = 400_000_000  # torch and transformers, where they are not loaded
 _CONTEXT_BYTES = 500_000_000  # what CUDA takes of a card as it starts
 _NVIDIA_SMI = "nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"
 
@@ -27,15 +28,30 @@ def has_torch() -> bool:
     return bool(find_spec("torch") and find_spec("transformers"))
 
 
+def load_libraries() -> bool:
+    """False if they are not installed, or if a ulimit is too low even to try."""
+    ulimits = [limit for limit in memory.limits() if limit.source.startswith("ulimit")]
+    is_cramped = any(limit.free_bytes < _libraries_bytes(limit) for limit in ulimits)
+    if not has_torch() or (is_cramped and "torch" not in sys.modules):
+        return False
+    try:
+        import_module("transformers.modeling_utils")
+    except Exception as error:  # each library has its own way to fail for lack of memory
+        remedy = f"; raise {ulimits[0].source}" if ulimits else ""
+        raise Unavailable(f"torch does not load ({describe(error)[:200]}){remedy}") from None
+    return True
+
+
 def survey(tensors: Sequence[Tensor], files: Files, wishes: Wishes, disk_bytes: int) -> Machine:
     """The libraries are loaded first, so that their memory counts as this process's own."""
-    if not has_torch():
+    cores = os.cpu_count() or 1
+    if not load_libraries():
         limits = [
-            memory.Limit(source, free_bytes - _LIBRARIES_BYTES, used_bytes + _LIBRARIES_BYTES)
-            for source, free_bytes, used_bytes in memory.limits(wishes.max_bytes)
+            memory.Limit(limit.source, limit.free_bytes - size, limit.used_bytes + size)
+            for limit in memory.limits(wishes.max_bytes)
+            for size in [_libraries_bytes(limit)]
         ]
-        return Machine(limits, [*_nvidia_card(), Place(Backend.TORCH)], disk_bytes)
-    import_module("transformers.modeling_utils")
+        return Machine(limits, [*_nvidia_card(), Place(Backend.TORCH)], disk_bytes, cores=cores)
     places, lacks = list[Place](), dict[Precision, str]()
     if wishes.backend != Backend.TORCH:
         try:
@@ -45,14 +61,14 @@ def survey(tensors: Sequence[Tensor], files: Files, wishes: Wishes, disk_bytes: 
     is_settled = any(not p.shares_memory or (wishes.device and not p.is_cpu) for p in places)
     if wishes.backend != Backend.LLAMA_CPP and (lacks or not is_settled):
         places += _for_torch(wishes.device)
-    return Machine(memory.limits(wishes.max_bytes), places, disk_bytes, lacks)
+    return Machine(memory.limits(wishes.max_bytes), places, disk_bytes, lacks, cores)
 
 
 def why_unservable(files: Files) -> str | None:
     """What no amount of memory would mend."""
     if CONFIG not in files:
         return f"it has no {CONFIG}"
-    if has_torch():
+    if load_libraries():
         from pulse_p2p.model.loading import explained, servable_config
 
         try:
@@ -61,6 +77,11 @@ def why_unservable(files: Files) -> str | None:
         except BadInput as error:
             return describe(error)
     return None
+
+
+def _libraries_bytes(limit: memory.Limit) -> int:
+    """What torch and transformers would take. They map far more than they touch."""
+    return 1_200_000_000 if limit.source == "ulimit -v" else 400_000_000
 
 
 def _for_llama(

@@ -28,7 +28,8 @@ from pulse_p2p.weights.precision import CHANGES_SHARE, EARLY_SHARE, Precision, w
 _SHORT_TOKENS = 4096  # with a smaller cache, a volunteer could finish few rollouts
 _LONG_TOKENS = 32768  # a cache of this size is worth the writes of a host copy on disk
 _RUNNING_BYTES = 200_000_000  # the codec, the model's code and the HTTP server, once they have run
-_STACKS_BYTES = 600_000_000  # which threads reserve and hardly touch; only ulimits count that
+# Threads reserve stacks and heaps that they hardly touch, which only ulimits count.
+_THREADS_BYTES, _CORE_BYTES = 450_000_000, 75_000_000
 _KERNELS_BYTES = 300_000_000  # an accelerator's libraries, once they have run
 _TOKENIZER_GROWTH = 12  # from its files to its tables
 _CACHE_GROWTH = 1.25  # attention over a long row gathers one layer's cells, and masks them
@@ -85,6 +86,7 @@ class Machine:
     places: Sequence[Place]
     disk_bytes: int  # what a host copy may take
     llama_lacks: Mapping[Precision, str] = field(default_factory=dict)  # why it is not to be used
+    cores: int = 1
 
 
 class Need(NamedTuple):
@@ -298,5 +300,6 @@ class _Way:
         size_bytes += self._left_behind_bytes + self._running_bytes(plan) * self.place.shares_memory
         size_bytes += self._copy_bytes[plan.on_disk]
         for limit in self._machine.limits:
-            reserved_bytes = _STACKS_BYTES * limit.source.startswith("ulimit")
+            reserved_bytes = _THREADS_BYTES * limit.source.startswith("ulimit")
+            reserved_bytes += _CORE_BYTES * self._machine.cores * (limit.source == "ulimit -v")
             yield Need(limit, limit.used_bytes + size_bytes + reserved_bytes)
