@@ -1,15 +1,17 @@
 """What the HTTP app asks of whatever generates the tokens, and the events that it gets back."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from msgspec import Struct
 
 from pulse_p2p.api.replay import Experts
 from pulse_p2p.api.requests import Generation, Question
 from pulse_p2p.errors import PulseError, Unavailable
-from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.weights.precision import Precision
+
+if TYPE_CHECKING:  # vLLM's Python imports this module, and lacks the library for signatures
+    from pulse_p2p.protocols.records.signed import Manifest
 
 Json = dict[str, Any]
 Finish = Literal["stop", "length", "tool_calls"]
@@ -91,7 +93,7 @@ class Start(Struct):
     @classmethod
     def of(
         cls,
-        manifest: Manifest,
+        manifest: "Manifest",
         prompts: list[list[int]],
         precision: Precision = Precision.FULL,
         **fields: Any,
@@ -102,7 +104,7 @@ class Start(Struct):
 Event = Start | list[Piece]
 
 
-def version_fields(served: Manifest | Start) -> Json:
+def version_fields(served: "Manifest | Start") -> Json:
     fingerprint = served.weights_id.hex()
     return {"system_fingerprint": fingerprint, "version": served.version, "step": served.step}
 

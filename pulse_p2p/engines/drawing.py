@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pulse_p2p.api.backend import Json
 from pulse_p2p.api.requests import Generation
+from pulse_p2p.engines.plugins.orders import Order
 
 
 class Ask(NamedTuple):
@@ -14,6 +15,7 @@ class Ask(NamedTuple):
     max_tokens: int
     ends: list[int]
     cache_salt: str
+    order: Order | None = None  # for our sampler, if the engine draws with it
 
     def sampling(self) -> Json:
         """Every field is stated, or the engine would take a default from the model's files."""

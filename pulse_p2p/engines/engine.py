@@ -37,11 +37,9 @@ log = logging.getLogger(__name__)
 
 LOAD_TIMEOUT_S = 1800.0  # a large model from a slow disk
 PROBE_TIMEOUT_S = 60.0  # an engine answers between steps, and a long prefill is one step
-# We only have an engine continue token ids, so it cannot score them or count them for a penalty.
-# Its grammars differ from the checker's, and we do not ask it for masks or experts.
-_ALL_LACK = frozenset(
-    {"prompt_scores", "resumed_penalty", "grammar", "sampling_mask", "routed_experts"}
-)
+# We only have an engine continue token ids, so it cannot score them. Its grammars differ from the
+# checker's, and we do not ask it for masks or experts.
+_ALL_LACK = frozenset({"prompt_scores", "grammar", "sampling_mask", "routed_experts"})
 _LABEL = re.compile(r"v(\d{1,20})-[0-9a-f]{64}")
 
 
@@ -51,6 +49,16 @@ def label_of(manifest: Manifest) -> str:
 
 class Overdue(Unavailable):
     """The engine took a call, and has not answered yet."""
+
+
+class NeedsRestart(BadInput):
+    """A version changes `what`, which an engine reads only when it starts."""
+
+    def __init__(self, what: str, name: str, folder: Path) -> None:
+        super().__init__(
+            f"it changes {what}, which a running {name} cannot take; restart {name} on {folder}"
+        )
+        self.what = what
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,7 @@ class Facts(NamedTuple):
     slots: int
     to_keep_caches: str | None  # what to change so that requests can keep their keys and values
     altered_by: Sequence[str] = ()  # options that change its logits by more than rounding does
+    is_seeded: bool = False  # whether it draws with our sampler
 
 
 class Counters(NamedTuple):
@@ -119,11 +128,13 @@ class Engine(ABC):
             trust_env=False,
         )
 
+    @property
+    def is_seeded(self) -> bool:
+        return self._facts.is_seeded
+
     def served(self) -> Manifest | None:
         # This comes first, so that a version is withdrawn even while the engine cannot be reached.
-        for offered in (self.loaded, self._settings.every_folder and self._folders.served()):
-            if offered:
-                self._refuse_disowned(offered)
+        self._refuse_disowned_offers()
         try:
             ours = _LABEL.fullmatch(label := self.label())
         except PulseError:
@@ -159,10 +170,7 @@ class Engine(ABC):
         old, new = self._folders.last(), self._folders.open(manifest)
         if old and new and (what := needs_restart(old, new)):
             if self._is_ours:
-                raise BadInput(
-                    f"it changes {what}, which a running {self.NAME} cannot take; "
-                    f"restart {self.NAME} on {folder}"
-                )
+                raise NeedsRestart(what, self.NAME, folder)
             self._good = None  # it was restarted, and the old version no longer fits it
         config = config_in(str(folder))
         if config.get("quantization_config"):  # such a run is not checked, and needs those options
@@ -258,7 +266,10 @@ class Engine(ABC):
                     f"a gateway would take {self.NAME}'s replies for a cheat's; "
                     f"restart it without {' and '.join(facts.altered_by)}"
                 )
-            lacks = _ALL_LACK | self._lacks()
+            # Its own sampler would take a resumed choice's tokens for a part of the prompt.
+            lacks = (
+                _ALL_LACK if facts.is_seeded else _ALL_LACK | {"resumed_penalty"} | self._lacks()
+            )
         except BadInput as error:
             log.warning("this node takes no jobs: %s", describe(error))
             return Capacity(0)
@@ -282,6 +293,11 @@ class Engine(ABC):
             if self._settings.max_batch and not self._facts.to_keep_caches:
                 return self._count()
         return None
+
+    def _refuse_disowned_offers(self) -> None:
+        for offered in (self.loaded, self._settings.every_folder and self._folders.served()):
+            if offered:
+                self._refuse_disowned(offered)
 
     def _refuse_disowned(self, manifest: Manifest) -> None:
         self._home.refresh()
@@ -352,9 +368,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _lacks(self) -> frozenset[str]:
-        """The names from `Generation.needs` that it cannot do. It is running when this is asked.
+        """The names from `Generation.needs` that its own sampler cannot do.
 
-        Raises `BadInput` if it can do no job at all.
+        It is running when this is asked. Raises `BadInput` if it can do no job at all.
         """
 
     @abstractmethod

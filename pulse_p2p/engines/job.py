@@ -21,6 +21,7 @@ from httpx_sse import aconnect_sse
 
 from pulse_p2p.api.backend import (
     Event,
+    Json,
     LogitsNotFinite,
     Piece,
     Start,
@@ -30,6 +31,7 @@ from pulse_p2p.api.requests import Generation
 from pulse_p2p.common.formats import digest_of
 from pulse_p2p.engines.drawing import Ask, Chunk, Drawn
 from pulse_p2p.engines.engine import Engine, label_of
+from pulse_p2p.engines.plugins.orders import Order, Rules
 from pulse_p2p.engines.stints import Stint
 from pulse_p2p.errors import Unavailable, describe
 from pulse_p2p.net.tasks import Bell, background_tasks
@@ -103,6 +105,7 @@ class Job:
         self._rows = [_Row(each) for each in texts.open_choices(request, self._prompts)]
         self._ends = sorted({*request.stop_token_ids, *(() if request.ignore_eos else texts.ends)})
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
+        self._rules = Rules.of(request, texts.ends) if engine.is_seeded else None
         self._announced: list[int] = []  # the version of each `Start` so far
         self._bell = Bell()
 
@@ -139,9 +142,9 @@ class Job:
             row.is_done = True
 
     def _ask(self, choice: "OpenChoice", context: int, stint: Stint) -> Ask:
-        request, name = self._request, self._engine.NAME
+        request, name, number = self._request, self._engine.NAME, choice.choice.number
         count, ids = len(choice.made), choice.prompt + choice.made
-        if count and (request.presence_penalty or request.frequency_penalty):
+        if count and not self._rules and (request.presence_penalty or request.frequency_penalty):
             raise Unavailable(f"{name} cannot resume a reply that has a penalty")
         if len(ids) >= context:
             raise Unavailable(
@@ -149,10 +152,11 @@ class Job:
             )
         most = min(choice.limit - count, context - len(ids))
         least = min(max(request.min_tokens - count, 0), most)
-        place = f"{self._seed} {choice.choice.number} {count}".encode()
+        place = f"{self._seed} {number} {count}".encode()
         seed = int.from_bytes(digest_of(place)[:7])
         salt = digest_of(f"{stint.salt} {request.cache_salt}".encode()).hex()
-        return Ask(request, ids, seed, least, most, self._ends, salt)
+        order = Order(self._rules, self._seed, number, len(choice.prompt)) if self._rules else None
+        return Ask(request, ids, seed, least, most, self._ends, salt, order)
 
     async def _keep_reading(self, stream: _Stream, ask: Ask) -> None:
         try:
@@ -239,9 +243,10 @@ class Job:
 
     def _add(self, row: _Row, stream: _Stream, drawn: Drawn) -> Piece:
         token, top_count, made = Token(drawn.id), self._request.top_count, row.open.made
+        is_missing = drawn.logprob is None and top_count is not None
+        if is_missing or not math.isfinite(drawn.logprob or 0):
+            raise LogitsNotFinite
         if top_count is not None:
-            if drawn.logprob is None or not math.isfinite(drawn.logprob):
-                raise LogitsNotFinite
             token = self._texts.token(drawn.id, drawn.logprob)
             best = sorted(drawn.top.items(), key=lambda pair: -pair[1])[:top_count]
             token.top = [self._texts.token(*pair) for pair in best]
@@ -261,7 +266,8 @@ class Job:
         self._check_version(stint)
         if self._announced[-1:] == [stint.manifest.version]:
             return
-        self._send(Start.of(stint.manifest, self._prompts, seeded=False))
+        fields: Json = {} if self._rules else {"seeded": False}
+        self._send(Start.of(stint.manifest, self._prompts, **fields))
         if self._request.echoes and not self._announced:
             for each in (row.open for row in self._rows):
                 text = self._texts.echo(self._request, each.prompt)

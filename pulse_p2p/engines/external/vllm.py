@@ -3,6 +3,8 @@
 With sparse_disk, vLLM keeps a host copy of its own. It builds it from the folder that it last
 loaded, and advances it by numbered files. The numbers are ours, not the run's versions, so a jump
 or a rollback is one ordinary patch.
+
+If it has loaded our sampler, that draws the tokens, as plugins/orders.py describes.
 """
 
 import logging
@@ -14,12 +16,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from pulse_p2p.api.backend import Json
-from pulse_p2p.api.requests import MAX_TOP_LOGPROBS
-from pulse_p2p.engines import sparse_disk
+from pulse_p2p.api.requests import MAX_TOP_LOGPROBS, Completion
+from pulse_p2p.engines import plugins, sparse_disk
 from pulse_p2p.engines.drawing import Ask, Chunk, Drawn, labels_of
 from pulse_p2p.engines.engine import Counters, Engine, EngineSettings, Facts, Overdue, label_of
 from pulse_p2p.engines.fit import config_in, is_lossy_cache
 from pulse_p2p.engines.folders import Folders
+from pulse_p2p.engines.plugins import orders
 from pulse_p2p.errors import BadInput, Unavailable, describe
 from pulse_p2p.model.differences import changed_file
 from pulse_p2p.model.host_copy import Changes, HostCopy
@@ -35,6 +38,8 @@ CACHE_PATIENCE_S = 10.0  # an external cache may refuse a reset while it is bein
 _PATCH_COUNT = state.Key("vllm_patch_count", int, 0)
 # vLLM refuses these or quietly changes them. Too many biases can even crash it.
 _LACKS = frozenset({"temperature_above_2", "temperature_near_0", "many_stop_tokens", "many_biases"})
+_MOST_STOP_TOKENS = 100
+_GREEDY = Completion(prompt="", temperature=0, ignore_eos=True)
 _OTHER_LOGPROBS = {"raw_logprobs": "processed_logprobs", "processed_logprobs": "raw_logprobs"}
 
 
@@ -93,7 +98,12 @@ class Vllm(Engine):
             "--hf-overrides": model.get("hf_overrides"),
         }
         sizes = config_in(model["model"]) or self._sizes()
-        return Facts(sizes, context, slots, remedy, [*filter(altering.get, altering)])
+        is_seeded = (
+            model.get("logits_processors") == [plugins.PROCESSOR]
+            and model["logprobs_mode"] == orders.LOGPROBS_MODE
+            and not config.get("speculative_config")
+        )
+        return Facts(sizes, context, slots, remedy, [*filter(altering.get, altering)], is_seeded)
 
     def _has_counters(self) -> bool:
         with suppress(Unavailable):
@@ -225,12 +235,18 @@ class Vllm(Engine):
         return _LACKS | {other} | ({"alternatives"} if is_capped else set())
 
     def body(self, ask: Ask) -> Json:
-        return ask.sampling() | {
+        top_count = ask.request.top_count
+        if ask.order:
+            # The node itself ends a choice at any stop token. These only spare vLLM a few steps.
+            greedy = ask._replace(request=_GREEDY, ends=ask.ends[:_MOST_STOP_TOKENS])
+            sampling = greedy.sampling() | {"vllm_xargs": {orders.FIELD: ask.order.encode()}}
+            top_count = top_count + 1 if top_count else 0
+        else:
+            sampling = ask.sampling() | {"seed": ask.seed, "min_tokens": ask.min_tokens}
+        return sampling | {
             "prompt": ask.ids,
-            "seed": ask.seed,
-            "min_tokens": ask.min_tokens,
             "max_tokens": ask.max_tokens,
-            "logprobs": ask.request.top_count,
+            "logprobs": top_count,
             "cache_salt": ask.cache_salt,
             "stream": True,
             "watermarking": False,
@@ -246,5 +262,8 @@ class Vllm(Engine):
             for at, token in enumerate(choice["token_ids"] or ()):
                 tops = (scores["top_logprobs"][at] if scores else None) or {}
                 top = {int(name.removeprefix("token_id:")): value for name, value in tops.items()}
-                tokens.append(Drawn(token, scores["token_logprobs"][at] if scores else None, top))
+                logprob = scores["token_logprobs"][at] if scores else None
+                if self.is_seeded:
+                    logprob = top[token] = orders.logprob_in(top[token])
+                tokens.append(Drawn(token, logprob, top))
         return Chunk(tokens, labels)
