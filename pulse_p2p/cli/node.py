@@ -42,6 +42,12 @@ def node(
     engine: Annotated[
         str | None, option("|".join(external.names()), "Keep this engine at the newest version.")
     ] = None,
+    start_engine: Annotated[
+        bool, typer.Option("--start-engine", help="Start vLLM, keep it running, and stop it.")
+    ] = False,
+    engine_command: Annotated[
+        str | None, option("PATH", "The `vllm` to start. Default: the one on the PATH.")
+    ] = None,
     engine_url: Annotated[
         str | None, option("URL", "Default: its usual port on 127.0.0.1.")
     ] = None,
@@ -61,6 +67,10 @@ def node(
     host_copy: HostCopyOption = None,
     work: WorkOption = False,
     max_batch: Annotated[int, option("N", "With --work: choices at once.", min=1, max=1024)] = 64,
+    vllm_arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="With --start-engine: more flags."),
+    ] = None,
 ) -> None:
     """Follow and seed a run, until Ctrl-C or SIGTERM. Can keep a folder or an engine up to date."""
     from pulse_p2p.cli.running import running
@@ -75,7 +85,14 @@ def node(
         raise BadInput("--work needs --engine vllm or --engine sglang; or run `serve --work`")
     if out and engine_dir:
         raise BadInput("the engine reads from --out, so leave out --engine-dir")
-    outputs = None
+    if start_engine and engine != "vllm":
+        raise BadInput("--start-engine needs --engine vllm")
+    if start_engine and engine_api_key:
+        raise BadInput("with --start-engine, give vLLM its clients' key: -- --api-key KEY")
+    if (engine_command or vllm_arguments) and not start_engine:
+        what = f"the argument {vllm_arguments[0]!r}" if vllm_arguments else "--engine-command"
+        raise BadInput(f"{what} has a use only with --engine vllm --start-engine")
+    outputs, slots = None, max_batch if work else 0
     if out or engine:
         from pulse_p2p.engines.engine import EngineSettings
         from pulse_p2p.engines.outputs import Outputs
@@ -83,7 +100,7 @@ def node(
         settings = None
         if engine:
             external.named(engine)  # an unknown one is refused before the node starts
-            access, slots = (engine_url, engine_key, engine_api_key), max_batch if work else 0
+            access = engine_url, engine_key, engine_api_key
             settings = EngineSettings(
                 engine, *access, on_switch, drain_s, bool(out), host_copy, slots
             )
@@ -96,6 +113,11 @@ def node(
 
         backend = EngineBackend(options.home, lambda: outputs.engine)
         role = Volunteer(lambda: backend)
+    if outputs and start_engine:
+        from pulse_p2p.engines.started.launch import Launch
+
+        asked = engine_command, vllm_arguments or [], engine_url
+        outputs.launch = Launch(*asked, slots, options.home / "engine")
     with running(options, role=role) as handle:
         if outputs:
             outputs.follow(handle.home, handle.emit, lambda: handle.check(outputs.is_current))

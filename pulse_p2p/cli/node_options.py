@@ -34,18 +34,20 @@ def _read_config(context: typer.Context, path: Path | None) -> None:
         raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from None
-    options = {p.opts[0].lstrip("-"): p for p in context.command.params if p.name != "config"}
+    settings = (each for each in context.command.params if each.name != "config")
+    options = {each.opts[0].lstrip("-").replace("_", "-"): each for each in settings}
     context.default_map = {}
     for key, value in table.items():
         if not (setting := options.get(key.replace("_", "-"))) or not setting.name:
             close = difflib.get_close_matches(key, options, 1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise BadInput(f"{path} has the unknown setting {key!r}{hint}")
-        values = value if setting.multiple and isinstance(value, list) else [value]
+        takes_many = setting.multiple or setting.nargs == -1
+        values = value if takes_many and isinstance(value, list) else [value]
         if any(isinstance(each, list | dict) for each in values):
             raise BadInput(f"{path} must give {key!r} one value")
         texts = [str(each) for each in values]
-        context.default_map[setting.name] = texts if setting.multiple else texts[0]
+        context.default_map[setting.name] = texts if takes_many else texts[0]
 
 
 @dataclass

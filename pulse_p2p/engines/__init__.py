@@ -3,6 +3,8 @@
 folders, hook   a Hugging Face folder for each version, and the volunteer's commands
 engine          what every external engine shares: the steps of an update, and one small interface
 external/       one file for each such engine, which both updates it and generates with it
+started/        a vLLM that the node starts, watches and stops
+plugins/        what that vLLM loads of ours: the sampler, and a guard for its routes
 fit             whether an engine runs the same model as the run
 sparse_disk     vLLM's patch files
 drawing         one request to an engine, and the chunks of its answer

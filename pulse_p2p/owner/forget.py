@@ -21,7 +21,9 @@ from pulse_p2p.store.work import CREDITS
 STOP_S = 60.0  # for a node to finish a switch of versions, and stop
 _POLL_S = 0.05
 _LOCK = "forget.lock"
-_ENGINE_ENTRY = re.compile(r"\.?v\d{6,}-[0-9a-f]{12}(\.partial)?|current|\.withdrawn|\.lock")
+_ENGINE_ENTRY = re.compile(
+    r"\.?v\d{6,}-[0-9a-f]{12}(\.partial)?|current|vllm\.log|\.(withdrawn|lock|sparse_disk|imports)"
+)
 
 
 def irreplaceable(path: Path) -> list[str]:

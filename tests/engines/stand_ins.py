@@ -72,6 +72,8 @@ class _Server(ThreadingHTTPServer):
 class StandIn:
     """A method `get_x` or `post_x` is the route /x, and its parameters are the route's fields."""
 
+    port = 0
+
     def __init__(self, folder):
         self.original = folder
         self.faults, self.calls = [], []
@@ -84,7 +86,7 @@ class StandIn:
         self.read_count = 0  # of all the tokens that it has read for streams
         self._lock = threading.RLock()
         self.restart()
-        self._server = _Server(("127.0.0.1", 0), self._handler())
+        self._server = _Server(("127.0.0.1", self.port), self._handler())
         self._server.service_actions = self._step
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.002], daemon=True).start()
