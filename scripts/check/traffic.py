@@ -38,6 +38,7 @@ from pulse_p2p.rollouts.volunteer import Volunteer
 from pulse_p2p.store import state
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.mirror import MirrorWriter
+from scripts.check.namespace import isolate
 from sim.lab.namespaces import Namespace, wait_until
 from tests.rollouts.swarms import Counter
 from tests.runs import Run
@@ -197,7 +198,6 @@ CHECKS = {
 
 
 def check(root: Path, only: str) -> bool:
-    ip("link set lo up")
     ip(f"address add {WORLD_IP} dev lo")
     run = Run(root, weights=40_000_000)
     run.publish()
@@ -221,9 +221,7 @@ if __name__ == "__main__":
         run_node()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help=f"one of: {', '.join(CHECKS)}")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not arguments.inside:
-        os.execvp("unshare", ["unshare", "--net", *AGAIN, "--inside", *sys.argv[1:]])
+    isolate()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(0 if check(Path(folder), arguments.only) else "a limit was exceeded")

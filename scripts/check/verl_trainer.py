@@ -12,7 +12,6 @@ import argparse
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ import torch
 from safetensors.torch import load_file
 
 from scripts.check.caller import train_caller
+from scripts.check.namespace import isolate
 from tests.processes import LOOPBACK, NodeProcess, cli
 
 STEPS = 4
@@ -121,14 +121,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, choices=[1, 2], default=1)
     parser.add_argument("--resume", action="store_true", help="then go on from a checkpoint")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    if not options.inside:
-        again = sys.executable, "-m", "scripts.check.verl_trainer", "--inside", *sys.argv[1:]
-        os.execvp("unshare", ["unshare", "--net", *again])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray is stopped too
+    isolate()
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(not check(Path(folder), options))
 

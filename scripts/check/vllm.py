@@ -8,7 +8,8 @@ On a CPU, set VLLM_CPU_KVCACHE_SPACE=1 and add --enforce-eager.
 
 The first part steps the node's own classes by hand, so that each race is certain to happen, and
 scores every token with transformers under the history that its reply claims. The second runs the
-documented commands behind a gateway that checks every reply.
+documented commands behind a gateway that checks every reply. vllm_started.py checks
+`--start-engine`.
 """
 
 import argparse
@@ -38,6 +39,7 @@ from pulse_p2p.engines.folders import Folders
 from pulse_p2p.engines.generating import EngineBackend
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.store.home import Home
+from scripts.check.namespace import isolate
 from tests.model.following import Stepped, publish_folder, revoke_after
 from tests.model.models import Training, byte_tokenizer, load, tiny
 from tests.processes import NodeProcess, eventually
@@ -46,6 +48,12 @@ CONTEXT, SWITCHES, PATIENCE_S = 1024, 20, 600
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.1}
 MOST_ERROR = 0.3  # of one token's logprob; rounding in BF16 gives up to 0.17
 SAMPLING = {"temperature": 0.8, "ignore_eos": True, "logprobs": 0}
+# Room for two whole contexts, so that four long choices get preempted.
+SMALL_CACHE = (
+    f"--max-model-len={CONTEXT}",
+    "--block-size=32",
+    f"--num-gpu-blocks-override={2 * CONTEXT // 32 + 4}",
+)
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -62,12 +70,9 @@ def report(is_right: object, what: str) -> None:
 
 
 class Server:
-    """Its cache has room for two whole contexts, so that four long choices get preempted."""
-
     def __init__(self, command: list[str], model: Path) -> None:
-        flags = f"--host 127.0.0.1 --logprobs-mode processed_logprobs --max-model-len {CONTEXT}"
-        flags += f" --block-size 32 --num-gpu-blocks-override {2 * CONTEXT // 32 + 4}"
-        self._command, self._folder = [*command, model.name, *flags.split()], model.parent
+        flags = "--host", "127.0.0.1", "--logprobs-mode", "processed_logprobs", *SMALL_CACHE
+        self._command, self._folder = [*command, model.name, *flags], model.parent
         self._log = model.with_name("vllm.log")
         self.http = httpx.Client(base_url=Vllm.USUAL_URL, timeout=PATIENCE_S, trust_env=False)
 
@@ -279,14 +284,9 @@ def work(root: Path, server: Server, stack: ExitStack) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["driver", "gateway"])
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs="+")
     arguments = parser.parse_args()
-    if not arguments.inside:
-        again = sys.executable, "-m", "scripts.check.vllm", "--inside", *sys.argv[1:]
-        os.execvp("unshare", ["unshare", "--net", *again])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that vLLM is stopped too
+    isolate()
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         training = Training(root := Path(folder), tiny(**SIZES), byte_tokenizer())
