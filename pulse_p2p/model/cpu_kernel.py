@@ -1,7 +1,8 @@
 """Two things that a CPU does with 8-bit weights: multiply tokens by them, and decode them to BF16.
 
-torch has neither, and making them from its operations slows a layer three to six times. So LLVM
-compiles them for the CPU at hand, which takes a tenth of a second.
+torch has neither, and making them from its operations slows a layer three to six times. Plain loops
+in numba were twelve times slower than these for one token, and two and a half for eight. So the
+vector code is written out, and LLVM compiles it for the CPU at hand in a tenth of a second.
 """
 
 import ctypes
