@@ -107,6 +107,11 @@ class Carrier(Channel):
         """How much of what was posted or sent the kernel has yet to take."""
         return self._stream.backlog_bytes
 
+    async def until_clear(self) -> None:
+        """Waits until the kernel would take a large frame at once."""
+        if (socket := self.connection.socket) and not socket.is_clear:
+            await socket.until_clear()
+
     def post(self, *frames: bytes) -> None:
         """Like `send`, but it never waits, so the caller must watch `backlog_bytes`."""
         data = _framed(frames)

@@ -32,7 +32,10 @@ class Sender:
         is_governed = self._uplink.governs(link.peer)
         while left_bytes := len(envelope) - offset:
             lane = None if upload.is_pushed else await self._bundle.next_clear()
-            late_s = await self._take_turn() if is_governed else 0.0
+            blocked_s = late_s = 0.0
+            if is_governed:
+                blocked_s = 0.0 if lane else await self._wait_for_room()
+                late_s = await self._take_turn()
             most_bytes = self._uplink.governor.part_bytes if is_governed else MAX_PART_BYTES
             if lane and lane.is_retired:
                 continue
@@ -55,15 +58,22 @@ class Sender:
                     self._lane_part_bytes = lane_part_bytes(flow)
             if not lane:
                 await link.send()
-                self._sizes.part_sent(trio.current_time() - began)
+                self._sizes.part_sent(blocked_s + trio.current_time() - began)
         self._sizes.chunk_sent(len(envelope))
 
+    async def _wait_for_room(self) -> float:
+        """Returns how long that took. A part that waited after its turn would escape the pace."""
+        began = trio.current_time()
+        await self._link.until_clear()
+        return trio.current_time() - began
+
     async def _take_turn(self) -> float:
-        """Returns how late we woke. The part must be sent before any further `await`."""
-        governor, asked_at = self._uplink.governor, trio.current_time()
-        if not self._turn.locked() and governor.ready_at <= asked_at:
-            return 0.0
+        """Returns by how much we overslept. The part must be sent before any further `await`."""
+        governor, late_s = self._uplink.governor, 0.0
+        if not self._turn.locked() and governor.ready_at <= trio.current_time():
+            return late_s
         async with self._turn:
-            while governor.ready_at > trio.current_time():
-                await trio.sleep_until(governor.ready_at)
-        return trio.current_time() - max(governor.ready_at, asked_at)
+            while (ready_at := governor.ready_at) > trio.current_time():
+                await trio.sleep_until(ready_at)
+                late_s = trio.current_time() - ready_at
+        return late_s

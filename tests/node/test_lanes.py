@@ -7,6 +7,7 @@ import pytest
 from pulse_p2p.node.sender import Sender
 from pulse_p2p.protocols.core import events, uplink
 from pulse_p2p.protocols.messages.link import WantLanes
+from pulse_p2p.protocols.policy.governor import MAX_TARGET_S
 from pulse_p2p.protocols.records.addresses import Scope
 from tests.node.swarms import publish, until
 from tests.runs import Run
@@ -44,13 +45,14 @@ async def test_a_version_arrives_whole_over_lanes_and_no_faster_than_the_governo
     run, publisher, volunteer = pair
     governor, parts = publisher.node.core.uplink.governor, watch_parts(publisher)
     governor._set_rate(bytes_per_s := 50_000)
+    governor._share_bytes_per_s = bytes_per_s
     governor.measured = lambda *_: None
     await publish(run)
     await volunteer.holds(1)
     run.assert_exact(volunteer.path)
     assert len(parts) > 3 and all(part.is_on_lane for _, part in parts)
     sent_bytes = sum(part.size_bytes for _, part in parts[:-1])
-    assert sent_bytes / bytes_per_s < parts[-1][0] - parts[0][0] + 0.02
+    assert sent_bytes / bytes_per_s < parts[-1][0] - parts[0][0] + MAX_TARGET_S
 
 
 async def test_a_link_that_has_ended_leaves_no_lane_behind(pair, start):

@@ -1,13 +1,12 @@
 """The governor against a router's queue, as a fluid."""
 
 import heapq
-import math
 import random
 from statistics import fmean, quantiles
 
 import pytest
 
-from pulse_p2p.protocols.policy.governor import Governor
+from pulse_p2p.protocols.policy.governor import TARGET_S, Governor
 
 MBPS = 1e6 / 8
 STEP_S, PING_STEPS, BUFFER_S = 0.001, 30, 0.5
@@ -21,6 +20,7 @@ class Line:
         self.others_s = 0.0  # the queue that other traffic keeps
         self.governor, self.steps, self.queue_bytes, self.answers = Governor(), 0, 0.0, []
         self._ready_at = 0.0
+        self.governor.guess_at_least(0)
 
     def run(self, seconds, *, sends=True):
         """Returns the share of the line that we used, and the 95th percentile of our queue."""
@@ -72,7 +72,8 @@ def test_a_line_that_we_cannot_fill_is_never_limited_though_some_pings_are_late(
     line = Line(100 * MBPS, noise=lambda: 0.3 * (rng.random() < 0.03) + 0.015 * rng.random())
     line.offered = 50 * MBPS
     line.run(20)
-    assert line.governor.bytes_per_s == math.inf
+    assert line.governor.is_starting
+    assert line.run(5)[0] == pytest.approx(0.5, rel=0.01)
 
 
 @pytest.mark.parametrize("mean_s", [0.01, 0.04])
@@ -83,15 +84,33 @@ def test_jitter_does_not_starve_it(mean_s):
     assert line.run(30)[0] > 0.8
 
 
-def test_a_sender_that_wakes_late_still_gets_its_rate():
-    governor, now, sent_bytes = Governor(), 0.0, 0
-    governor._set_rate(1e6)
-    while now < 10:
-        late_s = 0.04 * (governor.ready_at > now)
-        now = max(now, governor.ready_at) + late_s
-        governor.sent(10_000, now, late_s)
-        sent_bytes += 10_000
-    assert sent_bytes == pytest.approx(1e7, rel=0.02)
+@pytest.mark.parametrize("mbps", [5, 20, 100])
+def test_the_first_upload_keeps_a_long_queue_only_for_a_moment(mbps):
+    line = Line(mbps * MBPS, rtt_s=0.04)
+    share, wait_s = line.run(8)
+    assert share > 0.9 and wait_s < 0.05
+
+
+def send_late(governor, late_s, seconds):
+    """Yields the target after each part, if each sleep lasts `late_s(time)` too long."""
+    now = 0.0
+    while now < seconds:
+        overslept_s = late_s(now) * (governor.ready_at > now)
+        now = max(now, governor.ready_at) + overslept_s
+        governor.sent(10_000, now, overslept_s)
+        yield governor.target_s
+
+
+def test_a_sender_that_always_wakes_late_still_gets_its_rate():
+    (governor := Governor()).guess_at_least(1e6)
+    list(send_late(governor, lambda _: 0.04, 10))
+    assert governor.sent_bytes == pytest.approx(1e7, rel=0.02)
+
+
+def test_one_stall_does_not_buy_a_long_queue():
+    (governor := Governor()).guess_at_least(1e6)
+    targets_s = list(send_late(governor, lambda now: 0.3 if 1 < now < 1.1 else 0.001, 3))
+    assert max(targets_s) < 0.04 and targets_s[-1] == TARGET_S
 
 
 def test_it_yields_to_other_traffic_but_keeps_a_share_and_then_comes_back():

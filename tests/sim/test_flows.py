@@ -1,10 +1,12 @@
 """Lanes and the governor, on modelled links."""
 
+from collections import Counter
 from statistics import quantiles
 
 import pytest
 
 from pulse_p2p.protocols.core.lanes import Lanes
+from pulse_p2p.protocols.core.uplink import Uplink
 from pulse_p2p.protocols.policy.governor import Governor
 from pulse_p2p.sim.results import Outcome
 from pulse_p2p.sim.scenario import load
@@ -49,7 +51,20 @@ def test_the_routers_queue_stays_short_at_little_cost(sent, monkeypatch):
         return time_s, quantiles(waits_s, n=20)[-1]
 
     time_s, wait_s = measure()
-    monkeypatch.setattr(Governor, "measured", lambda *_: None)
+    monkeypatch.setattr(Uplink, "governs", lambda *_: False)
     greedy_time_s, greedy_wait_s = measure()
     assert wait_s < 0.05 < greedy_wait_s
     assert time_s < 1.05 * greedy_time_s
+
+
+def test_offers_measure_the_queue_so_that_few_pings_are_needed(monkeypatch):
+    counts = Counter()
+
+    def count(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (counts.update([name]), method(*args))[1])
+
+    count(Uplink, "answered")
+    count(Governor, "measured")
+    last_s("lab-10mb", nodes=8, patch="4 MB")
+    assert counts["measured"] > 2 * counts["answered"] > 0

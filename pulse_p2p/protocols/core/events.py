@@ -265,7 +265,7 @@ class PartSent(Struct, frozen=True):
     size_bytes: int
     is_on_lane: bool
     flow: FlowState | None
-    late_s: float = 0  # how long after its turn the sender woke
+    late_s: float = 0  # by how much the sender overslept, if it slept until its turn
 
 
 class KeepLink(Struct, frozen=True):

@@ -23,7 +23,7 @@ from pulse_p2p.protocols.core.storage import Storage
 from pulse_p2p.protocols.core.transfers import Transfers
 from pulse_p2p.protocols.core.uplink import Uplink
 from pulse_p2p.protocols.messages import link
-from pulse_p2p.protocols.messages.transfer import TransferMessage
+from pulse_p2p.protocols.messages.transfer import Take, TransferMessage
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.records.signed import Heartbeat, Record
 from pulse_p2p.protocols.trust.ledger import Ledger
@@ -53,7 +53,9 @@ class Core:
         self.discovery = Discovery(context, self.peers, self.contacts)
         self.reachability = Reachability(context, self.peers, self.contacts)
         self.heads = Heads(context, inventory, self.peers.members, self._learnt)
-        self.transfers = Transfers(context, inventory, self.peers.drop, self._review_timer.after)
+        self.transfers = Transfers(
+            context, inventory, self.peers.drop, self._review_timer.after, self._offered
+        )
         self.uplink = Uplink(context, self.transfers.scheduler.governor)
         self.lanes = Lanes(context, self.uplink.governor)
         self.storage = Storage(context, inventory, self.transfers, self._review_timer.after)
@@ -165,6 +167,8 @@ class Core:
             self.transfers.part_arrived(peer.id, message)
             return
         if peer.is_member and type(message) in _TRANSFER_MESSAGES:
+            if type(message) is Take:
+                self.uplink.taken(peer, message)
             self.transfers.schedule(event)
             return
         if type(message) in _TRANSFER_MESSAGES and peer.was_offered_a_place and peer.hello.swarm:
@@ -227,6 +231,9 @@ class Core:
             self.spans.left(peer)
         self.discovery.left(peer)
         self.reachability.left(peer)
+
+    def _offered(self, peer_id: str) -> None:
+        self.uplink.offered(peer_id)
 
     def _part_sent(self, event: events.PartSent) -> None:
         self.transfers.scheduler.part_sent(event.peer, self._context.now)

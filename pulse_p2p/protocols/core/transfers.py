@@ -16,6 +16,7 @@ from pulse_p2p.protocols.core.arrivals import Arrivals
 from pulse_p2p.protocols.core.context import Context, Timer
 from pulse_p2p.protocols.core.peers import Peer
 from pulse_p2p.protocols.messages.link import Part
+from pulse_p2p.protocols.messages.transfer import Offer
 from pulse_p2p.protocols.policy.inventory import Inventory
 from pulse_p2p.protocols.policy.segments import Draft
 from pulse_p2p.protocols.records.metainfo import Metainfo
@@ -99,6 +100,7 @@ class Transfers:
         inventory: Inventory,
         on_expel: Callable[[str, str | None], None],
         on_change: Callable[[], None],
+        on_offer: Callable[[str], None],
     ) -> None:
         """`on_expel` is given a peer to drop and its offence. `on_change` calls for a review."""
         self.all: dict[bytes, Transfer] = {}
@@ -109,7 +111,7 @@ class Transfers:
             upload_bytes_per_s=context.config.max_up_bytes_per_s,
         )
         self._context, self._inventory = context, inventory
-        self._on_expel, self._on_change = on_expel, on_change
+        self._on_expel, self._on_change, self._on_offer = on_expel, on_change, on_offer
         self._seeded: dict[bytes, Wish] = {}  # the complete items of the line
         self._wishes: dict[bytes, Wish] = {}
         self._incoming: dict[str, Arrivals] = {}
@@ -298,6 +300,8 @@ class Transfers:
             self._context.out.append(action)
             if type(action) is scheduling.Upload:
                 self.all[action.item].sent_at = self._context.now
+            elif type(action) is scheduling.Send and type(action.message) is Offer:
+                self._on_offer(action.peer)
         for action in expelled:
             self._on_expel(action.peer, action.reason if action.offence else None)
 

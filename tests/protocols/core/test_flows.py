@@ -48,7 +48,10 @@ def open_lanes(node, *, works=True):
 
 
 def upload(node, flow, out_s=lambda _: 0.0, back_s=0.0, seconds=3):
-    """Sends to peer 1, whose pings wait `out_s(time)` on the way out and `back_s` coming back."""
+    """Sends to peer 1, whose pings wait `out_s(time)` on the way out and `back_s` coming back.
+
+    Returns whether the governor has seen a queue.
+    """
     answers, start, arrived_at = [], node.time, 0.0
     while node.time < start + seconds:
         send(node, 1, flow)
@@ -61,7 +64,7 @@ def upload(node, flow, out_s=lambda _: 0.0, back_s=0.0, seconds=3):
         while answers and answers[0][0] <= node.time:
             node.hear(1, answers.pop(0)[1])
         node.wait(0.005)
-    return node.core.uplink.governor.bytes_per_s
+    return not node.core.uplink.governor.is_starting
 
 
 def queue(time_s):
@@ -70,13 +73,14 @@ def queue(time_s):
 
 def test_a_queue_on_the_way_out_limits_the_rate(node):
     link(node, 1)
-    assert upload(node, QUEUED, queue) < math.inf
+    assert upload(node, QUEUED, queue)
 
 
 def test_with_no_yield_there_is_no_limit():
     node = Harness(Inventory(Ledger(bytes(32))), yields=False)
     link(node, 1)
-    assert upload(node, QUEUED, queue) == math.inf
+    assert not upload(node, QUEUED, queue)
+    assert node.core.uplink.governor.bytes_per_s == math.inf
 
 
 def test_a_route_that_has_become_longer_is_not_taken_for_a_queue_for_ever(node):
@@ -93,17 +97,17 @@ def test_a_route_that_has_become_longer_is_not_taken_for_a_queue_for_ever(node):
 def test_peers_that_are_slow_to_read_pings_are_no_queue(node):
     link(node, 1)
     rng = random.Random(0)
-    assert upload(node, CLEAR, lambda _: rng.expovariate(20), seconds=30) == math.inf
+    assert not upload(node, CLEAR, lambda _: rng.expovariate(20), seconds=30)
 
 
 def test_distance_and_a_queue_in_the_peers_home_do_not(node):
     link(node, 1)
-    assert upload(node, QUEUED, back_s=0.4) == math.inf
+    assert not upload(node, QUEUED, back_s=0.4)
 
 
 def test_a_lost_packet_that_holds_up_several_pings_is_no_queue(node):
     link(node, 1)
-    assert upload(node, QUEUED, lambda time_s: 0.3 * (1 < time_s < 1.04)) == math.inf
+    assert not upload(node, QUEUED, lambda time_s: 0.3 * (1 < time_s < 1.04))
 
 
 @pytest.mark.parametrize(("tcp_rtt_s", "is_limited"), [(RTT_S, False), (0.3, True), (None, True)])
@@ -112,7 +116,7 @@ def test_a_wait_in_the_socket_counts_only_if_tcp_sees_it_too_or_cannot_tell(
 ):
     link(node, 1)
     flow = tcp_rtt_s and LOSSY._replace(rtt_s=tcp_rtt_s)
-    assert (upload(node, flow, queue) < math.inf) == is_limited
+    assert upload(node, flow, queue) == is_limited
 
 
 def test_a_stalled_peer_does_not_wake_to_a_flood_of_pings(node):
@@ -123,12 +127,18 @@ def test_a_stalled_peer_does_not_wake_to_a_flood_of_pings(node):
     assert len(node.sent(Ping)) < 50
 
 
-def test_a_line_on_which_tcp_sees_no_queue_costs_no_pings(node):
+def test_a_line_that_we_are_far_from_filling_costs_no_pings(node):
     link(node, 1)
     for _ in range(100):
         send(node, 1, CLEAR)
-        node.wait(0.01)
-    assert node.sent(Ping) == []
+        node.wait(0.1)
+    assert len(node.sent(Ping)) <= 1
+
+
+def test_the_first_rate_is_that_of_tcps_first_flight_on_every_link(node):
+    for number in range(1, 17):
+        link(node, number)
+    assert node.core.uplink.governor.bytes_per_s == pytest.approx(16 * 12 * 1024 / RTT_S)
 
 
 def test_an_idle_node_sends_no_pings_and_answers_each(node):
