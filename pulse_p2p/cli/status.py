@@ -129,7 +129,7 @@ def _run_rows(summary: "Summary", run: str) -> Rows:
 
 
 def _node_rows(summary: "Summary", live: "Live") -> Rows:
-    from pulse_p2p.observe.doctor import reached_from
+    from pulse_p2p.observe.doctor import lanes_in_use, reached_from
 
     yield "peers", str(summary.peers)
     if live.reachable:
@@ -145,6 +145,10 @@ def _node_rows(summary: "Summary", live: "Live") -> Rows:
     down, up = show_rate(summary.down_bytes_per_s), show_rate(live.up_bytes_per_s)
     eta = f"; done in {show_duration(summary.eta_s)}" if summary.eta_s else ""
     yield "rates", f"{down} down, {up} up{eta}"
+    if rate := live.pace_bytes_per_s:
+        yield "uplink", f"paced at {show_rate(rate)}, to keep the router's queue short"
+    if lanes := lanes_in_use(live):
+        yield "lanes", lanes
     if live.is_bootstrap:
         yield "relayed", f"{show_bytes(live.relayed_bytes)} since the start"
     yield "in all", f"{show_bytes(live.taken_bytes)} taken, {show_bytes(live.given_bytes)} given"
@@ -164,6 +168,8 @@ def _limit_flags(summary: "Summary") -> Iterator[str]:
             yield f"{flag} {show(value).replace(' ', '')}"
     if not limits.upload:
         yield "--no-upload"
+    if not limits.yields:
+        yield "--no-yield"
     if not limits.report:
         yield "--no-report"
 

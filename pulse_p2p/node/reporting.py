@@ -75,7 +75,7 @@ class Reporter:
             core.heads.heartbeat_at,
         )
         fetching, heartbeat = core.transfers.fetching(), self._home and self._home.ledger.heartbeat
-        opening = core.planner.bases.origins.errand
+        opening, governor = core.planner.bases.origins.errand, core.uplink.governor
         report = status.Live(
             peer_id=self._host.peer_id,
             addresses=list(core.peers.addresses),
@@ -83,7 +83,7 @@ class Reporter:
             reachable=verdict.reached if verdict else None if self._port else False,
             seen_at_ip=verdict.ip if verdict else None,
             neighbours=[
-                _neighbour(p)
+                _neighbour(p, core.lanes.count(p.id))
                 for p in (core.peers.linked if settings.bootstrap else core.peers.members).values()
             ],
             dial_failure=core.discovery.last_failure,
@@ -98,6 +98,7 @@ class Reporter:
             is_bootstrap=settings.bootstrap,
             relayed_bytes=self._host.relayed_bytes,
             congestion=self._host.congestion,
+            pace_bytes_per_s=None if governor.is_starting else round(governor.bytes_per_s),
             missing_bytes=core.transfers.missing_bytes() + core.planner.postponed_bytes,
             sources=max((core.transfers.scheduler.sources(t.item) for t in fetching), default=0),
             deriving=core.planner.bases.deriving is not None,
@@ -151,7 +152,7 @@ class Reporter:
             await status.save(path / status.SPREAD, dict(self._spreads))
 
 
-def _neighbour(peer: Peer) -> status.Neighbour:
+def _neighbour(peer: Peer, lanes: int) -> status.Neighbour:
     return status.Neighbour(
         peer_id=peer.id,
         ip=peer.ip,
@@ -160,4 +161,5 @@ def _neighbour(peer: Peer) -> status.Neighbour:
         inbound=not peer.dialled,
         software=peer.hello.software,
         silent_s=round(trio.current_time() - peer.heard_at, 1),
+        lanes=lanes,
     )

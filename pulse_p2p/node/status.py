@@ -52,6 +52,7 @@ class Neighbour(msgspec.Struct):
     inbound: bool = False  # it dialled us
     software: str = ""
     silent_s: float = 0  # since its last message
+    lanes: int = 0
 
     def entry(self, reported: FleetEntry | None, now: float) -> FleetEntry:
         """What a neighbour says on our link is newer than any report."""
@@ -98,6 +99,7 @@ class Live(msgspec.Struct, kw_only=True):
     is_bootstrap: bool = False
     relayed_bytes: int = 0  # carried for other peers since the start
     congestion: str | None = None  # TCP's algorithm, if the system says
+    pace_bytes_per_s: float | None = None  # the governor's rate, once it has met a queue
     mirror_bytes: int = 0
     mirror_failure: str | None = None
     mirror_gives_news: bool = False

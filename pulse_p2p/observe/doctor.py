@@ -39,7 +39,9 @@ def examine(home: Home | None, summary: Summary) -> Iterator[Finding]:
         yield Finding("node", health.verdicts(summary)[0].tone, summary.activity)
     if live := summary.node:
         yield _reachability(live)
-        yield _congestion(live.congestion)
+        yield _congestion(live)
+        if live.uploads and not live.is_bootstrap:
+            yield _uplink(summary, live)
         if live.is_bootstrap:
             yield Finding(
                 "relay", "ok", f"Relayed {show_bytes(live.relayed_bytes)} since the start."
@@ -94,13 +96,32 @@ def _reachability(live: Live) -> Finding:
     return Finding("reach", "note", f"Outbound only, which works. {advice} to get more peers.")
 
 
-def _congestion(name: str | None) -> Finding:
+def lanes_in_use(live: Live) -> str | None:
+    if not (counts := [each.lanes for each in live.neighbours if each.lanes]):
+        return None
+    peers = "1 peer" if len(counts) == 1 else f"{len(counts)} peers"
+    return f"{sum(counts)} more connections to {peers}, to make up for lost packets"
+
+
+def _congestion(live: Live) -> Finding:
     """None of them needs mending: where loss holds a connection back, the node opens more."""
-    if name == "bbr":
+    name, lanes = live.congestion, lanes_in_use(live)
+    if name == "bbr" and not lanes:
         return Finding("tcp", "ok", "Its connections use BBR, which random loss hardly slows.")
-    known = {"cubic": "CUBIC", "reno": "Reno", None: "the system's own congestion control"}
-    uses = f"Its connections use {known.get(name, name)}."
-    return Finding("tcp", "ok", f"{uses} Where loss slows one, the node opens more beside it.")
+    known = {"cubic": "CUBIC", "reno": "Reno", "bbr": "BBR"}
+    uses = known.get(name, name) if name else "the system's own congestion control"
+    more = f"It has {lanes}" if lanes else "Where loss slows one, the node opens more beside it"
+    return Finding("tcp", "ok", f"Its connections use {uses}. {more}.")
+
+
+def _uplink(summary: Summary, live: Live) -> Finding:
+    if not summary.limits.yields:
+        detail = "With --no-yield, uploads can delay everything else on this line."
+    elif rate := live.pace_bytes_per_s:
+        detail = f"Uploads are paced at {show_rate(rate)}, to keep the router's queue short."
+    else:
+        detail = "Uploads have not filled the line yet. Once they do, they give way to others."
+    return Finding("uplink", "ok", detail)
 
 
 def _is_public(ip: str) -> bool:

@@ -46,6 +46,7 @@ class Limits(msgspec.Struct):
     upload: bool
     report: bool
     max_memory_bytes: int | None = None
+    yields: bool = True
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -119,6 +120,7 @@ def _limits(index: Index, live: status.Live | None) -> Limits:
         max_down_bytes_per_s=live.max_down_bytes_per_s if live else index.get(state.MAX_DOWN),
         monthly_bytes=live.monthly_budget_bytes if live else index.get(state.MONTHLY_DATA),
         upload=live.uploads if live else index.get(state.UPLOAD),
+        yields=index.get(state.YIELDS),
         report=index.get(state.REPORT),
         max_memory_bytes=index.get(state.MAX_MEMORY),
     )

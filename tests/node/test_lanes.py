@@ -3,12 +3,15 @@
 import gc
 
 import pytest
+import trio
 
+from pulse_p2p.node import status
 from pulse_p2p.node.sender import Sender
 from pulse_p2p.protocols.core import events, uplink
 from pulse_p2p.protocols.messages.link import WantLanes
 from pulse_p2p.protocols.policy.governor import MAX_TARGET_S
 from pulse_p2p.protocols.records.addresses import Scope
+from tests import processes
 from tests.node.swarms import publish, until
 from tests.runs import Run
 
@@ -53,6 +56,20 @@ async def test_a_version_arrives_whole_over_lanes_and_no_faster_than_the_governo
     assert len(parts) > 3 and all(part.is_on_lane for _, part in parts)
     sent_bytes = sum(part.size_bytes for _, part in parts[:-1])
     assert sent_bytes / bytes_per_s < parts[-1][0] - parts[0][0] + MAX_TARGET_S
+
+
+async def test_status_and_doctor_say_that_lanes_and_the_governor_are_at_work(pair):
+    _, publisher, _ = pair
+
+    def said(command):
+        return " ".join(processes.run(command, "--home", publisher.path).stdout.split())
+
+    governor = publisher.node.core.uplink.governor
+    governor.is_starting, governor.bytes_per_s = False, 1e6
+    await until(lambda: status.read(publisher.path / status.LIVE, status.Live).pace_bytes_per_s)
+    for command in ("status", "doctor"):
+        text = await trio.to_thread.run_sync(said, command)
+        assert "4 more connections to 1 peer" in text and "paced at 8" in text
 
 
 async def test_a_link_that_has_ended_leaves_no_lane_behind(pair, start):
