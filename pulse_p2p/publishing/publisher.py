@@ -94,6 +94,7 @@ class Publisher:
         seed: bool = True,
         listen: Sequence[str] | None = None,
         announce: Sequence[str] = (),
+        yields: bool | None = None,
         bootstrap: Sequence[str] = (),
         private: bool = False,
         base_every: int | None = None,
@@ -112,6 +113,8 @@ class Publisher:
             raise BadInput("tokenizer must be a tokenizer or processor; give a folder as `config`")
         if not (isinstance(origin, str) or origin is None or origin is False):
             raise BadInput(f"origin must be a Hugging Face id or False, not {origin!r}")
+        if not isinstance(yields, bool | None):
+            raise BadInput(f"yields must be True or False, not {yields!r}")
         options = {} if gateway is True else gateway if isinstance(gateway, Mapping) else None
         if options is not None and not seed:
             raise BadInput("a gateway needs a node, so it cannot go with seed=False")
@@ -133,9 +136,8 @@ class Publisher:
             if origin is not None:
                 name_origin(Home(self._seeder.path), origin)
             if seed:
-                self._seeder.start(
-                    None if listen is None else _strings(listen), _strings(announce), options
-                )
+                addresses = None if listen is None else _strings(listen)
+                self._seeder.start(addresses, _strings(announce), options, yields=yields)
         _unclosed.add(self)
 
     @property

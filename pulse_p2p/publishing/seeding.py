@@ -39,12 +39,20 @@ class Seeder:
         listen: tuple[str, ...] | None,
         announce: tuple[str, ...],
         gateway: Mapping[str, Any] | None = None,
+        *,
+        yields: bool | None = None,
     ) -> None:
+        """The home remembers `yields`, and None keeps what it has."""
         if status.is_running(self.path):
             if gateway is not None and (gateway or not self.gateway_url()):
                 raise BadInput(
                     f"a node is running on {self.path}, so this Publisher cannot start a gateway; "
                     "stop that node, or run `pulse-p2p gateway` in its place"
+                )
+            if yields not in (None, Home(self.path).index.get(state.YIELDS)):
+                raise BadInput(
+                    f"a node is running on {self.path}, so yields={yields} would have no effect; "
+                    f"start that node again with {'--yield' if yields else '--no-yield'}"
                 )
             return
         with ExitStack() as undo:
@@ -56,7 +64,8 @@ class Seeder:
                 role = service = Gateway(self.path, GatewaySettings.of(gateway))
                 undo.callback(service.close)
                 self._gateway_url, self.gateway_key = service.url, gateway.get("api_key")
-            settings = Settings(listen=listen, announce=announce, role=role)
+            remember = [] if yields is None else [state.YIELDS(yields)]
+            settings = Settings(listen=listen, announce=announce, role=role, remember=remember)
             self._node = BackgroundNode(self.path, settings)
             undo.pop_all()
 

@@ -20,6 +20,7 @@ from pulse_p2p.model.tensors import TORCH_DTYPES
 from pulse_p2p.node import status
 from pulse_p2p.owner.rollback import roll_back
 from pulse_p2p.publishing import publisher as publisher_module
+from pulse_p2p.store import state
 from pulse_p2p.store.home import PUBLISH_LOCK, Home
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.snapshot import hash_blocks
@@ -251,6 +252,18 @@ def test_close_can_wait_until_a_peer_holds_the_last_version(home, start_process)
     publisher.close(peers=1, timeout_s=PATIENCE_S)
     assert not status.is_running(home)
     assert bits(checked_out(peer.home, 2)) == in_bf16(masters(2))
+
+
+def test_the_home_remembers_that_its_uploads_need_not_yield(home):
+    def yields(**options):
+        with Publisher(home, listen=[LOOPBACK], **options):
+            return Home(home).index.get(state.YIELDS)
+
+    assert [yields(), yields(yields=False), yields(), yields(yields=True)] == [1, 0, 0, 1]
+    with Publisher(home, listen=[LOOPBACK]), pytest.raises(PulseError, match="with --no-yield"):
+        Publisher(home, yields=False)
+    with pytest.raises(PulseError, match="True or False"):
+        Publisher(home, yields="no")
 
 
 def test_waiting_for_peers_without_a_node_is_refused(publisher):

@@ -54,6 +54,7 @@ class Options(Struct, forbid_unknown_fields=True):
     gateway: dict[str, Any] = {}
     listen: str | list[str] | None = None
     announce: str | list[str] = []
+    yields: bool | None = None
     bootstrap: str | list[str] = []
     private: bool = False
     base_every: int | None = None
