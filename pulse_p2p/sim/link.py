@@ -264,7 +264,7 @@ class Flow:
         loss, rng, rtt_s, first_at = self._path.loss, self._rng, burst.rtt_s, now - burst.leaving_s
         chance = 1 - (1 - loss) ** burst.packets
         is_unlucky = rng.random() < chance
-        lost = loss * (burst.packets - 1) + 1 if is_unlucky else 0.0
+        lost = loss * burst.packets / chance if is_unlucky else 0.0  # the mean, given any
         # A full window sends only as ACKs come. When the sender's own line drops those too, it
         # loses little more than what was already in its queue.
         is_clocked = burst.sent_at <= self._full_at and self.acked_bytes
