@@ -2,8 +2,9 @@
 
     python -m scripts.check.soak [--versions 2000] [--volunteers 8]
 
-This process is the trainer. It publishes a tiny model, and asks the gateway for a reply at each
-version. Every reply is then recomputed on the trainer's own copy of the weights that it names.
+This process is an asynchronous trainer. It publishes a tiny model, takes a group from `Rollouts` at
+each version, and reports its rewards, while the volunteers work ahead and the gateway checks them.
+Every rollout is then recomputed on the trainer's own copies of the versions that it names.
 
 Volunteers are killed, restarted and replaced throughout. The run makes a new base every 50
 versions, is rolled back, loses its bootstrap node, and has its last versions revoked by a new key.
@@ -12,6 +13,7 @@ hides a leak. None may grow from the second quarter of the run to the last.
 """
 
 import argparse
+import inspect
 import itertools
 import os
 import random
@@ -19,29 +21,30 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
-from collections import Counter, defaultdict, deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-import httpx
 import psutil
 import torch
 import transformers
 
-from pulse_p2p import Publisher
+from pulse_p2p import Publisher, Rollouts
 from pulse_p2p.model import follow
+from pulse_p2p.model.loading import cache_name
 from pulse_p2p.node import status
 from pulse_p2p.rollouts import volunteer
+from pulse_p2p.rollouts.client.groups import Group, Rollout
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.rebuild import checkout
-from scripts.check.gateway import ask, judge
 from tests.model.models import byte_tokenizer, load, tiny
 from tests.processes import LONG_PATIENCE_S, LOOPBACK, Forked, cli, eventually
 
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
-TOKENS, MAX_LAG, AHEAD = 16, 2, 8  # the trainer runs this far ahead of the replies
+CHOICES, MAX_STALENESS, LENGTHS = 2, 4, (4, 8, 16, 48)  # the long ones often span versions
+KEPT_COPIES = 64
+TOLERANCE = 0.02  # in a logprob; llama.cpp keeps its keys and values in 16 bits
 STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
 SLACK = {"MB": 2.0, "threads": 1.5, "files": 3.0, "disk MB": 0.5}
@@ -56,9 +59,9 @@ class Trainer:
     def __init__(self, publisher: Publisher, home: Path) -> None:
         self.head, self.model = -1, tiny(num_hidden_layers=1)
         self._publisher, self._home = publisher, home
-        self._copies: dict[tuple[int, str], dict[str, torch.Tensor]] = {}
-        self._revoked_at: dict[tuple[int, str], float] = {}
+        self._copies: dict[int, tuple[str, dict[str, torch.Tensor]]] = {}  # with the weights id
         self._scorer = tiny(num_hidden_layers=1, dtype=torch.float32)
+        self._cache_name = cache_name(inspect.signature(self._scorer.forward).parameters)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -77,47 +80,51 @@ class Trainer:
         """The next versions have the numbers of the revoked ones, and other weights."""
         flags = "--home", self._home, "--owner-key", self._home / "owner.key", "--after", version
         cli("rotate-key", *flags)
-        self._revoked_at = {name: time.monotonic() for name in self._copies if name[0] > version}
+        self._copies = {each: copy for each, copy in self._copies.items() if each <= version}
         self._resume(version)
         self.head = version
 
-    def verdict(self, asked_at: float, prompt: list[int], oldest: int, chunks: list[dict]) -> str:
-        names = {(c["version"], c["system_fingerprint"]) for c in chunks if "version" in c}
-        if not names <= self._copies.keys():
-            return "of weights that were never published"
-        if any(self._revoked_at.get(name, asked_at) < asked_at for name in names):
-            return "of revoked weights"
-        return judge(prompt, oldest, chunks, TOKENS, self._scorer_of)
+    def verdict(self, group: Group) -> str:
+        versions = {version for rollout in group.rollouts for version in rollout.versions}
+        is_known = versions | {group.first_version} <= self._copies.keys()
+        if not (is_known and self._copies[group.first_version][0] == group.weights_id):
+            return "of weights that were revoked or never published"
+        if self.head - group.version > MAX_STALENESS:
+            return "too stale"
+        lengths = [len(rollout.tokens) for rollout in group.rollouts]
+        if lengths != [group.row["sampling"]["max_tokens"]] * CHOICES:
+            return "of the wrong length"
+        is_right = all(self.agrees(group, rollout) for rollout in group.rollouts)
+        return "right" if is_right else "with wrong tokens"
 
-    def can_tell_from_the_last(self, prompt: list[int], oldest: int, chunks: list[dict]) -> bool:
-        """A control: the same reply must fail on the weights of the version before its own."""
-
-        def earlier(version: int, weights_id: str):
-            names = list(self._copies)
-            return self._scorer_of(*names[names.index((version, weights_id)) - 1])
-
-        return judge(prompt, oldest, chunks, TOKENS, earlier) == "with wrong tokens"
-
-    def _scorer_of(self, version: int, weights_id: str):
-        self._scorer.load_state_dict(self._copies[version, weights_id])
-        return self._scorer
+    @torch.no_grad()
+    def agrees(self, group: Group, rollout: Rollout, earlier_by: int = 0) -> bool:
+        """Reads each span with its own version, and carries the keys and values across."""
+        prompt, at, true = group.row["prompt"], 0, []
+        cache = {self._cache_name: transformers.DynamicCache()}
+        for version, span in itertools.groupby(rollout.versions):
+            self._scorer.load_state_dict(self._copies[version - earlier_by][1])
+            end = at + (count := len(list(span)))
+            unread = rollout.tokens[at - 1 : end - 1] if at else prompt + rollout.tokens[: end - 1]
+            logits = self._scorer(torch.tensor([unread]), **cache).logits[0, -count:]
+            true += logits.log_softmax(-1)[range(count), rollout.tokens[at:end]].tolist()
+            at = end
+        return all(abs(a - b) < TOLERANCE for a, b in zip(true, rollout.logprobs, strict=True))
 
     def _resume(self, version: int) -> str:
-        name = next(name for name in reversed(self._copies) if name[0] == version)
-        self.model.load_state_dict(self._copies[name])
-        return name[1]
+        weights_id, weights = self._copies[version]
+        self.model.load_state_dict(weights)
+        return weights_id
 
     def _keep(self, version: int, weights_id: str) -> None:
         self.head = version
-        self._copies[version, weights_id] = {
-            name: tensor.clone() for name, tensor in self.model.state_dict().items()
-        }
-        if len(self._copies) > 4 * AHEAD:
-            del self._copies[next(iter(self._copies))]
+        weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        self._copies[version] = weights_id, weights
+        self._copies.pop(version - KEPT_COPIES, None)
 
 
 class Swarm:
-    """Every other volunteer has no open port, and goes on with its replies across a switch."""
+    """Every other volunteer has no open port, and uses llama.cpp if that is installed."""
 
     def __init__(self, root: Path, volunteer_count: int, stack: ExitStack) -> None:
         self.counts, self.nodes, self._root = Counter(), {}, root
@@ -125,17 +132,9 @@ class Swarm:
         stack.callback(lambda: [node.close() for node in self.nodes.values()])
         self.home = root / "gateway"
         Home.create(self.home, self._start("bootstrap", "bootstrap").wait_for("ready")["addresses"])
-        flags = (
-            "--port",
-            0,
-            "--check",
-            0.05,
-            "--max-lag",
-            MAX_LAG,
-            "--max-wait",
-            f"{LONG_PATIENCE_S}s",
-        )
-        self.url = self._start("gateway", "gateway", *flags).wait_for("api")["url"]
+        flags = "--port", 0, "--max-wait", f"{LONG_PATIENCE_S}s"
+        self._start("gateway", "gateway", *flags).wait_for("api")
+        eventually(lambda: "gateway" in status.sections(self.home), LONG_PATIENCE_S)
         for number in range(volunteer_count):
             self._volunteer(number, "--join", Home(self.home).invite([]).encode())
 
@@ -153,9 +152,9 @@ class Swarm:
             self.counts["restarts"] += 1
 
     def _volunteer(self, number: int, *joining: str) -> None:
-        listen, on_switch = ("none", "continue") if number % 2 else (LOOPBACK, "drain")
-        flags = "--work", "--port", 0, "--dtype", "float32", "--max-batch", 2, *joining
-        self._start(f"volunteer-{number}", "serve", *flags, "--on-switch", on_switch, listen=listen)
+        flags = "--work", "--port", 0, "--dtype", "float32", "--max-batch", 2 * CHOICES, *joining
+        listen, backend = ("none", "auto") if number % 2 else (LOOPBACK, "torch")
+        self._start(f"volunteer-{number}", "serve", *flags, "--backend", backend, listen=listen)
 
     def _start(self, name: str, command: str, *arguments: object, **options: str) -> Forked:
         self.nodes[name] = Forked(self._root / name, *arguments, command=command, **options)
@@ -178,35 +177,52 @@ def means(samples: list[list[float]]) -> list[float]:
     return [statistics.mean(column) for column in zip(*samples, strict=True)]
 
 
-def train(trainer: Trainer, swarm: Swarm, versions: int, stack: ExitStack) -> tuple[Counter, dict]:
-    client = stack.enter_context(httpx.Client(base_url=swarm.url, timeout=None, trust_env=False))
-    pool, asked = ThreadPoolExecutor(AHEAD + 1), deque()
-    stack.callback(pool.shutdown, wait=False)
+def rows(rng: random.Random) -> Iterator[dict]:
+    while True:
+        prompt = rng.choices(range(256), k=12)
+        yield {"prompt": prompt, "sampling": {"max_tokens": rng.choice(LENGTHS)}}
+
+
+def steps(trainer: Trainer, publisher: Publisher, versions: int, seen: Counter) -> Iterator[int]:
+    """A trainer that goes back to earlier weights with a new key starts its `Rollouts` again."""
+    dataset, revoke_at = rows(random.Random(0)), versions * 6 // 10
+    options = {"max_staleness": MAX_STALENESS, "timeout_s": LONG_PATIENCE_S}
+    for counts in (range(1, revoke_at), range(revoke_at, versions + 1)):
+        if counts.start == revoke_at:
+            trainer.revoke_after(trainer.head - 3)
+        trainer.step()
+        with Rollouts(publisher, n=CHOICES, ignore_eos=True, **options) as rollouts:
+            for count, group in zip(counts, rollouts.groups(dataset), strict=False):
+                note(trainer, group, seen)
+                rollouts.report(group, [each.tokens[0] % 2 for each in group.rollouts])
+                if count == versions * 3 // 10:
+                    trainer.roll_back(trainer.head - 5)
+                else:
+                    trainer.step()
+                yield count
+            stats = rollouts.stats()
+        seen["stale"] += int(stats["pulse/dropped_stale"])
+
+
+def note(trainer: Trainer, group: Group, seen: Counter) -> None:
+    seen["groups"] += 1
+    if (verdict := trainer.verdict(group)) != "right":
+        print(f"group {seen['groups']}, at version {trainer.head}: {verdict}", flush=True)
+        return
+    seen["right"] += 1
+    seen["older"] += group.version < trainer.head
+    seen["spanning"] += group.first_version < group.version
+    if seen["right"] % 20 == 0 and group.first_version:  # it must fail on the versions before
+        seen["controls"] += 1
+        seen["blind"] += trainer.agrees(group, group.rollouts[0], earlier_by=1)
+
+
+def train(swarm: Swarm, counts: Iterator[int], versions: int) -> dict[str, list[list[float]]]:
     watched = {name: (swarm.nodes[name].process.pid, swarm.nodes[name].home) for name in STEADY}
     watched["trainer"] = None, swarm.home
-    verdicts, samples = Counter(), defaultdict(list)
-
-    def take_reply() -> None:
-        number, asked_at, reply = asked.popleft()
-        verdicts[verdict := trainer.verdict(asked_at, *reply.result())] += 1
-        if verdict != "right":
-            print(f"request {number}: {verdict}", flush=True)
-        elif number % 20 == 19:
-            verdicts["controls"] += 1
-            verdicts["blind controls"] += not trainer.can_tell_from_the_last(*reply.result())
-
+    samples = defaultdict(list)
     print("versions  " + "".join(f"{name + ': ' + ', '.join(SLACK):44}" for name in watched))
-    for count in range(1, versions + 1):
-        if count == versions * 3 // 10:
-            trainer.roll_back(trainer.head - 5)
-        else:
-            if count == versions * 6 // 10:
-                trainer.revoke_after(trainer.head - 3)
-            trainer.step()
-        reply = pool.submit(ask, client, count, trainer.head, MAX_LAG, TOKENS)
-        asked.append((count, time.monotonic(), reply))
-        while len(asked) > AHEAD * (count < versions):
-            take_reply()
+    for count in counts:
         if count == versions * 4 // 10:
             swarm.nodes.pop("bootstrap").close()
         if count % CHURN_EVERY == 0:
@@ -218,7 +234,7 @@ def train(trainer: Trainer, swarm: Swarm, versions: int, stack: ExitStack) -> tu
             recent = (means(each[-2 * BASE_EVERY // SAMPLE_EVERY :]) for each in samples.values())
             cells = ("{:.1f}  {:.1f}  {:.1f}  {:.2f}".format(*each).ljust(44) for each in recent)
             print(f"{count:<10}{''.join(cells)}", flush=True)
-    return verdicts, samples
+    return samples
 
 
 def growth(samples: dict[str, list[list[float]]]) -> list[str]:
@@ -233,6 +249,7 @@ def growth(samples: dict[str, list[list[float]]]) -> list[str]:
 
 
 def is_exact(node: Forked, trainer: Trainer, folder: Path) -> bool:
+    node.wait_for("ready")
     home = Home(node.home)
     head = eventually(lambda: (home.refresh(), home.held().get(trainer.head))[1], LONG_PATIENCE_S)
     checkout(home, head, folder)
@@ -244,18 +261,20 @@ def soak(root: Path, versions: int, volunteer_count: int, stack: ExitStack) -> l
     swarm = Swarm(root, volunteer_count, stack)
     publisher = Publisher(swarm.home, tokenizer=byte_tokenizer(), base_every=BASE_EVERY)
     trainer = Trainer(stack.enter_context(closing(publisher)), swarm.home)
-    verdicts, samples = train(trainer, swarm, versions, stack)
-    faults = growth(samples)
-    controls, blind = verdicts.pop("controls", 0), verdicts.pop("blind controls", 0)
-    print("replies:", ", ".join(f"{count} {name}" for name, count in verdicts.items()))
-    print(f"{controls - blind} of {controls} fail when scored on the version before their own")
-    faults += ["some replies are not right"] * (verdicts["right"] != versions)
-    faults += ["the scoring cannot tell versions apart"] * (blind > controls / 10)
+    seen = Counter()
+    faults = growth(train(swarm, steps(trainer, publisher, versions, seen), versions))
+    print(f"{seen['right']} of {versions} groups are right; {seen['stale']} more went stale")
+    print(f"{seen['older']} were older than the trainer, and {seen['spanning']} spanned versions")
+    print(f"{seen['blind']} of {seen['controls']} also pass on the versions before their own")
+    faults += ["some groups are not right"] * (seen["right"] != versions)
+    faults += ["the training was not asynchronous"] * (not (seen["older"] and seen["spanning"]))
+    faults += ["the scoring cannot tell versions apart"] * (seen["blind"] > seen["controls"] / 10)
     for name, node in swarm.nodes.items():
         faults += [f"{name} is not exact"] * (not is_exact(node, trainer, root / f"{name}-out"))
     figures = {f.name: f.value for f in status.sections(swarm.home)["gateway"].figures}
     workers = sum(bool(worker.replies) for worker in status.volunteers(swarm.home))
     print(f"{workers} volunteers answered; {figures['checked_total']:.0f} replies were checked")
+    faults += ["no reply was checked"] * (not figures["checked_total"])
     print(f"{len(swarm.nodes)} homes were compared at the head, after {dict(swarm.counts)}")
     for log, alarm in itertools.product(root.glob("*.log"), ("Traceback", "dropped the")):
         if alarm in (text := log.read_text()):
