@@ -70,8 +70,8 @@ _TRANSFORMERS = by_transformers(attention="eager"), by_transformers(), by_transf
 _TORCH, _TORCH_8 = (by_server(),), (by_server(precision=Precision.EIGHT_BIT),)
 _LLAMA = (by_server(backend=Backend.LLAMA_CPP),)
 _LLAMA_8 = (by_server(backend=Backend.LLAMA_CPP, precision=Precision.EIGHT_BIT),)
-_LONG = Load((500,) * 6, 4), Load((1000, 1000, 2000), 2), Load((250,) * 8, 4)
-_MEDIUM, _SHORT = (Load((400,) * 4, 4), Load((150,) * 8, 4)), (Load((6,) * 66, 8),)
+_USUAL, _SHORT = Load((250,) * 8, 4), Load((6,) * 33, 8)
+_LONG = Load((500,) * 6, 4), Load((1000, 1000, 2000), 2), *[_USUAL] * 4
 
 
 def _tiny(name: str, tokens: int, make: Callable[[], Any] | None = None) -> Row:
@@ -87,18 +87,17 @@ ROWS = (
     _tiny("longrope", 100_000, _LONG_ROPE),
     _tiny("gpt-oss", 70_000),
     _tiny("qwen3.5", 90_000),
-    _tiny("lfm2", 130_000),
-    _tiny("bamba", 50_000),
-    Row(_SMALL, "llama.cpp, 8 bits", 30_000, _LONG, _LLAMA_8),
-    Row(_SMALL, "llama.cpp, 8 bits, short replies", 3_000, _SHORT, _LLAMA_8),
-    Row(_SMALL, "llama.cpp", 30_000, _LONG, _LLAMA),
-    Row(_SMALL, "torch, short replies", 3_000, _SHORT, _TORCH),
-    Row(_GRANITE, "llama.cpp, 8 bits", 11_000, _MEDIUM, _LLAMA_8),
-    Row(_GRANITE, "llama.cpp", 6_000, _MEDIUM, _LLAMA),
-    Row(_GRANITE, "llama.cpp, short replies", 1_500, (Load((6,) * 33, 8),), _LLAMA),
-    Row(_GRANITE, "torch, with its experts", 4_000, _MEDIUM[::-1], _TORCH, wants_experts=True),
-    Row(_SMALL, "transformers", 9_000, (Load((200,), 16),), _TRANSFORMERS),
-    Row(_SMALL, "torch, 8 bits", 4_000, _MEDIUM[::-1], _TORCH_8),
+    _tiny("lfm2", 140_000),
+    _tiny("bamba", 45_000),
+    Row(_SMALL, "llama.cpp, 8 bits", 52_000, _LONG, _LLAMA_8),
+    Row(_SMALL, "llama.cpp, 8 bits, short replies", 3_000, (_SHORT,), _LLAMA_8),
+    Row(_SMALL, "llama.cpp", 31_000, (_USUAL, _USUAL, _USUAL, Load((1000,), 4)), _LLAMA),
+    Row(_SMALL, "torch, short replies", 1_500, (_SHORT,), _TORCH),
+    Row(_SMALL, "torch, 8 bits", 2_000, (_USUAL,), _TORCH_8),
+    Row(_SMALL, "transformers", 2_000, (Load((200,), 16),), _TRANSFORMERS),
+    Row(_GRANITE, "llama.cpp, 8 bits", 5_000, (Load((400,) * 4, 4),), _LLAMA_8),
+    Row(_GRANITE, "llama.cpp, short replies", 1_500, (_SHORT,), _LLAMA),
+    Row(_GRANITE, "torch, with its experts", 2_000, (Load((150,) * 4, 8),), _TORCH, True),
 )
 
 
@@ -128,7 +127,7 @@ def make(row: Row, home: Path, number: int, most_tokens: int) -> Made:
     model, rng, requests = row.model, random.Random(f"{row.name} {number}"), []
     tokenizer = SmallFiles(home).texts(Home(home).newest_held()).tokenizer
     lengths, choices = row.loads[number % len(row.loads)]
-    share = most_tokens / (sum(lengths) * choices)
+    share = 1.1 * most_tokens / (sum(lengths) * choices)  # since some choices end early
     for length in lengths:
         length = min(length, max(math.ceil(share * length), 2 * model.versions))
         fields = {"n": choices, "max_tokens": length, "seed": rng.getrandbits(63)}
