@@ -206,7 +206,8 @@ class Dispatcher:
         if cause == "length" and request.is_known_to_fit:
             cause = "request"
         self.board.stop(job, recalls=False)
-        if cause == "volunteer" or (cause == "request" and volunteer not in request.refusals):
+        is_new = cause == "request" and volunteer not in request.refusals
+        if cause in ("volunteer", "pause") or is_new:  # a pause is only its own word
             volunteer.failed(now)
         if cause != "volunteer":
             request.refused(volunteer, reason, cause, now)

@@ -98,6 +98,13 @@ def test_a_job_that_crosses_an_engines_update_costs_its_volunteer_little():
     assert all(desk.submit() for _ in range(31))
 
 
+def test_a_volunteer_that_claims_a_pause_and_still_offers_slots_rests():
+    desk = Desk(proven=["ann"])
+    desk.offer("ann", slots=64)
+    desk.decline(*desk.submit(), "pause")
+    assert not desk.submit() and desk.volunteer("ann").is_proven
+
+
 def test_a_request_that_a_volunteer_keeps_declining_costs_it_no_other_work():
     desk = Desk(proven=["ann"])
     desk.offer("ann", slots=64)
