@@ -100,7 +100,8 @@ class Connection:
         self.suspects: dict[str, str] = {}  # the volunteer, by the id of the reply
         self.unsent_rewards = deque[dict[str, Any]](maxlen=_MAX_UNSENT_REWARDS)
         self._find_url, self._timeout_s = find_url, timeout_s
-        self._headers = {"content-type": "application/json"}
+        # Unless it is told to close, Hypercorn keeps a socket for 75 s after we have hung up.
+        self._headers = {"content-type": "application/json", "connection": "close"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._tls = httpx.create_ssl_context()

@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from pulse_p2p import Overlong, Publisher, Rollouts
@@ -40,6 +41,14 @@ def test_text_ids_and_chats_give_the_same_rollouts_from_the_version_just_publish
         assert [top[token] for top, token in tops] == rollout.logprobs
     assert (stats["pulse/volunteers"], stats["pulse/token_age_max"]) == (1, 0)
     assert stats["pulse/patch_bytes"] == publisher.stored.patch.size_bytes
+
+
+def test_a_finished_request_leaves_no_socket_open_at_the_gateway(tmp_path):
+    with publisher_of(tmp_path / "run") as publisher, Rollouts(publisher) as rollouts:
+        before = psutil.Process().num_fds()
+        for _ in range(30):
+            rollouts.look().result()
+        eventually(lambda: psutil.Process().num_fds() < before + 10, patience_s=20)
 
 
 def test_it_carries_on_when_the_gateway_restarts(tmp_path, caplog):
