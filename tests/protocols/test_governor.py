@@ -110,7 +110,7 @@ def test_a_sender_that_always_wakes_late_still_gets_its_rate():
 def test_one_stall_does_not_buy_a_long_queue():
     (governor := Governor()).guess_at_least(1e6)
     targets_s = list(send_late(governor, lambda now: 0.3 if 1 < now < 1.1 else 0.001, 3))
-    assert max(targets_s) < 0.04 and targets_s[-1] == TARGET_S
+    assert max(targets_s) < 0.05 and targets_s[-1] == TARGET_S
 
 
 def test_it_yields_to_other_traffic_but_keeps_a_share_and_then_comes_back():

@@ -21,7 +21,7 @@ from pulse_p2p.protocols.policy.chunking import KIB, MAX_PART_BYTES
 
 # A part may go once the queue is this short. A busy machine wakes its senders late, and its line
 # would then stand idle. So there the queue may be longer, by a multiple of the usual lateness.
-TARGET_S, MAX_TARGET_S, LATE_FACTOR = 0.015, 0.2, 5
+TARGET_S, MAX_TARGET_S, LATE_FACTOR = 0.015, 0.2, 8
 PROMPT_S, MAX_LATE_S = 0.002, 0.05  # any timer may be this late, and one stall counts for no more
 LATE_GAIN, LATE_HALF_LIFE_S = 0.1, 4.0
 PART_S, MIN_PART_BYTES = 0.011, 2 * KIB  # a part enters the queue at once, so it must be brief

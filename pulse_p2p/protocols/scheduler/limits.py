@@ -11,6 +11,9 @@ MAX_PEERS = 100  # a reachable node must have room for the many that can only di
 # We aim for a short queue in the router. It keeps the uplink busy through jitter, and barely delays
 # a chunk's next hop. Distant peers answer in bunches, so they need a longer one.
 QUEUE_TARGET_S, QUEUE_TARGET_RTTS = 0.06, 0.3
+# Under the governor, that queue waits in the node. Only this share of what is unsent counts, since
+# on a fast line most of it waits for one slow flow, and holds up no other.
+PACED_QUEUE_SHARE = 0.3
 FIRST_WINDOW_BYTES = 512 * KIB  # 20 Mb/s for 200 ms
 MIN_WINDOW_BYTES = 128 * KIB  # we keep uploading even if other programs fill the queue
 MAX_WINDOW_BYTES = 64 * MIB  # 2.5 Gb/s for 200 ms

@@ -131,7 +131,7 @@ class Uploads:
             delay_s = 0  # it waited behind one burst, and the uplink has been idle since
         if self._governor.is_limiting(now):  # the queue is here, and not in the router
             unsent_bytes = sum(each.unsent_bytes for each in self._busy.values())
-            delay_s += unsent_bytes / self._governor.bytes_per_s
+            delay_s += limits.PACED_QUEUE_SHARE * unsent_bytes / self._governor.bytes_per_s
         in_use = self._full or 3 * queue.load_bytes >= self._window.size_bytes
         taken_bytes = offer.size_bytes * taken.bit_count() / offer.count
         brief = offer.page.size_bytes < limits.LAST_BYTES
