@@ -133,11 +133,12 @@ def _execute(flags, output, log):
 
 
 @contextmanager
-def serving(checkpoint, *arguments):
+def serving(checkpoint, *arguments, **options):
     """`serve`, ready to answer, on the home of a new run whose version 0 is `checkpoint`."""
     with tempfile.TemporaryDirectory() as root:
         cli("init", "--home", home := Path(root, "home"))
         cli("publish", checkpoint, "--home", home)
-        with closing(NodeProcess(home, "--port", 0, *arguments, command="serve")) as server:
+        server = NodeProcess(home, "--port", 0, *arguments, command="serve", **options)
+        with closing(server):
             server.wait_for("serving", LONG_PATIENCE_S)
             yield server
