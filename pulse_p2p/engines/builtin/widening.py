@@ -1,8 +1,9 @@
 """Faster half-precision layers on a CPU that has no instructions for them, as most at home don't.
 
-There torch multiplies one token at a time, so a batch gains nothing. Widening the weights to FP32,
-a slice at a time, is three times as fast for 16 tokens and six times for 64. Both ways sum in FP32,
-but in another order, so a reply that must be repeatable does not use this.
+With AVX2, torch multiplies one token at a time, so a batch gains nothing. Widening the weights to
+FP32, a slice at a time, is three times as fast for 16 tokens and six times for 64. With AVX-512,
+torch emulates the instructions, and widening is nearly four times as fast for 512 tokens. Both ways
+sum in FP32, but in another order, so a reply that must be repeatable does not use this.
 """
 
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from pulse_p2p.model.coded import Coded
 
-IS_NEEDED = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_CPU = torch.cpu.get_capabilities()
+IS_NEEDED = _CPU.get("avx2") and not _CPU.get("avx512_bf16")
 _HALVES = torch.bfloat16, torch.float16
-_MIN_TOKENS = 4  # for fewer, widening costs more than it saves
+_MIN_TOKENS = 12 if _CPU.get("avx512_f") else 4  # for fewer, widening costs more than it saves
 _SLICE_VALUES = 1 << 20  # a widened slice stays in the CPU's cache
 
 

@@ -254,6 +254,7 @@ def test_a_gateways_request_can_be_checked_and_resumed_in_any_batch(server):
 def test_widening_half_precision_changes_only_rounding(monkeypatch):
     monkeypatch.setattr(widening, "IS_NEEDED", True)
     monkeypatch.setattr(widening, "_SLICE_VALUES", 200)
+    monkeypatch.setattr(widening, "_MIN_TOKENS", 4)
     model = tiny(attention_bias=True, initializer_range=0.1)
     torch.nn.init.normal_(model.model.layers[0].self_attn.v_proj.bias)
     with widening.widened(model, 8) as mode:
