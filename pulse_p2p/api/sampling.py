@@ -113,10 +113,12 @@ def draw(
     allowed: NDArray[np.bool_] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's next token, and the scores that it was drawn from. `shift` explains the rest."""
-    scores = shift(logits, request, prompt, made, ends, allowed)
-    if allowed is not None:
-        check_finite(scores)  # the model may rule out all that the grammar allows
-    scores = truncate(scores, request)
+    scores, is_scaled = logits, not (request.is_greedy or request.temperature == 1)
+    if allowed is not None or request.shifts_logits or is_scaled or request.truncates:
+        scores = shift(logits, request, prompt, made, ends, allowed)
+        if allowed is not None:
+            check_finite(scores)  # the model may rule out all that the grammar allows
+        scores = truncate(scores, request)
     return scores.argmax(-1) if request.is_greedy else seeded.pick(scores, draws), scores
 
 
@@ -209,8 +211,9 @@ class Sampler:
     def _tokens(self, logits: torch.Tensor, ids: torch.Tensor, top_count: int) -> list[Token]:
         logprobs = logprobs_of(logits)
         own = logprobs.gather(1, ids[:, None])[:, 0]
-        top = logprobs.topk(min(top_count, logprobs.shape[1]))
         tokens = list(map(self.texts.token, ids.tolist(), own.tolist()))
-        for token, *best in zip(tokens, top.indices.tolist(), top.values.tolist(), strict=True):
-            token.top = list(map(self.texts.token, *best))
+        if top_count:
+            top = logprobs.topk(min(top_count, logprobs.shape[1]))
+            for token, *best in zip(tokens, top.indices.tolist(), top.values.tolist(), strict=True):
+                token.top = list(map(self.texts.token, *best))
         return tokens

@@ -5,6 +5,7 @@ A request travels through these in order:
 server      answers the HTTP app and the volunteer, and takes each new version
 scheduler   the model's thread: which requests start, and when the weights may change
 task        one request on its way through the model: its rows, its draws and its events
+outbox      carries those events to the event loop
 batch       which rows read how many tokens in a step
 rows        one sequence of tokens, and which versions have read it
 prefixes    keeps what finished rows have read, for an episode's next turn

@@ -4,9 +4,7 @@ New values are written into it between two steps, and the rows in flight keep th
 New tensors or a new config need a new model, which reads those rows again.
 """
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -19,10 +17,11 @@ from pulse_p2p.api.tokenizer import Texts
 from pulse_p2p.common import memory
 from pulse_p2p.engines.builtin.backends import choose
 from pulse_p2p.engines.builtin.batch import Batch
+from pulse_p2p.engines.builtin.outbox import Outbox
 from pulse_p2p.engines.builtin.scheduler import Scheduler
 from pulse_p2p.engines.builtin.sizing.plan import OnDisk, Plan
 from pulse_p2p.engines.builtin.sizing.planner import Planner
-from pulse_p2p.engines.builtin.task import Loaded, Outcome, Task, check_version
+from pulse_p2p.engines.builtin.task import Loaded, Task, check_version
 from pulse_p2p.engines.choices import Backend
 from pulse_p2p.errors import Unavailable
 from pulse_p2p.model.differences import changed_file
@@ -85,20 +84,11 @@ class ServedModel:
     async def run(self, request: Generation, send: Callable[[Event], None]) -> None:
         if request.check:
             raise BadField("check", "only a gateway can `check` a reply")
-        sender, outcomes = trio.open_memory_channel[Outcome](math.inf)
-        loop = trio.lowlevel.current_trio_token()
-
-        def from_model(outcome: Outcome) -> None:
-            with suppress(trio.RunFinishedError):
-                loop.run_sync_soon(sender.send_nowait, outcome)
-
-        task = await trio.to_thread.run_sync(Task, request, self._require(), from_model)
+        outbox = Outbox(is_streamed=request.stream)
+        task = await trio.to_thread.run_sync(Task, request, self._require(), outbox.put)
         self._scheduler.submit(task)
         try:
-            while (outcome := await outcomes.receive()) is not None:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                send(outcome)
+            await outbox.deliver(send)
         finally:
             self._scheduler.cancel(task)
 

@@ -19,7 +19,7 @@ from pulse_p2p.model.coded import Coded
 _CPU = torch.cpu.get_capabilities()
 IS_NEEDED = _CPU.get("avx2") and not _CPU.get("avx512_bf16")
 _HALVES = torch.bfloat16, torch.float16
-_MIN_TOKENS = 12 if _CPU.get("avx512_f") else 4  # for fewer, widening costs more than it saves
+_MIN_TOKENS = 32 if _CPU.get("avx512_f") else 4  # for fewer, widening costs more than it saves
 _SLICE_VALUES = 1 << 20  # a widened slice stays in the CPU's cache
 
 
