@@ -8,7 +8,8 @@ tree with their converter. Rates count the tokens made, over the time to read pr
 
 `rates` gives each client its own prompt. `versions` asks for 8 choices of one long prompt after
 another, while the two checkpoints are published in turn. There llama-server is restarted for each
-version, and the choices that this cuts off go on from where they were.
+version, and the choices that this cuts off go on from where they were. It is also timed when it
+first ends the prompt that it has begun, and so serves older versions.
 """
 
 import argparse
@@ -114,6 +115,7 @@ class Restarted:
         self._command = [options.programs / "llama-server", "--port", port, "-t", THREADS]
         self._command += ["--offline", "-np", CHOICES, "-c", cells, *options.server_flags.split()]
         self._url, self._is_up = f"http://127.0.0.1:{port}", threading.Event()
+        self.waiting: Path | None = None  # a version for the next prompt
         self._start(model)
 
     def _start(self, model: Path) -> None:
@@ -134,14 +136,25 @@ class Restarted:
 
     def restart(self, model: Path) -> None:
         self.stop()
+        self.waiting = None
         self._start(model)
 
-    def choices(self, prompt: list[int], tokens: int) -> None:
+    def restart_later(self, model: Path) -> None:
+        self.waiting = model
+
+    def choices(self, prompt: list[int], deadline: float, tokens: int) -> int:
+        """The tokens made. It may never end them, if reading them again outlasts a version."""
+        if self.waiting:
+            self.restart(self.waiting)
         made: list[list[int]] = [[] for _ in range(CHOICES)]
         self._stream(prompt, made, tokens)
-        while cut_off := [ids for ids in made if len(ids) < tokens]:
+        while time.monotonic() < deadline and (left := [ids for ids in made if len(ids) < tokens]):
+            if not any(made):  # the choices can still share one reading of the prompt
+                self._stream(prompt, made, tokens)
+                continue
             with ThreadPoolExecutor(CHOICES) as pool:
-                list(pool.map(lambda ids: self._stream(prompt + ids, [ids], tokens), cut_off))
+                list(pool.map(lambda ids: self._stream(prompt + ids, [ids], tokens), left))
+        return sum(map(len, made))
 
     def _stream(self, prompt: list[int], made: list[list[int]], tokens: int) -> None:
         body = SAMPLING | {"prompt": prompt, "n_cmpl": len(made), "stream": True}
@@ -173,21 +186,23 @@ def every(interval_s: float, switch: Callable[[int], object]) -> Iterator[None]:
 
 
 def versions(options: argparse.Namespace, folder: Path) -> None:
-    def rate(ask: Callable[[list[int]], object], switch: Callable[[int], object]) -> float:
+    def rate(ask: Callable[[list[int], float], int], switch: Callable[[int], object]) -> float:
+        tokens, began = 0, time.monotonic()
         with every(options.every, switch):
-            took_s = timed(lambda: [ask(prompt_of(options.prompt)) for _ in range(options.groups)])
-        return float(options.groups * CHOICES * options.tokens / took_s)
+            while (now := time.monotonic()) < (deadline := began + options.seconds):
+                tokens += ask(prompt_of(options.prompt), deadline)
+        return tokens / (now - began)
 
-    def ask(prompt: list[int]) -> None:
+    def ask(prompt: list[int], _deadline: float) -> int:
         body = SAMPLING | {"prompt": prompt, "max_tokens": options.tokens, "logprobs": 0}
         reply = http.post(f"{ours.url}/completions", json=body | {"n": CHOICES}).json()
-        assert reply["usage"]["completion_tokens"] == CHOICES * options.tokens
+        return int(reply["usage"]["completion_tokens"])
 
     def converted(number: int) -> Path:
         began = time.monotonic()
-        convert(options, checkpoints[number % 2], folder / f"{number % 2}.gguf")
+        file = convert(options, checkpoints[number % 2], folder / f"{len(converting_s)}.gguf")
         converting_s.append(time.monotonic() - began)
-        return folder / f"{number % 2}.gguf"
+        return file
 
     checkpoints, converting_s = options.checkpoints, list[float]()
     flags = "--backend", "llama.cpp", "--on-switch", "continue", *options.flags
@@ -204,11 +219,16 @@ def versions(options: argparse.Namespace, folder: Path) -> None:
         reload_s = min(converting_s) + (load_s := timed(partial(theirs.restart, files[0])))
         print(f"a pause of {pause_s:.3f} s is {pause_s / reload_s:.1%} of converting and loading")
         print(f"those take {reload_s:.2f} s, of which loading takes {load_s:.2f} s")
-        for name, file_of in {"converted": converted, "ready": lambda n: files[n % 2]}.items():
+        sources = {"converted": converted, "ready": lambda number: files[number % 2]}
+        restarts = {"at once": theirs.restart, "between prompts": theirs.restart_later}
+        for source, when in itertools.product(sources, restarts):
             theirs.restart(files[0])
-            choices = partial(theirs.choices, tokens=options.tokens)
-            other = rate(choices, lambda number, file_of=file_of: theirs.restart(file_of(number)))
-            print(f"llama-server, files {name}: {other:.1f} tokens/s (serve: {own / other:.2f})")
+            other = rate(
+                partial(theirs.choices, tokens=options.tokens),
+                lambda number, take=restarts[when], file=sources[source]: take(file(number)),
+            )
+            print(f"llama-server, files {source}, restarted {when}: {other:.1f} tokens/s", end=" ")
+            print(f"({other / own:.2f} of serve)")
     finally:
         theirs.stop()
 
@@ -227,7 +247,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     add("--prompt", type=int, default=1024, help="tokens, for versions")
     add("--tokens", type=int, default=128, help="in a choice, for versions")
-    add("--groups", type=int, default=6, help="prompts, for versions")
+    add("--seconds", type=float, default=60, help="of each way, for versions")
     add("--every", type=float, default=10, help="seconds between versions")
     add("--server-flags", default="", help="more for llama-server")
     options = parser.parse_args()
