@@ -73,7 +73,7 @@ def doctor(
     max_memory: MaxMemoryOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Check this node's health, reachability, link, disk and memory, or whether a run would fit."""
+    """Check this node and its link, or whether a run would fit here."""
     from pulse_p2p.observe.doctor import examine, examine_memory
     from pulse_p2p.observe.health import Observer
     from pulse_p2p.observe.joining import foresee

@@ -205,7 +205,7 @@ async def test_a_request_waits_for_its_version_and_then_says_why_not(swarm):
     assert (await swarm.ask())["version"] == 1
 
 
-async def test_a_reply_that_breaks_the_rules_is_never_returned(swarm, monkeypatch):
+async def test_a_stream_that_breaks_the_rules_ends_with_an_error(swarm, monkeypatch):
     await swarm.open_gateway()
     eve, chunks = await swarm.add("eve"), []
     write = Transcript.write
@@ -220,10 +220,11 @@ async def test_a_reply_that_breaks_the_rules_is_never_returned(swarm, monkeypatc
     async with trio.open_nursery() as nursery:
         nursery.start_soon(swarm.stream, chunks)
         case = await until(lambda: swarm.evidence(eve))
-        await swarm.add("bob")
     assert "signed another reply" in case["reason"]
-    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " 2 3 4 5 6 7"
-    await until(lambda: "dropped" in (eve.role._section().trouble or ""))
+    *flowed, ending = chunks
+    assert "".join(chunk["choices"][0]["text"] for chunk in flowed) == " 2 3 4 5 6"
+    assert "discard this stream" in ending["error"]["message"]
+    await until(lambda: "signed another reply" in (eve.role._section().trouble or ""))
 
 
 async def test_a_failed_check_drops_the_volunteer_for_good_and_keeps_its_signed_reply(swarm):

@@ -30,7 +30,7 @@ def simulate(name, **overrides):
 def test_sixteen_peers_finish_near_the_bound(name, tcp, budget):
     result = simulate(name, tcp=tcp).result
     assert 1 < result.last_s / result.bound_s < budget
-    assert result.duplicate_ratio < 0.03
+    assert result.duplicate_ratio < (0.04 if "loss" in name else 0.03)  # loss makes it ask again
     assert result.control_ratio < 0.02
 
 
