@@ -10,6 +10,7 @@ binding      writes those changes into a torch model, in place
 eight_bits   derives 8-bit weights from the published ones, block by block
 coded        a weight that is held in those 8 bits, and computes like any other
 cpu_kernel   multiplies by such a weight on a CPU
+openmp       the threads that compute on a CPU
 hollow       builds a transformers model around blanks, and fills them on its device
 placement    where each tensor of a checkpoint goes in that model
 loading      builds a transformers model from a version

@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
+from pulse_p2p.model import openmp
 from pulse_p2p.model.eight_bits import Quantised
 from pulse_p2p.weights.precision import Q8_BLOCK_VALUES
 
@@ -69,7 +70,8 @@ def _run(name: str, tokens: torch.Tensor, weights: Quantised, result: torch.Tens
     addresses = (each.data_ptr() for each in (tokens, *weights, _EVERY_HALF, result))
     call = *addresses, tokens.shape[:-1].numel(), row_count, block_count, 0
     (_, kernel), words = _compiled(name), (ctypes.c_int64 * len(_Call._fields))(*call)
-    if on_every_thread := _torchs_threads():
+    # Threads of our own would fight with torch's.
+    if on_every_thread := openmp.function("GOMP_parallel"):
         on_every_thread(kernel, words, torch.get_num_threads(), 0)
     else:
         kernel(words)
@@ -80,12 +82,6 @@ def _features() -> str:
     with suppress(RuntimeError):  # LLVM cannot list them on every system
         return str(llvm.get_host_cpu_features().flatten())
     return ""
-
-
-@cache
-def _torchs_threads() -> Any:
-    """OpenMP's way to run a function on each. Threads of our own would fight with them."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @cache

@@ -24,6 +24,7 @@ from pulse_p2p.engines.builtin.sizing.planner import Planner
 from pulse_p2p.engines.builtin.task import Loaded, Task, check_version
 from pulse_p2p.engines.choices import Backend
 from pulse_p2p.errors import Unavailable
+from pulse_p2p.model import openmp
 from pulse_p2p.model.differences import changed_file
 from pulse_p2p.model.live import LiveModel, Move
 from pulse_p2p.model.loading import explained
@@ -109,6 +110,7 @@ class ServedModel:
             self._move_to(manifest)
         finally:
             progress.reset(token)
+            openmp.dismiss_team()
             memory.trim()
 
     def release(self, reason: str) -> None:

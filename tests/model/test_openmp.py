@@ -1,0 +1,24 @@
+import psutil
+import pytest
+import torch
+
+from pulse_p2p.model import openmp
+from tests.processes import eventually
+
+
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+@pytest.mark.skipif(not openmp.function("GOMP_parallel"), reason="needs GNU's OpenMP")
+def test_a_dismissed_team_ends_and_later_work_starts_another(request):
+    usual = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(usual))
+    torch.set_num_threads(2)
+    openmp.dismiss_team()
+    for _ in range(2):
+        before = threads()
+        assert torch.ones(1 << 20).sum() == 1 << 20
+        assert (team := threads() - before)
+        openmp.dismiss_team()
+        eventually(lambda team=team: team.isdisjoint(threads()))
