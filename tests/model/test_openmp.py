@@ -19,6 +19,7 @@ def test_a_dismissed_team_ends_and_later_work_starts_another(request):
     for _ in range(2):
         before = threads()
         assert torch.ones(1 << 20).sum() == 1 << 20
-        assert (team := threads() - before)
+        team = threads() - before
+        assert team
         openmp.dismiss_team()
         eventually(lambda team=team: team.isdisjoint(threads()))
