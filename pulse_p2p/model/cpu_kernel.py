@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 import torch
 from llvmlite import ir
 
@@ -26,7 +27,8 @@ _TURN_ROWS = 32  # a thread takes this many at a time, and they stay in its cach
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _FLOAT = ir.FloatType()
-_EVERY_HALF = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16).float()
+# torch would start OpenMP's threads for this, and a process that was forked later would hang.
+_EVERY_HALF = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype("f4"))
 
 Value = Any  # one of LLVM's, in the function that is being written
 

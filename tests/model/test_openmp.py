@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import psutil
 import pytest
 import torch
@@ -23,3 +27,16 @@ def test_a_dismissed_team_ends_and_later_work_starts_another(request):
         assert team
         openmp.dismiss_team()
         eventually(lambda team=team: team.isdisjoint(threads()))
+
+
+@pytest.mark.slow
+def test_importing_the_server_starts_no_team_that_a_fork_would_lose():
+    source = """
+import psutil, torch
+before = psutil.Process().num_threads()
+import pulse_p2p.engines.builtin.server, pulse_p2p.model.subscriber
+assert psutil.Process().num_threads() == before
+"""
+    subprocess.run(
+        [sys.executable, "-c", source], env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True
+    )
