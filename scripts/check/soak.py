@@ -44,6 +44,7 @@ from tests.processes import LONG_PATIENCE_S, LOOPBACK, Forked, cli, eventually
 BASE_EVERY, CHURN_EVERY, SAMPLE_EVERY = 50, 40, 5
 CHOICES, MAX_STALENESS, LENGTHS = 2, 4, (4, 8, 16, 48)  # the long ones often span versions
 KEPT_COPIES = 64
+FIRST_EVENTS = 16  # of a node, among which it says that it is ready
 TOLERANCE = 0.02  # in a logprob; llama.cpp keeps its keys and values in 16 bits
 STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
@@ -228,6 +229,8 @@ def train(swarm: Swarm, counts: Iterator[int], versions: int) -> dict[str, list[
         if count % CHURN_EVERY == 0:
             swarm.strike()
         if count % SAMPLE_EVERY == 0:
+            for node in swarm.nodes.values():  # or this process would grow by their events
+                del node.events[FIRST_EVENTS:]
             for name, (pid, home) in watched.items():
                 samples[name].append(measure(pid, home))
         if count % (2 * BASE_EVERY) == 0:
