@@ -45,7 +45,8 @@ def main(folder: Path, cleanup: ExitStack, precision: str, backends: list[str]) 
     rewards, gaps = [], []
     for line in trainer.stdout:
         if line.startswith("{") and _GAP in (logs := ast.literal_eval(line)):
-            rewards.append(float(logs["reward"]))
+            if "reward" in logs:  # a step may use only groups that were scored before it
+                rewards.append(float(logs["reward"]))
             gaps.append(float(logs[_GAP]))
             print(*(f"{name} {logs.get(name)}" for name in _SHOWN), sep="  ", flush=True)
     if trainer.wait():
