@@ -1,6 +1,6 @@
 """A trainer, a gateway and eight volunteers through many versions, with all that can befall a run.
 
-    python -m scripts.check.soak [--versions 2000] [--volunteers 8]
+    python -m scripts.check.soak [--versions 4000] [--volunteers 8]
 
 This process is an asynchronous trainer. It publishes a tiny model, takes a group from `Rollouts` at
 each version, and reports its rewards, while the volunteers work ahead and the gateway checks them.
@@ -9,7 +9,8 @@ Every rollout is then recomputed on the trainer's own copies of the versions tha
 Volunteers are killed, restarted and replaced throughout. The run makes a new base every 50
 versions, is rolled back, loses its bootstrap node, and has its last versions revoked by a new key.
 Memory, threads, files and disk are measured on processes that are never restarted, since a restart
-hides a leak. None may grow from the second quarter of the run to the last.
+hides a leak. Bounded caches take 2,000 versions to fill, so none may grow from the third quarter of
+the run to the last.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import shutil
 import statistics
 import sys
 import tempfile
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -31,6 +34,7 @@ import torch
 import transformers
 
 from pulse_p2p import Publisher, Rollouts
+from pulse_p2p.common import memory
 from pulse_p2p.model import follow
 from pulse_p2p.model.loading import cache_name
 from pulse_p2p.node import status
@@ -50,8 +54,17 @@ STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
 SLACK = {"MB": 2.0, "threads": 1.5, "files": 3.0, "disk MB": 0.5}
 
+
+def keep_trimming() -> None:
+    """glibc keeps freed memory, by an amount that swings by more than a leak would add."""
+    while True:
+        time.sleep(1)
+        memory.trim()
+
+
 # Every forked process runs this too. Looking for a new version less often saves much CPU.
 follow.POLL_S = volunteer._LOOK_S = 0.4
+threading.Thread(target=keep_trimming, daemon=True).start()
 
 
 class Trainer:
@@ -169,8 +182,8 @@ def measure(pid: int | None, home: Path) -> list[float]:
         for name in names:
             with suppress(FileNotFoundError):
                 disk_bytes += Path(folder, name).stat().st_size
-    memory = process.memory_info()
-    own_bytes = memory.rss - memory.shared
+    use = process.memory_info()
+    own_bytes = use.rss - use.shared
     return [own_bytes / 1e6, process.num_threads(), process.num_fds(), disk_bytes / 1e6]
 
 
@@ -244,9 +257,11 @@ def growth(samples: dict[str, list[list[float]]]) -> list[str]:
     faults = []
     for name, each in samples.items():
         quarter = len(each) // 4
-        pairs = zip(SLACK, means(each[quarter : 2 * quarter]), means(each[-quarter:]), strict=True)
+        pairs = zip(
+            SLACK, means(each[2 * quarter : 3 * quarter]), means(each[-quarter:]), strict=True
+        )
         for what, early, late in pairs:
-            print(f"{name}, {what}: {early:.2f} in the second quarter, {late:.2f} in the last")
+            print(f"{name}, {what}: {early:.2f} in the third quarter, {late:.2f} in the last")
             faults += [f"{name} grew in {what}"] if late - early > SLACK[what] else []
     return faults
 
@@ -287,7 +302,7 @@ def soak(root: Path, versions: int, volunteer_count: int, stack: ExitStack) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--versions", type=int, default=2000)
+    parser.add_argument("--versions", type=int, default=4000)
     parser.add_argument("--volunteers", type=int, default=8)
     parser.add_argument("--folder", type=Path, help="keep the homes and their logs here")
     options = parser.parse_args()
