@@ -257,10 +257,8 @@ def growth(samples: dict[str, list[list[float]]]) -> list[str]:
     faults = []
     for name, each in samples.items():
         quarter = len(each) // 4
-        pairs = zip(
-            SLACK, means(each[2 * quarter : 3 * quarter]), means(each[-quarter:]), strict=True
-        )
-        for what, early, late in pairs:
+        third, last = means(each[-2 * quarter : -quarter]), means(each[-quarter:])
+        for what, early, late in zip(SLACK, third, last, strict=True):
             print(f"{name}, {what}: {early:.2f} in the third quarter, {late:.2f} in the last")
             faults += [f"{name} grew in {what}"] if late - early > SLACK[what] else []
     return faults
