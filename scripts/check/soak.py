@@ -9,8 +9,8 @@ Every rollout is then recomputed on the trainer's own copies of the versions tha
 Volunteers are killed, restarted and replaced throughout. The run makes a new base every 50
 versions, is rolled back, loses its bootstrap node, and has its last versions revoked by a new key.
 Memory, threads, files and disk are measured on processes that are never restarted, since a restart
-hides a leak. Bounded caches take 2,000 versions to fill, so none may grow from the third quarter of
-the run to the last.
+hides a leak. Bounded caches take 2,000 versions to fill, and the new key adds 4 MB to the gateway.
+Both are over by half way, and nothing may grow from the third quarter of the run to the last.
 """
 
 import argparse
@@ -199,7 +199,7 @@ def rows(rng: random.Random) -> Iterator[dict]:
 
 def steps(trainer: Trainer, publisher: Publisher, versions: int, seen: Counter) -> Iterator[int]:
     """A trainer that goes back to earlier weights with a new key starts its `Rollouts` again."""
-    dataset, revoke_at = rows(random.Random(0)), versions * 6 // 10
+    dataset, revoke_at = rows(random.Random(0)), versions * 4 // 10
     options = {"max_staleness": MAX_STALENESS, "timeout_s": LONG_PATIENCE_S}
     for counts in (range(1, revoke_at), range(revoke_at, versions + 1)):
         if counts.start == revoke_at:
@@ -209,7 +209,7 @@ def steps(trainer: Trainer, publisher: Publisher, versions: int, seen: Counter) 
             for count, group in zip(counts, rollouts.groups(dataset), strict=False):
                 note(trainer, group, seen)
                 rollouts.report(group, [each.tokens[0] % 2 for each in group.rollouts])
-                if count == versions * 3 // 10:
+                if count == versions * 2 // 10:
                     trainer.roll_back(trainer.head - 5)
                 else:
                     trainer.step()
@@ -237,7 +237,7 @@ def train(swarm: Swarm, counts: Iterator[int], versions: int) -> dict[str, list[
     samples = defaultdict(list)
     print("versions  " + "".join(f"{name + ': ' + ', '.join(SLACK):44}" for name in watched))
     for count in counts:
-        if count == versions * 4 // 10:
+        if count == versions * 3 // 10:
             swarm.nodes.pop("bootstrap").close()
         if count % CHURN_EVERY == 0:
             swarm.strike()
