@@ -16,7 +16,8 @@ class Contribution(msgspec.Struct):
 
     @property
     def text(self) -> str:
-        return f"{self.replies:,} replies and {self.tokens:,} tokens contributed"
+        replies = "1 reply" if self.replies == 1 else f"{self.replies:,} replies"
+        return f"{replies} and {self.tokens:,} tokens contributed"
 
 
 # Two keys, so that a node never overwrites what `delegate` has just stored.

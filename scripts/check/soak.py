@@ -9,8 +9,8 @@ Every rollout is then recomputed on the trainer's own copies of the versions tha
 Volunteers are killed, restarted and replaced throughout. The run makes a new base every 50
 versions, is rolled back, loses its bootstrap node, and has its last versions revoked by a new key.
 Memory, threads, files and disk are measured on processes that are never restarted, since a restart
-hides a leak. Bounded caches take 2,000 versions to fill, and the new key adds 4 MB to the gateway.
-Both are over by half way, and nothing may grow from the third quarter of the run to the last.
+hides a leak. Bounded caches take 2,000 versions to fill, so nothing may grow from the third quarter
+of the run to the last.
 """
 
 import argparse

@@ -69,11 +69,11 @@ async def test_a_reply_names_its_version_and_is_signed_by_its_volunteer(swarm):
 
     assert swarm.invite.run not in base64.b64decode(reply["receipt"])
     assert (await swarm.post("/../collective_rpc")).status_code == 404
-    assert "1 replies and 12 tokens contributed" in ann.role._section().text
+    assert "1 reply and 12 tokens contributed" in ann.role._section().text
     assert "work" in status.sections(ann.path)
     await ann.stop()
     assert Home(ann.path).index.get(CONTRIBUTED).tokens == 12
-    assert "1 replies and 12 tokens contributed" in cli("status", "--home", ann.path)
+    assert "1 reply and 12 tokens contributed" in cli("status", "--home", ann.path)
 
 
 async def test_a_volunteer_is_told_its_total_while_it_works_and_when_it_stops(
