@@ -53,6 +53,9 @@ TOLERANCE = 0.02  # in a logprob; llama.cpp keeps its keys and values in 16 bits
 STEADY = "gateway", "volunteer-0", "volunteer-1"
 # What may be added between the two quarters. A leak of 2 KB a version would add 2 MB.
 SLACK = {"MB": 2.0, "threads": 1.5, "files": 3.0, "disk MB": 0.5}
+# Once in a few thousand versions, a block of this size moves in the gateway. Its heap in use stays
+# the same, but the place that the block left stays resident.
+GATEWAY_STEP_MB = 4.0
 
 
 def keep_trimming() -> None:
@@ -260,7 +263,8 @@ def growth(samples: dict[str, list[list[float]]]) -> list[str]:
         third, last = means(each[-2 * quarter : -quarter]), means(each[-quarter:])
         for what, early, late in zip(SLACK, third, last, strict=True):
             print(f"{name}, {what}: {early:.2f} in the third quarter, {late:.2f} in the last")
-            faults += [f"{name} grew in {what}"] if late - early > SLACK[what] else []
+            slack = SLACK[what] + GATEWAY_STEP_MB * ((name, what) == ("gateway", "MB"))
+            faults += [f"{name} grew in {what}"] if late - early > slack else []
     return faults
 
 
