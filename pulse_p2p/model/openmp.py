@@ -16,7 +16,7 @@ _SOFT = 1  # of omp_pause_resource_t
 
 @cache
 def function(name: str) -> Any:
-    """One of the OpenMP that torch has loaded, or None."""
+    """A function of the OpenMP library that torch has loaded, or None."""
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 

@@ -196,6 +196,7 @@ def versions(options: argparse.Namespace, folder: Path) -> None:
     def ask(prompt: list[int], _deadline: float) -> int:
         body = SAMPLING | {"prompt": prompt, "max_tokens": options.tokens, "logprobs": 0}
         reply = http.post(f"{ours.url}/completions", json=body | {"n": CHOICES}).json()
+        assert reply["usage"]["completion_tokens"] == CHOICES * options.tokens
         return int(reply["usage"]["completion_tokens"])
 
     def converted(number: int) -> Path:

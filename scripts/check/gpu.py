@@ -86,9 +86,9 @@ def main() -> None:
     results = []
     with tempfile.TemporaryDirectory() as out:
         first, *rest = steps(device, Path(out), usable_backends(device))
-        todo = [first, *(step for step in rest if options.only in step.name)]
-        for at, step in enumerate(todo):
-            began, share = time.monotonic(), step.weight / sum(each.weight for each in todo[at:])
+        chosen = [first, *(step for step in rest if options.only in step.name)]
+        for at, step in enumerate(chosen):
+            began, share = time.monotonic(), step.weight / sum(each.weight for each in chosen[at:])
             verdict = run(step, device, share * (end_at - began))
             results.append((step.name, verdict, time.monotonic() - began))
     print()

@@ -7,8 +7,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol, Self
 
-from cachetools import FIFOCache
-
 from pulse_p2p.errors import BadInput
 from pulse_p2p.protocols.records.signed import Manifest
 from pulse_p2p.rollouts.client.batches import Batches, Groups
@@ -18,7 +16,6 @@ from pulse_p2p.rollouts.client.pace import oldest_to_start_on
 from pulse_p2p.rollouts.client.tally import Loss, Provenance, Tally
 
 TIMEOUT_S = 3600.0  # a volunteer's first download can take this long
-_KNOWN_VERSIONS = 256  # the newest; only these are compared with what a gateway answers
 
 
 class Unweighed(BadInput):
@@ -94,7 +91,7 @@ class Rollouts:
         self.max_staleness, self.tally = max_staleness, Tally()
         self._publisher, self._fields, self._weighs_logprobs = publisher, fields, weighs_logprobs
         self._first_version: int | None = None  # the Publisher's, at the first request
-        self._weights_ids = FIFOCache[int, str](_KNOWN_VERSIONS)  # of the Publisher's versions
+        self._weights_ids: dict[int, str] = {}  # of the Publisher's versions
         self._connection = Connection(
             lambda: url or (publisher.gateway_url if publisher else None), api_key, timeout_s
         )
